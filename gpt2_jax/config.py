@@ -1,0 +1,208 @@
+"""The config keys: their defaults, their allowed values, and the presets."""
+
+import codecs
+import difflib
+import math
+import os
+import runpy
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from gpt2_jax.errors import UserError
+
+COMPUTE_TYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+class Key(NamedTuple):
+    kind: type
+    default: Any
+    choices: tuple[str, ...] = ()
+    least: float = 0
+    below: float = 2**31
+
+
+# docs/configuration.md says what each key means.
+KEYS = {
+    "model.source": Key(str, ""),
+    "model.n_layer": Key(int, 12, least=1, below=1025),
+    "model.n_head": Key(int, 12, least=1),
+    "model.n_embd": Key(int, 768, least=1, below=2**15),
+    "model.n_ctx": Key(int, 1024, least=2, below=2**15 + 1),
+    "model.tokenizer": Key(str, ""),
+    "model.vocab_size": Key(int, 16000, least=1, below=2**20 + 1),
+    "model.added_tokens": Key(tuple, ()),
+    "model.dropout": Key(float, 0.0, below=1),
+    "model.attention": Key(str, "auto", ("auto", "xla")),
+    "data.train": Key(str, ""),
+    "data.validation": Key(str, ""),
+    "data.validation_fraction": Key(float, 0.05, below=1),
+    "data.seq_len": Key(int, 1024, least=1),
+    "data.encoding": Key(str, "utf-8"),
+    "data.cache_dir": Key(str, ""),
+    "data.documents": Key(str, "file", ("file", "lines", "paragraphs")),
+    "data.column": Key(str, ""),
+    "data.prompt_column": Key(str, ""),
+    "train.steps": Key(int, 0),
+    "train.epochs": Key(float, 1.0),
+    "train.batch_size": Key(int, 8, least=1, below=2**16 + 1),
+    "train.micro_batch_size": Key(int, 0, below=2**16 + 1),
+    "train.seed": Key(int, 0, below=2**32),
+    "train.save_every": Key(int, 500),
+    "train.save_minutes": Key(float, 15.0),
+    "train.keep_checkpoints": Key(int, 2, least=1),
+    "train.eval_every": Key(int, 100),
+    "train.eval_sequences": Key(int, 64, least=1),
+    "train.sample_every": Key(int, 100),
+    "train.sample_prompt": Key(str, ""),
+    "train.sample_tokens": Key(int, 100, least=1),
+    "train.max_hours": Key(float, 0.0),
+    "train.backup_dir": Key(str, ""),
+    "train.top_layers": Key(int, 0),
+    "train.embeddings": Key(bool, None),
+    "train.watchdog_minutes": Key(float, 5.0),
+    "train.profile": Key(bool, False),
+    "optimizer.name": Key(str, "adafactor", ("adafactor", "sm3", "adamw", "sgd")),
+    "optimizer.learning_rate": Key(float, None),
+    "optimizer.schedule": Key(str, "constant", ("constant", "cosine")),
+    "optimizer.warmup_steps": Key(int, 0),
+    "optimizer.decay_steps": Key(int, 0),
+    "optimizer.weight_decay": Key(float, 0.0),
+    "optimizer.momentum": Key(float, None, below=1),
+    "optimizer.beta2": Key(float, None, below=1),
+    "optimizer.epsilon": Key(float, None),
+    "optimizer.clip_norm": Key(float, 0.0),
+    "memory.step": Key(str, "standard", ("standard", "layerwise")),
+    "memory.remat": Key(str, "auto", ("auto", "full", "matmuls", "none")),
+    "memory.keep_every": Key(int, 0),
+    "precision.weights": Key(str, "float32", ("float32", "bfloat16")),
+    "precision.compute": Key(str, "auto", COMPUTE_TYPES),
+    "mesh.data": Key(int, 1, least=-1),
+    "mesh.fsdp": Key(int, -1, least=-1),
+    "mesh.tensor": Key(int, 1, least=-1),
+}
+_KIND_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    tuple: "a tuple of strings, such as \"('<user>', '<bot>')\"",
+}
+
+
+def default_config() -> ConfigDict:
+    groups: dict[str, dict[str, Any]] = {}
+    for name, key in KEYS.items():
+        group, field = name.split(".")
+        groups.setdefault(group, {})[field] = key.default
+    # Not type safe, so that a path may be a `pathlib.Path`; `checked` tests the types.
+    return ConfigDict(
+        {group: ConfigDict(fields, type_safe=False) for group, fields in groups.items()}
+    )
+
+
+def preset_path(name: str) -> Path:
+    """The file for a path or a bare preset name."""
+    if Path(name).is_file():
+        return Path(name)
+    installed = Path(__file__).parent / "configs"
+    folder = installed if installed.is_dir() else Path(__file__).parents[1] / "configs"
+    presets = {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
+    stem = name.lower().removeprefix("configs/").removesuffix(".py")
+    if stem not in presets:
+        raise UserError(
+            f"There is no config {name!r}. Give a Python file or one of: {', '.join(presets)}."
+        )
+    return presets[stem]
+
+
+def get_config(name: str | os.PathLike[str]) -> ConfigDict:
+    """A preset by its name, or the config that a Python file's `get_config()` returns."""
+    path = preset_path(os.fspath(name))
+    try:
+        config = runpy.run_path(str(path))["get_config"]()
+    except Exception as error:
+        raise UserError(
+            f"Cannot load the config {path}: {error!r}. It must be a Python file whose "
+            "get_config() returns a ConfigDict, like configs/124m.py."
+        ) from error
+    return checked(config)
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    flat = {}
+    for group, fields in config.items():
+        if isinstance(fields, ConfigDict):
+            flat |= {f"{group}.{field}": value for field, value in fields.items()}
+        else:
+            flat[group] = fields
+    return flat
+
+
+def changed(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
+    """A copy with some dotted keys set."""
+    copy = default_config()
+    copy.update_from_flattened_dict(flatten(config) | changes)
+    return copy
+
+
+def checked(config: ConfigDict) -> ConfigDict:
+    """A complete copy of `config` in which every key is known and every value allowed."""
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"A config must be a ConfigDict from get_config(), not {config!r}.")
+    values = {name: check_value(name, value) for name, value in flatten(config).items()}
+    config = changed(default_config(), values)
+    if not config.train.steps and not config.train.epochs:
+        raise UserError("The run has no length. Set train.steps or train.epochs above 0.")
+    try:
+        codecs.lookup(config.data.encoding)
+    except LookupError:
+        raise UserError(
+            f"data.encoding={config.data.encoding} is unknown. Try utf-8, utf-16 or cp1252."
+        ) from None
+    if config.memory.step == "layerwise" and config.optimizer.clip_norm:
+        raise UserError(
+            "The layerwise step never holds the whole gradient, so it cannot clip by its norm. "
+            "Set optimizer.clip_norm=0, or memory.step=standard."
+        )
+    return config
+
+
+def find_key(name: str) -> Key:
+    if name not in KEYS:
+        raise UserError(f"There is no config key {name}. {suggestion(name, KEYS)}")
+    return KEYS[name]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = [key for key in known if key.endswith("." + name.split(".")[-1])]
+    close = close or difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def check_value(name: str, value: Any) -> Any:
+    key = find_key(name)
+    if value is None and (key.default is None or name == "train.steps"):
+        return key.default
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if (key.kind, type(value)) in ((float, int), (tuple, list)):
+        value = key.kind(value)
+    if type(value) is not key.kind and not (key.kind is float and isinstance(value, float)):
+        raise bad_value(name, value)
+    if key.kind is tuple and not all(isinstance(item, str) and item for item in value):
+        raise bad_value(name, value)
+    if key.choices and value not in key.choices:
+        raise UserError(f"{name} cannot be {value!r}. Choose from: {', '.join(key.choices)}.")
+    if key.kind in (int, float) and not (math.isfinite(value) and key.least <= value < key.below):
+        raise UserError(
+            f"{name} cannot be {value}. It must be at least {key.least} and below {key.below}."
+        )
+    return value
+
+
+def bad_value(name: str, value: Any) -> UserError:
+    return UserError(f"{name} cannot be {value!r}. It must be {_KIND_NAMES[KEYS[name].kind]}.")

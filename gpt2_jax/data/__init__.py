@@ -1,0 +1,1 @@
+"""Readers give documents, a cache holds tokens, batches come from the cache."""

@@ -1,0 +1,32 @@
+"""What we tell the user: errors that they can fix, and notices."""
+
+import sys
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A problem that the user can fix. Its message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class DoesNotFit(UserError):
+    """The work needs more memory than there is."""
+
+    exit_code = 3
+
+
+class Diverged(UserError):
+    """Updates keep being non-finite."""
+
+    exit_code = 4
+
+
+class Damaged(UserError):
+    """Stored tensors are cut short, missing, or fail their checksum."""
+
+
+def notice(message: str) -> None:
+    """Prints to stderr, above any progress bar."""
+    tqdm.write(message, file=sys.stderr)

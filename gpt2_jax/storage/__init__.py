@@ -1,0 +1,1 @@
+"""Orbax, the run folder, the Hub and atomic writes."""

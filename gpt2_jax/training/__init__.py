@@ -1,0 +1,1 @@
+"""Optimizers, the two steps, the loop, reporting and the memory plan."""

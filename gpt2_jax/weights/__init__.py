@@ -1,0 +1,1 @@
+"""Finding a model SOURCE, and reading and writing each format."""

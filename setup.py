@@ -1,0 +1,43 @@
+"""Installs the package, with `configs/` as `gpt2_jax.configs`."""
+
+from setuptools import find_packages, setup
+
+setup(
+    name="gpt2_jax",
+    version="0.1.0",
+    description="Fine-tune every weight of any GPT-2 on one free TPU or GPU.",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["gpt2_jax", "gpt2_jax.*"]), "gpt2_jax.configs"],
+    package_dir={"gpt2_jax.configs": "configs"},
+    # The lower bounds admit Colab's TPU image, so installing there replaces nothing.
+    install_requires=[
+        "absl-py>=1.4",
+        "etils[epath]>=1.13",
+        "filelock>=3.13",
+        "flax>=0.11.2",
+        "google-crc32c>=1.7",
+        "huggingface_hub>=1.27",
+        "importlib_resources",  # tensorflow-datasets needs it and does not say so
+        "jax>=0.7.2",
+        "matplotlib>=3.10",
+        "ml-collections>=1.1",
+        "ml_dtypes>=0.5",
+        "numpy>=2.1",
+        "optax>=0.2.8",
+        "orbax-checkpoint>=0.12.4",
+        "psutil>=5.9",
+        "pyarrow>=18",
+        "safetensors>=0.8",
+        "sentencepiece>=0.2.2",
+        "tensorboardX>=2.6",
+        "tensorflow-datasets>=4.9.10",
+        "tokenizers>=0.22.2,<0.24",  # 1.0 has another interface
+        "tqdm>=4.67",
+    ],
+    extras_require={
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda12]"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "ipykernel", "nbclient", "ruff", "mypy"],
+        "oracles": ["torch", "transformers", "tensorflow"],
+    },
+)

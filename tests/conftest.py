@@ -1,0 +1,36 @@
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("NO_GCE_CHECK", "true")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from tests.support import skip
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tokens and compiled programs go to a folder of this session's, also from subprocesses."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["GPT2_JAX_CACHE"] = str(base / "cache")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public test data."""
+    if "GPT2_JAX_TEST_DATA" not in os.environ:
+        skip("GPT2_JAX_TEST_DATA does not name the folder of public test data")
+    return Path(os.environ["GPT2_JAX_TEST_DATA"]).resolve()
