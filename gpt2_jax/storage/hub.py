@@ -1,0 +1,94 @@
+"""Files from the Hugging Face Hub, through its cache."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors, utils
+
+from gpt2_jax.errors import UserError
+
+
+class Unavailable(UserError):
+    """The Hub has no such model, or cannot be reached."""
+
+
+def is_id(name: str) -> bool:
+    try:
+        utils.validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Repository:
+    name: str
+    # Its files never change, so the Hub is not asked about one that is in the cache.
+    unchanging: bool = False
+
+    def cached(self, file: str) -> Path | None:
+        path = huggingface_hub.try_to_load_from_cache(self.name, file)
+        return Path(path) if isinstance(path, str) else None
+
+    def fetch(self, *alternatives: str) -> Path | None:
+        """The first of these files that the model has, or None if it has none of them."""
+        unknown = False
+        for file in alternatives:
+            # A path, None if never asked for, or a marker if known to be absent.
+            cached = huggingface_hub.try_to_load_from_cache(self.name, file)
+            if (cached is None or not self.unchanging) and not self._problem:
+                cached = self._download(file)
+            elif cached is None:
+                unknown = True
+            if isinstance(cached, str):
+                return Path(cached)
+        if unknown:
+            raise Unavailable(self._problem)
+        return None
+
+    @functools.cached_property
+    def _problem(self) -> str | None:
+        """Asks once, because a download retries for half a minute when there is no network."""
+        try:
+            huggingface_hub.get_hf_file_metadata(
+                huggingface_hub.hf_hub_url(self.name, constants.CONFIG_NAME)
+            )
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.HTTPError, OSError) as error:
+            return self._explain(error)
+        return None
+
+    def _download(self, file: str) -> str | None:
+        try:
+            return str(huggingface_hub.hf_hub_download(self.name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.HTTPError, OSError, RuntimeError) as error:  # Xet raises RuntimeError
+            raise UserError(
+                f"Downloading {file} of {self.name} failed: {_first_line(error)}. Check the "
+                f"connection and the free space in {constants.HF_HUB_CACHE}, then try again."
+            ) from error
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, errors.GatedRepoError):
+            return f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`."
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
+            401,
+            403,
+            404,
+        ):
+            return (
+                f"The Hub has no model {self.name} that you may read. Check the spelling; for a "
+                "private model, run `hf auth login`."
+            )
+        return (
+            f"{self.name} is not downloaded yet, and the Hub cannot be reached "
+            f"({_first_line(error)}). Check the network, or name a folder that holds the model."
+        )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

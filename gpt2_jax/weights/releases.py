@@ -1,0 +1,52 @@
+"""The four models that OpenAI released."""
+
+from gpt2_jax import tokenizer as tokenizer_lib
+from gpt2_jax.errors import UserError, notice
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.storage import hub
+from gpt2_jax.tokenizer import Tokenizer
+
+OWNER = "openai-community"
+SIZES = {
+    "124M": ("gpt2", Shape(n_layer=12, n_head=12, n_embd=768)),
+    "355M": ("gpt2-medium", Shape(n_layer=24, n_head=16, n_embd=1024)),
+    "774M": ("gpt2-large", Shape(n_layer=36, n_head=20, n_embd=1280)),
+    "1558M": ("gpt2-xl", Shape(n_layer=48, n_head=25, n_embd=1600)),
+}
+FIRST_NAMES = {"117M": "124M", "345M": "355M"}
+# GPT-2's vocabulary, and the same padded to a multiple of 64 or 128, as nanoGPT does.
+GPT2_ROWS = (50257, 50304)
+
+
+def find(name: str) -> str | None:
+    """The key of SIZES that a size name or a Hub id means."""
+    name = FIRST_NAMES.get(name.upper(), name).lower()
+    for size, (model, _) in SIZES.items():
+        if name in (size.lower(), model, f"{OWNER}/{model}"):
+            return size
+    return None
+
+
+def repository(size: str) -> hub.Repository:
+    return hub.Repository(f"{OWNER}/{SIZES[size][0]}", unchanging=True)
+
+
+def tokenizer(size: str = "124M") -> Tokenizer:
+    """All sizes have the same one, so a copy that came with another size serves offline."""
+    for candidate in (size, *SIZES):
+        if file := repository(candidate).cached("tokenizer.json"):
+            return tokenizer_lib.load(file.parent)
+    if file := repository(size).fetch("tokenizer.json"):
+        return tokenizer_lib.load(file.parent)
+    raise UserError(f"The Hub did not serve tokenizer.json of {size}. Check HF_ENDPOINT.")
+
+
+def assumed_tokenizer(where: str, shape: Shape, files: str) -> Tokenizer:
+    """For a model that came without its vocabulary."""
+    if shape.n_vocab not in GPT2_ROWS:
+        raise UserError(
+            f"{where} has no vocabulary, and its {shape.n_vocab:,} tokens are not GPT-2's "
+            f"{GPT2_ROWS[0]:,}. Put the {files} that it was trained with beside the weights."
+        )
+    notice(f"{where} has no vocabulary. Using GPT-2's, which fits its embedding.")
+    return tokenizer()

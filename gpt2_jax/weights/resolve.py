@@ -1,0 +1,80 @@
+"""From what the user names as a model to a Source."""
+
+import os
+import re
+from pathlib import Path
+
+from gpt2_jax.errors import UserError
+from gpt2_jax.storage import hub
+from gpt2_jax.weights import bundle, files, huggingface, openai, releases
+from gpt2_jax.weights.source import Source
+
+_CHOICES = f"Name a size ({', '.join(releases.SIZES)}), a Hub id or a model's folder."
+
+
+def resolve(source: str | os.PathLike[str]) -> Source:
+    """Finds the model and its shape, without downloading or reading a weight."""
+    name = os.fspath(source)
+    if not name.strip():
+        raise UserError(f"No model is named. {_CHOICES}")
+    path = Path(os.path.expanduser(name))
+    with files.reading(name):
+        if found := _on_disk(path):
+            return found
+    if size := releases.find(name):
+        return huggingface.read_release(size)
+    if re.fullmatch(r"[\d.]+ ?[mb]?", name, re.IGNORECASE):
+        raise UserError(f"There is no GPT-2 of size {name}, and no such folder. {_CHOICES}")
+    no_folder = UserError(f"There is no folder {os.path.abspath(path)}. {_CHOICES}")
+    if not isinstance(source, str) or not hub.is_id(name):
+        raise no_folder
+    try:
+        return huggingface.read_hub(name)
+    except hub.Unavailable as error:
+        if "/" in name and path.parent.is_dir():  # as in `runs/peoms`
+            raise no_folder from None
+        raise UserError(f"There is no folder {name} here. {error}") from None
+
+
+def _on_disk(path: Path) -> Source | None:
+    if path.is_dir():
+        return _in_folder(path)
+    if path.is_file() and not openai.prefix_of(path.name):
+        return _in_file(path)
+    # A TensorFlow checkpoint is named by its prefix, which is no file, or by one of its files.
+    prefix = openai.prefix_of(path.name) if path.is_file() else path.name
+    if path.is_file() or (path.parent / f"{prefix}{bundle.INDEX}").is_file():
+        return openai.read(files.list_folder(path.parent), prefix)
+    return None
+
+
+def _in_folder(path: Path) -> Source:
+    folder = files.list_folder(path)
+    has_config = huggingface.CONFIG in folder.files
+    has_safetensors = folder.files.keys() & {huggingface.WEIGHTS, huggingface.INDEX}
+    if openai.prefixes(folder) and not (has_config and has_safetensors):
+        return openai.read(folder)
+    if has_config or has_safetensors or folder.files.keys() & huggingface.PICKLES:
+        return huggingface.read_folder(path)
+    inside = sorted(child for child in path.iterdir() if child.is_dir() and child.name[0] != ".")
+    hint = (
+        f" If the model is in a folder inside it, such as {inside[0]}, name that." if inside else ""
+    )
+    raise UserError(
+        f"The folder {path} holds no model: no {huggingface.CONFIG}, no TensorFlow checkpoint "
+        f"(*{bundle.INDEX}), and no run or export of gpt2_jax.{hint or ' ' + _CHOICES}"
+    )
+
+
+def _in_file(path: Path) -> Source:
+    if path.suffix.lower() in (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"):
+        raise UserError(f"{path} is compressed. Unpack it and name the model's folder.")
+    if path.suffix.lower() != ".tar":
+        raise UserError(f"{path} is one file. Name the model's folder, or gpt-2-simple's .tar.")
+    runs = [folder for folder in files.list_archive(path) if openai.prefixes(folder)]
+    if len(runs) != 1:
+        raise UserError(
+            f"{path} holds {len(runs)} folders with a TensorFlow checkpoint, where one is "
+            "expected. Unpack it and name the model's folder."
+        )
+    return openai.read(runs[0])
