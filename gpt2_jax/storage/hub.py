@@ -64,9 +64,10 @@ class Repository:
     def _download(self, file: str) -> str | None:
         try:
             return str(huggingface_hub.hf_hub_download(self.name, file))
-        except errors.RemoteEntryNotFoundError:
-            return None
         except (errors.HTTPError, OSError, RuntimeError) as error:  # Xet raises RuntimeError
+            # A mirror answers a plain 404, which the library wraps as a failure to connect.
+            if 404 in (_status(error), _status(error.__cause__)):
+                return None
             raise UserError(
                 f"Downloading {file} of {self.name} failed: {_first_line(error)}. Check the "
                 f"connection and the free space in {constants.HF_HUB_CACHE}, then try again."
@@ -75,11 +76,7 @@ class Repository:
     def _explain(self, error: Exception) -> str:
         if isinstance(error, errors.GatedRepoError):
             return f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`."
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
-            401,
-            403,
-            404,
-        ):
+        if _status(error) in (401, 403, 404):
             return (
                 f"The Hub has no model {self.name} that you may read. Check the spelling; for a "
                 "private model, run `hf auth login`."
@@ -88,6 +85,10 @@ class Repository:
             f"{self.name} is not downloaded yet, and the Hub cannot be reached "
             f"({_first_line(error)}). Check the network, or name a folder that holds the model."
         )
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _first_line(error: Exception) -> str:
