@@ -1,0 +1,130 @@
+"""The token cache: a folder for each corpus, written once and then memory-mapped."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+
+from gpt2_jax.data import files
+from gpt2_jax.data.encode import Tokens
+from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START
+from gpt2_jax.errors import UserError, notice
+from gpt2_jax.storage import atomic
+from gpt2_jax.tokenizer import Tokenizer
+
+FORMAT = 1
+TOKENS, FLAGS = "tokens.bin", "flags.bin"
+# Up to these sizes a file is hashed at every start, which takes about a second a gigabyte.
+_ALWAYS_HASHED_INPUT = 1 << 26
+_ALWAYS_HASHED_CACHE = 1 << 30
+
+
+class Cached(NamedTuple):
+    folder: Path
+    ids: np.ndarray
+    flags: np.ndarray | None
+    documents: int
+    is_dialogue: bool
+    digest: str  # of the ids and flags
+
+
+def obtain(folder: Path, tokens: Callable[[], Iterable[Tokens]], tokenizer: Tokenizer) -> Cached:
+    """Opens a cache. If it is missing or damaged, one process writes it while the others wait."""
+    if found := read(folder):
+        return found
+    with atomic.writing(folder.parent):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if found := read(folder):
+                return found
+            if folder.exists():
+                notice(f"The token cache {folder} is damaged, so it is written again.")
+            for abandoned in folder.parent.glob(f".{folder.name}{atomic.PARTIAL}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with atomic.new_folder(folder) as partial:
+                _write(partial, tokens(), tokenizer)
+    if found := read(folder):
+        return found
+    raise UserError(f"The token cache {folder} does not read back. Set data.cache_dir elsewhere.")
+
+
+def read(folder: Path) -> Cached | None:
+    """None unless the folder holds a whole cache."""
+    try:
+        info = json.loads((folder / files.CACHE_INFO).read_bytes())
+        ids = _mapped(folder / TOKENS, info["dtype"], info)
+        flags = _mapped(folder / FLAGS, "u1", info) if FLAGS in info["sha256"] else None
+        digest = "".join(value for _, value in sorted(info["sha256"].items()))
+        return Cached(folder, ids, flags, info["documents"], info["dialogue"], digest)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _mapped(file: Path, dtype: str, info: dict[str, Any]) -> np.ndarray:
+    array = np.memmap(file, dtype, mode="r")
+    if len(array) != info["tokens"] or (
+        array.nbytes <= _ALWAYS_HASHED_CACHE and _sha256(file) != info["sha256"][file.name]
+    ):
+        raise ValueError(f"{file} is damaged")
+    return np.asarray(array)
+
+
+def _sha256(file: Path) -> str:
+    with open(file, "rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def _write(folder: Path, blocks: Iterable[Tokens], tokenizer: Tokenizer) -> None:
+    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+    digests: dict[str, Any] = {}
+    tokens, documents, is_dialogue = 0, 0, False
+    for ids, flags in blocks:
+        tokens += len(ids)
+        arrays = {TOKENS: ids.astype(dtype)}
+        if flags is None:
+            documents += int(np.count_nonzero(ids == tokenizer.eot_id))
+        else:
+            arrays[FLAGS] = flags
+            documents += int(np.count_nonzero(flags & DOCUMENT_START))
+            is_dialogue = is_dialogue or bool((flags & EXCHANGE_START).any())
+        for name, array in arrays.items():
+            digests.setdefault(name, hashlib.sha256()).update(array)
+            with open(folder / name, "ab") as handle:
+                handle.write(array.data)
+    info = {
+        "format": FORMAT,
+        "dtype": dtype,
+        "tokens": tokens,
+        "documents": documents,
+        "dialogue": is_dialogue,
+        "sha256": {name: digest.hexdigest() for name, digest in digests.items()},
+    }
+    (folder / files.CACHE_INFO).write_text(json.dumps(info, indent=2) + "\n", encoding="utf-8")
+
+
+def stamp(file: Path) -> tuple[int, int, int]:
+    """Changes when the file is written, even if its modification time is put back."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def content_digest(file: Path, root: Path) -> str:
+    """A file's SHA-256. That of a large file is remembered under `root` until it changes."""
+    with files.opened(file):
+        size, *times = stamp(file)
+        # Within a clock tick of its last write, a file could change again and keep its stamp.
+        if size <= _ALWAYS_HASHED_INPUT or time.time_ns() - max(times) < 3e9:
+            return _sha256(file)
+        name = hashlib.sha256(ascii((file.resolve(), size, times)).encode()).hexdigest()
+        note = root / "digests" / name[:32]
+        if not note.is_file():
+            digest = _sha256(file)
+            with atomic.new_file(note) as partial:
+                partial.write_text(digest, encoding="ascii")
+        return note.read_text(encoding="ascii")

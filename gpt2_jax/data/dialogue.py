@@ -1,0 +1,138 @@
+"""Dialogues as text with a loss mask, the same in training and in a chat."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, Part, Then
+from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
+
+# "before_reply" is given, and "reply" is learned with the end-of-text id that follows it.
+DEFAULT_TEMPLATE = {
+    "persona": "Persona: {text}\n",
+    "user": "User: {text}\n",
+    "before_reply": "Bot:",
+    "reply": " {text}",
+}
+_SPEAKERS = {
+    **dict.fromkeys(("system", "developer"), "persona"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "bot", "gpt", "model"), "reply"),
+}
+_SILENCE = "__ SILENCE __"  # PersonaChat's user turn where the bot speaks first
+
+
+class Turn(NamedTuple):
+    speaker: str  # "persona", "user" or "reply"
+    text: str
+
+
+def from_messages(messages: Any, where: str) -> list[Turn]:
+    turns = []
+    for message in messages if isinstance(messages, list) else [None]:
+        fields = message if isinstance(message, dict) else {}
+        speaker = _SPEAKERS.get(str(fields.get("role")).strip().lower())
+        if speaker is None or not isinstance(fields.get("content"), str):
+            raise UserError(
+                f"{where}: cannot read the message {str(message or messages)[:80]}. Each needs a "
+                '"role" (system, user or assistant) and a text as its "content".'
+            )
+        turns.append(Turn(speaker, fields["content"]))
+    return turns
+
+
+def from_personachat(row: Mapping[str, Any], where: str) -> Iterator[list[Turn]]:
+    """An entry repeats its history before every reply, so only the longest is given."""
+    try:
+        persona = [Turn("persona", line) for line in _texts(row["personality"])]
+        talks = [_texts([*_texts(u["history"]), u["candidates"][-1]]) for u in row["utterances"]]
+    except (LookupError, TypeError):
+        raise UserError(
+            f'{where} is not a PersonaChat entry. It needs a list of texts as "personality", and '
+            '"utterances" that each have lists of texts as "history" and "candidates".'
+        ) from None
+    for talk, following in zip(talks, [*talks[1:], []], strict=False):
+        if following[: len(talk)] != talk:
+            turns = _alternating(talk, last="reply")
+            yield persona + [turn for turn in turns if turn.text != _SILENCE]
+
+
+def _texts(value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise TypeError(value)
+    return value
+
+
+def _alternating(texts: Sequence[str], last: str) -> list[Turn]:
+    speakers = ("reply", "user") if last == "reply" else ("user", "reply")
+    return [Turn(speakers[(len(texts) - 1 - i) % 2], text) for i, text in enumerate(texts)]
+
+
+def _spoken(turns: Sequence[Turn]) -> list[Turn]:
+    tidy = (Turn(speaker, text.replace(END_OF_TEXT, "").strip()) for speaker, text in turns)
+    return [turn for turn in tidy if turn.text]
+
+
+def _rendered(template: Mapping[str, str], turns: Sequence[Turn]) -> Iterator[Part]:
+    answered = True
+    for i, (speaker, text) in enumerate(turns):
+        flags = DOCUMENT_START if i == 0 else 0
+        if speaker != "persona":
+            flags |= EXCHANGE_START if answered else 0
+            answered = speaker == "reply"
+        text = template[speaker].format(text=text)
+        if speaker == "reply":
+            yield Part(template["before_reply"], Then.NEXT, flags)
+            yield Part(text, Then.END, LEARNED)
+        else:
+            yield Part(text, Then.NEXT, flags)
+
+
+def parts(turns: Sequence[Turn]) -> list[Part]:
+    """A dialogue up to its last reply, or nothing if it has none."""
+    turns = _spoken(turns)
+    while turns and turns[-1].speaker != "reply":
+        turns.pop()
+    return list(_rendered(DEFAULT_TEMPLATE, turns))
+
+
+def kept(flags: np.ndarray, limit: int) -> tuple[int, int]:
+    """What a document keeps to fit `limit` tokens: those before `head`, and those from `start`.
+
+    The oldest exchanges go first, then the persona's end, then the start of the last prompt. A
+    reply is never cut, so a long one still exceeds the limit.
+    """
+    size = len(flags)
+    exchanges = np.flatnonzero(flags & EXCHANGE_START)
+    head, last = (int(exchanges[0]), int(exchanges[-1])) if exchanges.size else (0, 0)
+    fitting = exchanges[head + size - exchanges <= limit]
+    if fitting.size:
+        return head, int(fitting[0])
+    learned = np.flatnonzero(flags[last:] & LEARNED)
+    start = size - limit
+    if learned.size:
+        start = min(start, last + int(learned[0]) - limit // 2)
+    start = max(start, last)
+    return max(0, limit - (size - start)) if head else 0, start
+
+
+def chat_prompt(
+    template: Mapping[str, str],
+    tokenizer: Tokenizer,
+    persona: Sequence[str],
+    turns: Sequence[str],
+    max_tokens: int,
+) -> list[int]:
+    """The tokens that training has before a reply. `turns` alternate and end with the user's."""
+    talk = _spoken([*(Turn("persona", line) for line in persona), *_alternating(turns, "user")])
+    *given, _ = _rendered(template, [*talk, Turn("reply", "")])
+    ids: list[int] = []
+    flags: list[int] = []
+    for part in given:
+        new = tokenizer.encode(str(part.content)) + [tokenizer.eot_id] * (part.then is Then.END)
+        ids += new
+        flags += [(part.flags or 0) & EXCHANGE_START if i == 0 else 0 for i in range(len(new))]
+    head, start = kept(np.array(flags, np.uint8), max_tokens)
+    return ids[:head] + ids[start:]

@@ -1,0 +1,40 @@
+"""What every reader takes and what it gives."""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+# Bits of a token's flags. Only data with a loss mask has flags.
+LEARNED = 1
+EXCHANGE_START = 2
+DOCUMENT_START = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keys of `data` that say how to read, and which part of a source that has several."""
+
+    encoding: str = "utf-8"
+    documents: str = "file"
+    column: str = ""
+    prompt_column: str = ""
+    held_out: bool = False
+
+
+class Then(enum.Enum):
+    """What follows a part."""
+
+    MORE = enum.auto()  # the rest of the same text, to be encoded as one with it
+    NEXT = enum.auto()  # another part, encoded on its own
+    END = enum.auto()  # the end of the document
+
+
+class Part(NamedTuple):
+    """A document, or a piece of one, as text or as ids."""
+
+    content: str | np.ndarray
+    then: Then = Then.END
+    # None without a loss mask. LEARNED goes to all of its tokens, the other bits to the first.
+    flags: int | None = None

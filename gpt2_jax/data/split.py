@@ -1,0 +1,120 @@
+"""Cuts a stream of tokens into sequences, and draws batches of them."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt2_jax.data import dialogue
+from gpt2_jax.data.parts import DOCUMENT_START, LEARNED
+
+_SCAN = 1 << 24
+
+
+class Batch(NamedTuple):
+    inputs: np.ndarray  # int32 [rows, seq_len]
+    targets: np.ndarray  # int32 [rows, seq_len]
+    weights: np.ndarray  # float32 [rows, seq_len]; 1 where the target counts
+
+
+class Split:
+    """The training or the held-out part of a corpus.
+
+    Plain text is packed: sequences follow each other across documents. Data with a loss mask has
+    one document a sequence, padded.
+    """
+
+    def __init__(self, ids: np.ndarray, flags: np.ndarray | None, seq_len: int, eot_id: int):
+        self._ids, self._flags, self.seq_len, self._eot_id = ids, flags, seq_len, eot_id
+        self.tokens, self.masked = len(ids), flags is not None
+        self.shortened = 0  # documents that lose context to fit a sequence
+        if flags is None:
+            self.sequences = max(1, -(-(self.tokens - 1) // seq_len))
+        else:
+            self._windows, self.shortened = _windows(flags, seq_len + 1)
+            self.sequences = len(self._windows)
+
+    def stream(self) -> np.ndarray:
+        return self._ids
+
+    def mask(self) -> np.ndarray | None:
+        """For each token of `stream`, whether predicting it counts."""
+        return None if self._flags is None else (self._flags & LEARNED).view(bool)
+
+    def batch(
+        self, step: int, batch_size: int, seed: int, rows: Sequence[int] | None = None
+    ) -> Batch:
+        """Some or all rows of the batch of a step, counted from 1. Later rows are padding."""
+        indices = []
+        for row in range(batch_size) if rows is None else map(int, rows):
+            epoch, place = divmod((int(step) - 1) * batch_size + row, self.sequences)
+            real = row < batch_size
+            indices.append(shuffled(place, self.sequences, seed, epoch) if real else self.sequences)
+        return self._gather(indices, fill=True)
+
+    def ordered(self, indices: Sequence[int]) -> Batch:
+        """Sequences as stored, in which every target counts once. Later indices are padding."""
+        return self._gather(indices, fill=False)
+
+    def _gather(self, indices: Sequence[int], fill: bool) -> Batch:
+        ids = np.full((len(indices), self.seq_len + 1), self._eot_id, np.int32)
+        counts = np.zeros(ids.shape, np.float32)
+        for row, index in enumerate(indices):
+            if index < self.sequences:
+                at = self._positions(int(index), fill)
+                ids[row, : len(at)] = self._ids[at]
+                counts[row, : len(at)] = 1 if self._flags is None else self._flags[at] & LEARNED
+        return Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), counts[:, 1:].copy())
+
+    def _positions(self, index: int, fill: bool) -> np.ndarray:
+        if self.masked:
+            return np.r_[slice(*self._windows[index, :2]), slice(*self._windows[index, 2:])]
+        start, size = index * self.seq_len, self.seq_len + 1
+        if not fill:
+            return np.arange(start, min(start + size, self.tokens))
+        # In training, the last sequence moves back to be full, and a shorter corpus repeats.
+        return (max(0, min(start, self.tokens - size)) + np.arange(size)) % self.tokens
+
+
+def shuffled(place: int, size: int, seed: int, epoch: int) -> int:
+    """The index at a place of a pass: a permutation of range(size) that needs no table.
+
+    It is a Feistel network, applied again until the result is in range. Resumed runs depend on
+    its exact values.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    low = (1 << half) - 1
+    while True:
+        left, right = place >> half, place & low
+        for turn in range(6):
+            mixed = hashlib.blake2b(struct.pack("<4Q", seed, epoch, turn, right), digest_size=8)
+            left, right = right, left ^ (int.from_bytes(mixed.digest(), "little") & low)
+        place = left << half | right
+        if place < size:
+            return place
+
+
+def document_starts(flags: np.ndarray) -> np.ndarray:
+    blocks = range(0, len(flags), _SCAN)
+    return np.concatenate(
+        [np.flatnonzero(flags[i : i + _SCAN] & DOCUMENT_START) + i for i in blocks]
+    )
+
+
+def _windows(flags: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
+    """Two ranges of tokens for each sequence, and how many documents lose some."""
+    starts = document_starts(flags)
+    stops = np.append(starts[1:], len(flags))
+    fits = stops - starts <= limit
+    long, shortened = [], 0
+    for first, stop in zip(starts[~fits].tolist(), stops[~fits].tolist(), strict=True):
+        head, start = dialogue.kept(flags[first:stop], limit)
+        shortened += start > head
+        # A reply that does not fit goes on in further sequences.
+        for at in range(first + start, stop - 1, limit - 1):
+            long.append((first, first + head, at, min(at + limit, stop)))
+    whole = np.stack([starts, starts, starts, stops], axis=1)[fits]
+    windows = np.concatenate([whole, np.array(long, np.int64).reshape(-1, 4)])
+    return windows[np.argsort(windows[:, 2], kind="stable")], shortened
