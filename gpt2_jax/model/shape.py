@@ -45,7 +45,7 @@ def is_stacked(name: str) -> bool:
 
 
 def is_matrix(name: str) -> bool:
-    """False for biases and norms, which stay in float32 and take no weight decay."""
+    """False for biases and norms, which always stay in float32."""
     return name in ("wte", "wpe") or name.endswith("/w")
 
 
@@ -66,3 +66,9 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 def weight_count(shape: Shape) -> int:
     return sum(math.prod(dims) for dims in stacked_shapes(shape).values())
+
+
+def split_name(name: str) -> tuple[str, int | None]:
+    """The inverse of `layer_name`; the layer is None outside the blocks."""
+    scope, _, rest = name.partition("/")
+    return (BLOCKS + rest, int(scope[1:])) if scope.startswith("h") else (name, None)

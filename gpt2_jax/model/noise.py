@@ -1,0 +1,57 @@
+"""Random bits as a hash of a key and an element's index.
+
+They are the same on any mesh and in any JAX version, and cost far less than Threefry.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def mix(x: Any) -> Any:
+    """MurmurHash3's finalizer: a bijection on uint32."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def fold(key: Any, *values: Any) -> jax.Array:
+    """A new uint32 key for each combination of values. Broadcasts."""
+    key = jnp.asarray(key, jnp.uint32)
+    for value in values:
+        key = mix(mix(key + _GOLDEN) ^ jnp.asarray(value, jnp.uint32))
+    return key
+
+
+def indices(dims: Sequence[int]) -> jax.Array:
+    """Each element's row-major index, built by axis so that it shards like its array."""
+    index = jnp.zeros(dims, jnp.uint32)
+    for axis in range(len(dims)):
+        stride = np.uint32(math.prod(dims[axis + 1 :]))
+        index += jax.lax.broadcasted_iota(jnp.uint32, dims, axis) * stride
+    return index
+
+
+def bits(key: jax.Array, dims: Sequence[int]) -> jax.Array:
+    return mix(indices(dims) * _GOLDEN ^ key)
+
+
+def dropout(x: jax.Array, keys: jax.Array | None, site: int, rate: float) -> jax.Array:
+    """x: [rows, ...]; keys: [rows], or None outside training."""
+    if keys is None or not rate:
+        return x
+    keys = fold(keys, site).reshape(-1, *[1] * (x.ndim - 1))
+    keep = bits(keys, x.shape[1:]) >= np.uint32(rate * 2**32)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def round_stochastically(x: jax.Array, key: jax.Array) -> jax.Array:
+    """float32 to bfloat16, up or down with the odds that make the mean exact."""
+    noisy = jax.lax.bitcast_convert_type(x, jnp.uint32) + (bits(key, x.shape) >> 16)
+    return jax.lax.bitcast_convert_type((noisy >> 16).astype(jnp.uint16), jnp.bfloat16)

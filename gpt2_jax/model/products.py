@@ -1,0 +1,43 @@
+"""Matrix products in the compute precision, forward and backward."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from gpt2_jax.model.setup import Setup
+
+
+def contract(spec: str, setup: Setup, a: jax.Array, b: jax.Array, wide: bool = True) -> jax.Array:
+    """An einsum whose operands are rounded to the compute type and whose sums are float32."""
+    # A GPU writes a product to memory, so there it is worth asking for a narrow result.
+    result = setup.dtype if setup.platform == "gpu" and not wide else jnp.float32
+    return jnp.einsum(
+        spec,
+        a.astype(setup.dtype),
+        b.astype(setup.dtype),
+        precision=jax.lax.Precision.HIGHEST if setup.compute == "float32" else None,
+        preferred_element_type=result,
+    ).astype(jnp.float32)
+
+
+# JAX's own gradient would multiply a float32 cotangent, at float32's speed.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def product(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    return contract(spec, setup, a, b, wide)
+
+
+def _forward(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> tuple:
+    return contract(spec, setup, a, b, wide), (a, b)
+
+
+def _backward(spec: str, setup: Setup, wide: bool, operands: tuple, grad: jax.Array) -> tuple:
+    a, b = operands
+    left, right, out = spec.replace("->", ",").split(",")
+    return (
+        contract(f"{out},{right}->{left}", setup, grad, b, a.dtype == jnp.float32).astype(a.dtype),
+        contract(f"{left},{out}->{right}", setup, a, grad, b.dtype == jnp.float32).astype(b.dtype),
+    )
+
+
+product.defvjp(_forward, _backward)

@@ -1,0 +1,118 @@
+"""Moves weights between a Source and the devices, one tensor at a time."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from gpt2_jax import sharding
+from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.model.initial import initial_tensor
+from gpt2_jax.model.shape import (
+    Shape,
+    is_matrix,
+    is_stacked,
+    layer_name,
+    split_name,
+    stacked_shapes,
+    tensor_shapes,
+)
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import ReadTensor, Source
+
+
+def abstract_weights(shape: Shape, mesh: Mesh, dtype: str) -> dict[str, Any]:
+    return {
+        name: jax.ShapeDtypeStruct(
+            dims,
+            jnp.dtype(dtype if is_matrix(name) else "float32"),
+            sharding=sharding.for_tensor(mesh, name, dims),
+        )
+        for name, dims in stacked_shapes(shape).items()
+    }
+
+
+def to_devices(array: np.ndarray, where: NamedSharding) -> jax.Array:
+    """Each host sends only the parts that its own devices hold."""
+    return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """With several hosts, all must call this together."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def place(source: Source, mesh: Mesh, dtype: str) -> Weights:
+    with source.open() as read:
+        return {
+            name: (_place_stack if is_stacked(name) else _place_tensor)(read, name, target)
+            for name, target in abstract_weights(source.shape, mesh, dtype).items()
+        }
+
+
+def _place_tensor(read: ReadTensor, name: str, target: Any) -> jax.Array:
+    return to_devices(read(name).astype(target.dtype), target.sharding)
+
+
+def _place_stack(read: ReadTensor, name: str, target: Any) -> jax.Array:
+    stack = jnp.zeros(target.shape, target.dtype, device=target.sharding)
+    where = NamedSharding(target.sharding.mesh, P(*tuple(target.sharding.spec)[1:]))
+    for layer in range(len(stack)):
+        tensor = to_devices(read(layer_name(name, layer)).astype(target.dtype, copy=False), where)
+        # Waiting keeps tensors from piling up ahead of the device.
+        stack = _layer_writer(target.sharding)(stack, tensor, layer).block_until_ready()
+    return stack
+
+
+@functools.lru_cache(maxsize=16)
+def _layer_writer(where: NamedSharding) -> Any:
+    write = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0)
+    return jax.jit(write, donate_argnums=0, out_shardings=where)
+
+
+def reader(weights: Weights) -> ReadTensor:
+    def read(name: str) -> np.ndarray:
+        stack, layer = split_name(name)
+        return to_host(weights[stack] if layer is None else weights[stack][layer])
+
+    return read
+
+
+def random_source(shape: Shape, tokenizer: Tokenizer, seed: int) -> Source:
+    shapes = tensor_shapes(shape)
+
+    def read(name: str) -> np.ndarray:
+        return initial_tensor(name, shapes[name], shape, seed)
+
+    return Source("random weights", shape, lambda: tokenizer, lambda: contextlib.nullcontext(read))
+
+
+def with_tokenizer(source: Source, tokenizer: Tokenizer) -> Source:
+    """Gives added tokens the mean embedding, which leaves the model's predictions as they were."""
+    known = source.tokenizer().vocab_size
+    rows = max(source.shape.n_vocab, tokenizer.vocab_size)
+
+    def grown(wte: np.ndarray) -> np.ndarray:
+        wte = np.pad(wte, [(0, rows - len(wte)), (0, 0)])
+        wte[known : tokenizer.vocab_size] = wte[:known].mean(0, dtype=np.float32)
+        return wte
+
+    @contextlib.contextmanager
+    def open_grown() -> Iterator[ReadTensor]:
+        with source.open() as read:
+            yield lambda name: grown(read(name)) if name == "wte" else read(name)
+
+    if tokenizer.vocab_size == known:
+        return source
+    shape = dataclasses.replace(source.shape, n_vocab=rows)
+    return dataclasses.replace(source, shape=shape, tokenizer=lambda: tokenizer, open=open_grown)
