@@ -108,8 +108,8 @@ class _HuggingFace(Tokenizer):
             backend.add_special_tokens([end])
         self._backend, self._end = backend, end
         self._markers = {i: t.content for i, t in backend.get_added_tokens_decoder().items()}
-        self.eot_id = backend.token_to_id(end)
-        self.vocab_size = max(backend.get_vocab().values()) + 1
+        ids = backend.get_vocab()
+        self.eot_id, self.vocab_size = ids[end], max(ids.values()) + 1
         base = backend.get_vocab_size(with_added_tokens=False)
         self.added_tokens = tuple(
             token for i, token in sorted(self._markers.items()) if i >= base and token != end
@@ -362,7 +362,7 @@ def _load_own(file: Path) -> Tokenizer:
         names = [*(piece.piece for piece in ModelProto.FromString(model).pieces), END_OF_TEXT]
         return _SentencePiece(model, names[fields["eot_id"]], fields["added_tokens"])
     backend = tokenizers.Tokenizer.from_str(_text(file.with_name("tokenizer.json")))
-    return _HuggingFace(backend, backend.id_to_token(fields["eot_id"]))
+    return _HuggingFace(backend, backend.get_added_tokens_decoder()[fields["eot_id"]].content)
 
 
 def _load_pieces(file: Path, eot_id: int | None, added: list[AddedToken]) -> Tokenizer:

@@ -168,7 +168,7 @@ def _held_out_start(cached: Cached, fraction: float, eot_id: int) -> int:
         starts = document_starts(cached.flags)[1:]
     else:
         # Text is cut between documents if some end near enough, and otherwise inside one.
-        reach = min(wanted // 2, cut // 2, 1 << 20)
+        reach = min(wanted // 5, cut // 2, 1 << 20)
         starts = np.flatnonzero(cached.ids[cut - reach : cut + reach] == eot_id) + cut - reach + 1
         starts = starts if starts.size else np.array([cut])
     if wanted < MIN_HELD_OUT or cut < MIN_HELD_OUT or not starts.size:
