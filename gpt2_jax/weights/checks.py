@@ -1,5 +1,6 @@
 """What a model must satisfy, whichever format it comes in."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,13 +31,16 @@ def checked_shape(where: str, sizes: Mapping[str, Any], keys: Mapping[str, str])
     """`sizes` has the fields of a Shape; `keys` gives those that `where` spells another way."""
     for field, limit in LIMITS.items():
         value = sizes.get(field)
-        if type(value) not in (int, float) or not 1 <= value <= limit or value % 1:  # type: ignore
+        if (
+            not (match := re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(value)))
+            or int(match[1]) > limit
+        ):
             found = "is missing" if value is None else f"is {value!r:.40}"
             raise UserError(
                 f"In {where}, {keys.get(field, field)} {found}. Set it to the model's own value, "
                 f"a whole number from 1 to {limit:,}."
             )
-    shape = Shape(**{field: int(sizes[field]) for field in LIMITS})
+    shape = Shape(**{field: int(float(sizes[field])) for field in LIMITS})
     if shape.n_embd % shape.n_head:
         raise UserError(
             f"In {where}, n_head ({shape.n_head}) does not divide n_embd ({shape.n_embd}). "

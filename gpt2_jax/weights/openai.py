@@ -116,7 +116,7 @@ def _named(folder: Folder) -> str:
     """Only the last part counts: the rest is a path on the machine that wrote it."""
     pointer = folder.files.get(POINTER)
     text = pointer.read(0, 1 << 16).decode("utf-8-sig", "replace") if pointer else ""
-    match = re.search(r"""model_checkpoint_path\s*:\s*(["'])(.*)\1""", text)
+    match = re.search(r"""model_checkpoint_path\s*:\s*(["'])([^\r\n]*)\1""", text)
     return re.split(r"[/\\]", match[2])[-1] if match else ""
 
 

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.storage import hub
-from gpt2_jax.weights import bundle, files, huggingface, openai, releases
+from gpt2_jax.storage import hub, records
+from gpt2_jax.weights import bundle, files, huggingface, native, openai, releases
 from gpt2_jax.weights.source import Source
 
 _CHOICES = f"Name a size ({', '.join(releases.SIZES)}), a Hub id or a model's folder."
@@ -17,6 +17,8 @@ def resolve(source: str | os.PathLike[str]) -> Source:
     name = os.fspath(source)
     if not name.strip():
         raise UserError(f"No model is named. {_CHOICES}")
+    if records.is_remote(name):
+        return _in_bucket(name)
     path = Path(os.path.expanduser(name))
     with files.reading(name):
         if found := _on_disk(path):
@@ -36,7 +38,18 @@ def resolve(source: str | os.PathLike[str]) -> Source:
         raise UserError(f"There is no folder {name} here. {error}") from None
 
 
+def _in_bucket(name: str) -> Source:
+    if not native.recognizes(name):
+        raise UserError(
+            f"There is no run or export of gpt2_jax at {name}. A model in another format is read "
+            "from a local folder: copy it to one."
+        )
+    return native.read(name)
+
+
 def _on_disk(path: Path) -> Source | None:
+    if native.recognizes(path):
+        return native.read(path)
     if path.is_dir():
         return _in_folder(path)
     if path.is_file() and not openai.prefix_of(path.name):
