@@ -10,7 +10,6 @@ from absl import flags
 from gpt2_jax import cli, config, tokenizer
 from gpt2_jax.data import dataset, export
 from gpt2_jax.errors import UserError
-from gpt2_jax.weights.resolve import resolve
 
 _READING = {
     "encoding": "The encoding of text files.",
@@ -54,6 +53,8 @@ def _tokenizer(source: str) -> tokenizer.Tokenizer:
         return tokenizer.load(path)
     if tokenizer.present(path) and not (path / "config.json").is_file():
         return tokenizer.load(path)
+    from gpt2_jax.weights.resolve import resolve  # loads JAX, which takes seconds
+
     return resolve(source).tokenizer()
 
 

@@ -126,7 +126,7 @@ class _HuggingFace(Tokenizer):
         return _decode_around(self._markers if by_bytes else {}, decode, ids, self.vocab_size)
 
     def with_added(self, tokens: Iterable[str]) -> Tokenizer:
-        new = [token for token in tokens if self._backend.token_to_id(token) is None]
+        new = [t for t in tokens if t != END_OF_TEXT and self._backend.token_to_id(t) is None]
         if not new:
             return self
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())

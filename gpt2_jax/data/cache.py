@@ -40,7 +40,7 @@ def obtain(folder: Path, tokens: Callable[[], Iterable[Tokens]], tokenizer: Toke
         return found
     with atomic.writing(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with _locked(folder):
             if found := read(folder):
                 return found
             if folder.exists():
@@ -52,6 +52,15 @@ def obtain(folder: Path, tokens: Callable[[], Iterable[Tokens]], tokenizer: Toke
     if found := read(folder):
         return found
     raise UserError(f"The token cache {folder} does not read back. Set data.cache_dir elsewhere.")
+
+
+def _locked(folder: Path) -> filelock.AcquireReturnProxy:
+    lock = filelock.FileLock(folder.with_suffix(".lock"))
+    try:
+        return lock.acquire(timeout=2)
+    except filelock.Timeout:
+        notice("Another process is tokenizing the same corpus. Waiting for it.")
+        return lock.acquire()
 
 
 def read(folder: Path) -> Cached | None:

@@ -21,6 +21,7 @@ from gpt2_jax.tokenizer import Tokenizer
 
 # Part of a cache's key: raise it when a reader starts to give other tokens for the same file.
 _READERS_VERSION = 1
+_QUICK_BYTES = 1 << 21  # too quickly read for a progress bar
 _TOKEN_READERS = {
     "npz": token_files.read_npz,
     "bin": token_files.read_bin,
@@ -58,8 +59,8 @@ def locate(path: str, options: Options) -> Corpus:
     taken, others = files.find(path)
     if others:
         notice(
-            f"Passed over {len(others):,} file(s) in {path} that are hidden or of no known format, "
-            f"such as {others[0].name}."
+            f"Passed over {len(others):,} file(s) in {path} that are hidden, of no known format, "
+            f"or part of a run or cache, such as {others[0].name}."
         )
     return Corpus(path, options, taken)
 
@@ -89,7 +90,7 @@ def _encoded(corpus: Corpus, tokenizer: Tokenizer, size: int) -> Iterator[Tokens
         total=None if corpus.generate else size,
         unit=" parts" if corpus.generate else "B",
         unit_scale=True,
-        delay=1,
+        disable=size < _QUICK_BYTES,
         mininterval=0.2 if sys.stderr.isatty() else 15,
     ) as bar:
         for block in encode(_all_alike(sources(corpus, tokenizer, bar.update)), tokenizer):

@@ -35,6 +35,7 @@ def read(source: Text, options: Options, usual_delimiter: str) -> Iterator[Row]:
     chosen = columns(names, options, f"{source.file}, line {header.line}")
     if header.line > 1 or not (options.column or matching(chosen, "text")):
         notice(f"{source.file}: line {header.line} is the header; reading {chosen[-1][:40]!r}.")
+    places = {name: names.index(name) for name in chosen}
     style = _style(source, header, usual_delimiter)
     for line, cells in _records(_lines_from(source, header.line), header.line, source, **style):
         where = f"{source.file}, line {line}"
@@ -45,7 +46,7 @@ def read(source: Text, options: Options, usual_delimiter: str) -> Iterator[Row]:
             )
         repeats_header = len(names) > 1 and [cell.strip() for cell in cells] == names
         if line > header.line and not repeats_header:
-            yield where, dict(itertools.zip_longest(names, cells[: len(names)]))
+            yield where, {name: cells[i] if i < len(cells) else None for name, i in places.items()}
 
 
 def _lines_from(source: Text, line: int) -> Iterator[str]:
@@ -109,7 +110,8 @@ def _find_header(source: Text, options: Options, usual_delimiter: str) -> Header
     if found_headers := named or shaped:
         header = min(found_headers, key=lambda header: (header.line, -len(header.cells)))
     elif samples[usual_delimiter]:
-        firsts = [Header(*rows[0], delimiter) for delimiter, rows in samples.items() if rows]
+        line = _after_title(samples[usual_delimiter])
+        firsts = [Header(*row, d) for d, rows in samples.items() for row in rows if row[0] == line]
         header = max(firsts, key=lambda header: len(header.cells))
     else:
         return None
@@ -130,10 +132,20 @@ def _by_name(delimiter: str, records: list[Record], options: Options) -> Header 
     return None
 
 
+def _after_title(records: list[Record]) -> int:
+    """The header's line where no name or shape shows it, as in a table of one column."""
+    plain = [row for row in records if not row[1][0].startswith(("#", "sep="))] or records
+    (line, cells), *rest = plain
+    # A title is several words, and a blank line parts it from a name of one word.
+    if rest and rest[0][0] > line + 1 and " " in cells[0].strip():
+        return rest[0][0] if "".join(rest[0][1]).strip().isidentifier() else line
+    return line
+
+
 def _by_shape(delimiter: str, records: list[Record]) -> Header | None:
     """The first row of several cells, if all the rows after it have as many."""
     for i, (line, cells) in enumerate(records[: min(_TITLE_ROWS, len(records) - 1)]):
-        if _filled(cells) > 1:
+        if _filled(cells) > 1 or not cells[0].strip():  # pandas leaves its index unnamed
             even = all(len(row) == len(cells) for _, row in records[i:])
             return Header(line, cells, delimiter) if even else None
     return None

@@ -57,7 +57,7 @@ def find(path: str) -> Found:
     pattern = os.path.expanduser(path)
     names = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     named = {Path(name) for name in names if os.path.isfile(name)}
-    inside = {file for name in names if os.path.isdir(name) for file in _walk(Path(name))}
+    inside = dict(pair for name in names if os.path.isdir(name) for pair in _walk(Path(name)))
     if not names:
         raise UserError(
             f"There is no file or folder {path}, and no file matches it as a pattern. "
@@ -66,29 +66,35 @@ def find(path: str) -> Found:
     for file in sorted(named):
         if advice := _ADVICE.get(_suffix(file)):
             raise UserError(f"Cannot read {file}: {_suffix(file)} is no data format. {advice}.")
-    taken = named | {f for f in inside if format_of(f) and f.name[0] != "." and f.is_file()}
+    taken = named | {file for file, is_data in inside.items() if is_data}
     if not taken:
         raise UserError(
             f"{path} holds no data file ({' '.join(FORMATS)}). To read other files as text, "
             f"name them with a pattern, such as '{Path(path, '*')}'."
         )
-    return Found(sorted(taken, key=lambda file: file.parts), sorted(inside - taken))
+    return Found(sorted(taken, key=lambda file: file.parts), sorted(inside.keys() - taken))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Every file inside, and whether it is data."""
+
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
 
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        real = os.path.realpath(parent)
-        ours = parent != str(folder) and _OUR_FOLDERS.intersection(names)
-        if ours or real in seen:
+    seen, left_out = set(), set()
+    for name, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        parent = Path(name)
+        if parent.resolve() in seen:  # through a link
             folders.clear()
             continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in names)
+        seen.add(parent.resolve())
+        folders.sort()
+        apart = parent.name.startswith(".") or _OUR_FOLDERS.intersection(names)
+        if parent != folder and (apart or parent.parent in left_out):
+            left_out.add(parent)
+        for file in map(parent.joinpath, names):
+            visible = parent not in left_out and not file.name.startswith(".")
+            yield file, visible and bool(format_of(file)) and file.is_file()
 
 
 @contextlib.contextmanager
@@ -128,14 +134,14 @@ class Text:
             raise UserError(
                 f"data.encoding={encoding} is no text encoding. Try utf-8, utf-16 or cp1252."
             ) from None
-        self._at_start = True
+        self._at_start, self._line = True, 1
 
     def close(self) -> None:
         self._stream.close()
 
     def rewind(self) -> None:
         self._stream.seek(0)
-        self._at_start = True
+        self._at_start, self._line = True, 1
 
     def read(self, size: int, line: bool = False) -> str:
         """Up to `size` characters, or up to the line's end."""
@@ -144,7 +150,9 @@ class Text:
         except UnicodeError as error:
             raise self._not_text(getattr(error, "reason", str(error))) from None
         if "\0" in text:
-            raise self._not_text("it holds zero bytes")
+            number = self._line + text.count("\n", 0, text.index("\0"))
+            raise self._not_text(f"line {number} holds a zero byte, which must be removed")
+        self._line += text.count("\n")
         if self._at_start:
             self._at_start = False
             return text.removeprefix("\ufeff") or self.read(size, line)

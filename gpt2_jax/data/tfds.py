@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_jax.data import files, tfrecord
+from gpt2_jax.data import files, parquet, tfrecord
 from gpt2_jax.data.parts import Options
 from gpt2_jax.data.rows import Row, columns
 from gpt2_jax.errors import UserError, notice
@@ -78,13 +78,19 @@ def _usual_split(path: str, splits: list[str], options: Options) -> str:
 
 
 def _examples(builder: Any, split: str, shards: list[Any]) -> Iterator[dict[str, Any]]:
-    if builder.info.file_format and builder.info.file_format.value != "tfrecord":
+    kind = builder.info.file_format.value if builder.info.file_format else "tfrecord"
+    # TFDS reads TFRecords only through TensorFlow, and ignores a slice of a Parquet split.
+    if kind not in ("tfrecord", "parquet"):
         yield from builder.as_data_source(split)
         return
-    for shard in shards:  # TFDS itself reads this format only through TensorFlow
-        with files.opened(Path(shard.filename)) as stream:
-            records = tfrecord.records(Path(shard.filename), stream)
-            for _, record in itertools.islice(records, shard.skip, shard.skip + shard.take):
+    for shard in shards:
+        file = Path(shard.filename)
+        with files.opened(file) as stream:
+            if kind == "tfrecord":
+                records = (record for _, record in tfrecord.records(file, stream))
+            else:
+                records = (row["data"] for _, row in parquet.read(file, stream, Options()))
+            for record in itertools.islice(records, shard.skip, shard.skip + shard.take):
                 yield builder.info.features.deserialize_example_np(record)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from gpt2_jax.data import tfrecord
 from gpt2_jax.data.files import damaged
 from gpt2_jax.data.parts import Part, Then
-from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.errors import UserError, notice
+from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
 
 _BLOCK_BYTES = 1 << 21
 _LLMC_HEADER_BYTES = 1024
@@ -24,6 +24,7 @@ Block = tuple[str, np.ndarray]  # where it is, and its ids
 
 def read_npz(file: Path, stream: IO[bytes], tokenizer: Tokenizer) -> Iterator[Part]:
     """Each array ends a document. It is read in blocks, and nothing is unpickled."""
+    spelling, spelled = np.array(tokenizer.encode("|endoftext"), np.uint32).tobytes(), False
     try:
         archive = zipfile.ZipFile(stream)
         for name in archive.namelist():
@@ -37,9 +38,16 @@ def read_npz(file: Path, stream: IO[bytes], tokenizer: Tokenizer) -> Iterator[Pa
                     f"{where} holds {dtype} of shape {shape}. Save each document as a flat "
                     "array of whole numbers."
                 )
-            yield from _documents(_blocks(member, dtype, where, shape[0]), tokenizer)
+            for part in _documents(_blocks(member, dtype, where, shape[0]), tokenizer):
+                spelled = spelled or spelling in np.asarray(part.content, np.uint32).tobytes()
+                yield part
     except (zipfile.BadZipFile, ValueError, RuntimeError) as error:
         raise damaged(file, error) from error
+    if spelled:
+        notice(
+            f"{file} spells {END_OF_TEXT} as ordinary tokens, as gpt-2-simple does. They are "
+            "learned as they are. For true end markers, train on the text that it was made from."
+        )
 
 
 def read_bin(file: Path, stream: IO[bytes], tokenizer: Tokenizer) -> Iterator[Part]:

@@ -1,0 +1,54 @@
+"""A tokenizer whose ids can be read by eye, and short ways to open a corpus."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import tokenizers
+
+from gpt2_jax import config, tokenizer
+from gpt2_jax.data.dataset import open_corpus
+
+EOT = "<|endoftext|>"
+
+
+def save_byte_vocabulary(folder, size=257):
+    """One token a byte, end of text as 256, and unused tokens up to `size`."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    names = [*alphabet, EOT, *(f"unused{i}" for i in range(257, size))]
+    folder.mkdir(exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({name: i for i, name in enumerate(names)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    return folder
+
+
+@functools.cache
+def byte_tokenizer(size=257):
+    with tempfile.TemporaryDirectory() as folder:
+        return tokenizer.load(save_byte_vocabulary(Path(folder), size))
+
+
+def data_config(**keys):
+    changes = {f"data.{name}": value for name, value in keys.items()}
+    return config.checked(config.changed(config.default_config(), changes)).data
+
+
+def tokens_of(path, tok=None, **keys):
+    return open_corpus(path, tok or byte_tokenizer(), data_config(**keys)).stream().tolist()
+
+
+def documents_of(path, **keys):
+    *documents, rest = byte_tokenizer().decode(tokens_of(path, **keys)).split(EOT)
+    assert rest == ""
+    return documents
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
