@@ -110,8 +110,8 @@ def _find_header(source: Text, options: Options, usual_delimiter: str) -> Header
     if found_headers := named or shaped:
         header = min(found_headers, key=lambda header: (header.line, -len(header.cells)))
     elif samples[usual_delimiter]:
-        line = _after_title(samples[usual_delimiter])
-        firsts = [Header(*row, d) for d, rows in samples.items() for row in rows if row[0] == line]
+        at = _after_title(samples[usual_delimiter])
+        firsts = [Header(*row, d) for d, rows in samples.items() for row in rows if row[0] == at]
         header = max(firsts, key=lambda header: len(header.cells))
     else:
         return None
