@@ -52,25 +52,28 @@ def to_host(array: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def place(source: Source, mesh: Mesh, dtype: str) -> Weights:
+def place(source: Source, mesh: Mesh, dtype: str | None = None) -> Weights:
+    """Without `dtype`, matrices keep the one that they are stored in."""
+    weights = {}
     with source.open() as read:
-        return {
-            name: (_place_stack if is_stacked(name) else _place_tensor)(read, name, target)
-            for name, target in abstract_weights(source.shape, mesh, dtype).items()
-        }
+        for name, target in abstract_weights(source.shape, mesh, dtype or "float32").items():
+            kind = target.dtype if dtype or not is_matrix(name) else None
+            if is_stacked(name):
+                layers = (read(layer_name(name, i)) for i in range(source.shape.n_layer))
+                weights[name] = _stacked((np.asarray(x, kind) for x in layers), target)
+            else:
+                weights[name] = to_devices(np.asarray(read(name), kind), target.sharding)
+    return weights
 
 
-def _place_tensor(read: ReadTensor, name: str, target: Any) -> jax.Array:
-    return to_devices(read(name).astype(target.dtype), target.sharding)
-
-
-def _place_stack(read: ReadTensor, name: str, target: Any) -> jax.Array:
-    stack = jnp.zeros(target.shape, target.dtype, device=target.sharding)
+def _stacked(layers: Iterator[np.ndarray], target: Any) -> jax.Array:
     where = NamedSharding(target.sharding.mesh, P(*tuple(target.sharding.spec)[1:]))
-    for layer in range(len(stack)):
-        tensor = to_devices(read(layer_name(name, layer)).astype(target.dtype, copy=False), where)
+    for index, layer in enumerate(layers):
+        if not index:
+            stack = jnp.zeros(target.shape, layer.dtype, device=target.sharding)
+        placed = to_devices(np.asarray(layer, stack.dtype), where)
         # Waiting keeps tensors from piling up ahead of the device.
-        stack = _layer_writer(target.sharding)(stack, tensor, layer).block_until_ready()
+        stack = _layer_writer(target.sharding)(stack, placed, index).block_until_ready()
     return stack
 
 

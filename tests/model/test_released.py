@@ -1,0 +1,76 @@
+"""OpenAI's real weights against transformers and published values."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import gpt2_jax
+from gpt2_jax.data.dataset import Batch
+from gpt2_jax.inference import scoring
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.shape import tensor_shapes, weight_count
+from gpt2_jax.training import steps
+from gpt2_jax.training.optimizers import Optimizer
+from gpt2_jax.training.state import first_state
+from gpt2_jax.weights.placement import place
+from gpt2_jax.weights.resolve import resolve
+from tests import tiny
+from tests.support import oracle
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+@functools.cache
+def shakespeare(shared):
+    return (shared / "data/tinyshakespeare.txt").read_text()
+
+
+def test_token_ids_and_logits():
+    model = gpt2_jax.load("124M")
+    assert model.encode("hello world") == [31373, 995]
+    assert model.encode("a\n\nb") == [64, 198, 198, 65]
+    assert model.encode("\n\n") + model.encode("🌍<|endoftext|>") == [628, 8582, 234, 235, 50256]
+    ids = model.encode("The quick brown fox jumps over the lazy dog. " * 30)
+    assert model.decode(ids[:2]) == "The quick"
+    theirs = oracle("transformers").GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    expected = theirs(oracle("torch").tensor([ids])).logits[0].detach().numpy()
+    np.testing.assert_allclose(model.logits(ids), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "size, count, tensors", [("124M", 124_439_808, 148), ("355M", 354_823_168, 292)]
+)
+def test_weight_counts(size, count, tensors):
+    shape = resolve(size).shape
+    assert (weight_count(shape), len(tensor_shapes(shape))) == (count, tensors)
+
+
+@pytest.mark.parametrize("size, expected", [("124M", 4.2713), ("355M", 3.7566), ("774M", 3.8793)])
+def test_mean_loss_in_float32_and_float16(shared, size, expected):
+    source = resolve(size)
+    ids = np.array(source.tokenizer().encode(shakespeare(shared)[:5000])[:1024])
+    weights = place(source, tiny.mesh())
+    for compute, tolerance in (("float32", 2e-4), ("float16", 0.05)):
+        example = scoring.Example(ids, np.ones(1023))
+        totals = scoring.totals(Setup(source.shape, tiny.mesh(), compute), weights, [example])
+        assert totals.loss / totals.tokens == pytest.approx(expected, abs=tolerance)
+
+
+def test_the_ten_adamw_steps_of_llm_c(shared):
+    source = resolve("124M")
+    sections = shakespeare(shared)[:5000].split("\n\n")
+    ids = [i for text in sections for i in (50256, *source.tokenizer().encode(text + "\n\n"))]
+    inputs, targets = (np.array(ids[i : i + 256], np.int32).reshape(1, 4, 64) for i in (0, 1))
+    adamw = Optimizer("adamw", momentum=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.01)
+    recipe = tiny.recipe(
+        adamw, shape=source.shape, seq_len=64, batch_size=4, micro_batch_size=4, remat="none"
+    )
+    state, step = first_state(recipe, place(source, tiny.mesh())), steps.jitted_step(recipe)
+    batch, losses = jax.device_put(Batch(inputs, targets, np.ones((1, 4, 64), np.float32))), []
+    for _ in range(10):
+        state, loss = step(state, batch, np.float32(1e-4))
+        losses.append(float(loss))
+    published = [5.2700, 4.0597, 3.3751, 2.8008, 2.3154, 1.8490, 1.3947, 0.9991, 0.6241, 0.3765]
+    np.testing.assert_allclose(losses, published, atol=1e-2, rtol=0)

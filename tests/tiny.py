@@ -1,0 +1,114 @@
+"""Small models and batches for tests of the model and the steps."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from gpt2_jax import sharding
+from gpt2_jax.data.dataset import Batch
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.shape import Shape, is_matrix, tensor_shapes
+from gpt2_jax.training import optimizers, steps
+from gpt2_jax.training.state import Recipe, first_state
+from gpt2_jax.weights.placement import place
+from gpt2_jax.weights.source import Source
+from tests.support import oracle
+
+# Neither the vocabulary nor the heads divide by 2, and Adafactor factors a width of 128 or more.
+SHAPE = Shape(n_layer=3, n_head=5, n_embd=160, n_ctx=32, n_vocab=257)
+
+
+@functools.cache
+def tensors(shape=SHAPE):
+    """Biases and gains are random too, so that a mix-up among them shows."""
+    rng = np.random.default_rng(0)
+    return {
+        name: rng.normal(name.endswith("/g"), 0.04 if is_matrix(name) else 0.1, dims).astype("f4")
+        for name, dims in tensor_shapes(shape).items()
+    }
+
+
+def mesh(*sizes):
+    sizes = sizes or (1, 1, 1)
+    return sharding.make_mesh(sizes, jax.devices()[: np.prod(sizes)])
+
+
+def weights(shape=SHAPE, on=None, dtype="float32"):
+    source = Source("tiny", shape, None, lambda: contextlib.nullcontext(tensors(shape).get))
+    return place(source, on or mesh(), dtype)
+
+
+def recipe(optimizer="adafactor", sizes=(), shape=SHAPE, **options):
+    setup = {f.name: options.pop(f.name) for f in dataclasses.fields(Setup) if f.name in options}
+    if isinstance(optimizer, str):
+        defaults = optimizers.DEFAULTS[optimizer]
+        optimizer = optimizers.Optimizer(optimizer, *list(defaults.values())[1:])
+    options = {"seq_len": 15, "batch_size": 6, "micro_batch_size": 6} | options
+    return Recipe(Setup(shape, mesh(*sizes), **setup), optimizer, **options)
+
+
+@dataclasses.dataclass
+class Masked:
+    """Stands for a Split whose rows count very different numbers of tokens."""
+
+    seq_len: int
+    vocabulary: int
+
+    def batch(self, step, batch_size, seed, rows):
+        ids = np.stack(
+            [
+                np.random.default_rng([step % 2, row]).integers(
+                    self.vocabulary, size=self.seq_len + 1
+                )
+                for row in rows
+            ]
+        ).astype(np.int32)
+        counted = np.array([(1 if row % 2 else self.seq_len) * (row < batch_size) for row in rows])
+        mask = np.arange(self.seq_len)[::-1] < counted[:, None]
+        return Batch(ids[:, :-1], ids[:, 1:], mask.astype(np.float32))
+
+
+def batch(recipe, step=1):
+    return steps.device_batch(recipe, Masked(recipe.seq_len, recipe.setup.shape.n_vocab), step)
+
+
+def state(recipe):
+    return first_state(recipe, weights(recipe.setup.shape, recipe.setup.mesh, recipe.weights))
+
+
+compiled = functools.cache(steps.jitted_step)
+
+
+def train(recipe, updates=10, start=None, rate=None):
+    """Returns the losses and the last state."""
+    now, losses = start or state(recipe), []
+    rate = np.float32(rate or 10 * optimizers.DEFAULTS[recipe.optimizer.name]["learning_rate"])
+    for _ in range(updates):
+        now, loss = compiled(recipe)(now, batch(recipe, int(now.step) + 1), rate)
+        losses.append(float(loss))
+    return np.array(losses), now
+
+
+def torch_name(name):
+    *scope, leaf = name.split("/") if "/" in name else (name, "w")
+    if scope[0][0] == "h":
+        scope = ["h", scope[0][1:], *scope[1:]]
+    return ".".join(["transformer", *scope, "bias" if leaf == "b" else "weight"])
+
+
+def in_transformers(shape=SHAPE):
+    torch, transformers = oracle("torch"), oracle("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=shape.n_vocab,
+        n_positions=shape.n_ctx,
+        n_embd=shape.n_embd,
+        n_layer=shape.n_layer,
+        n_head=shape.n_head,
+    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    for name, tensor in tensors(shape).items():
+        model.get_parameter(torch_name(name)).data = torch.tensor(tensor)
+    return model
