@@ -1,0 +1,131 @@
+"""The evaluation protocols: which tokens are scored, in what context."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.data.dataset import Split, open_corpus
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference import scoring
+from gpt2_jax.inference.scoring import Example
+from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.tokenizer import Tokenizer
+
+TASKS = ("perplexity", "lambada", "dialogue")
+READING = ("encoding", "documents", "column", "prompt_column")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    examples: Iterator[Example]
+    count: int
+    protocol: dict[str, Any]
+
+
+def reading_config(context: int, reading: dict[str, Any]) -> ConfigDict:
+    """`config.data` with the options that say how to read a corpus."""
+    if unknown := sorted(reading.keys() - READING):
+        raise UserError(
+            f"There is no option {unknown[0]}. {config_lib.suggestion(unknown[0], READING)}"
+        )
+    changes = {f"data.{key}": value for key, value in reading.items()} | {"data.seq_len": context}
+    return config_lib.checked(config_lib.changed(config_lib.default_config(), changes)).data
+
+
+def prepare(
+    data: str | os.PathLike[str],
+    tokenizer: Tokenizer,
+    context: int,
+    task: str = "perplexity",
+    stride: int | None = None,
+    limit: int | None = None,
+    **reading: Any,
+) -> Task:
+    """Checks the options and reads the data. Needs no weights."""
+    stride = max(1, context // 2) if stride is None else stride
+    if task not in TASKS:
+        raise UserError(f"There is no task {task!r}. Choose from: {', '.join(TASKS)}.")
+    if not isinstance(stride, numbers.Integral) or not 1 <= stride <= context:
+        raise UserError(f"stride cannot be {stride!r}. Give 1 to {context}, the model's context.")
+    if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 1):
+        raise UserError(f"limit cannot be {limit!r}. Give a whole number above 0, or none.")
+    if not os.fspath(data):
+        raise UserError("No data is named. Give the file, folder or glob to evaluate on.")
+    if task == "lambada":
+        reading = {"documents": "lines"} | reading
+    split = open_corpus(data, tokenizer, reading_config(context, reading))
+    if task != "perplexity" and split.masked != (task == "dialogue"):
+        raise UserError(
+            f"{data} holds {'dialogue' if split.masked else 'no dialogue'}, so the task {task} "
+            "does not apply. Choose the task perplexity, or other data."
+        )
+    protocol: dict[str, Any] = {"task": task, "context": context}
+    if split.masked:
+        examples, count = _replies(split), split.sequences
+        protocol["protocol"] = "replies and their end markers; the mean is over tokens"
+    elif task == "lambada":
+        ends = np.flatnonzero(split.stream() == tokenizer.eot_id)
+        examples, count = _last_words(split.stream(), ends, tokenizer, context), len(ends)
+        protocol["protocol"] = "all tokens of the last word; the mean is over words"
+    else:
+        ids = split.stream()[: -1 if split.stream()[-1] == tokenizer.eot_id else None]
+        size = max(context, stride + 1)
+        starts = range(0, max(len(ids) - size, 0) + stride, stride)
+        examples, count = _windows(ids, starts, size), len(starts)
+        protocol |= {"stride": stride, "protocol": "sliding windows; each token but the first once"}
+    return Task(itertools.islice(examples, limit), min(count, limit or count), protocol)
+
+
+def _windows(ids: np.ndarray, starts: range, size: int) -> Iterator[Example]:
+    scored = 1  # the first token has no context
+    for start in starts:
+        window = np.asarray(ids[start : start + size])
+        if len(window) > 1:
+            yield Example(window, np.arange(start + 1, start + len(window)) >= scored)
+        scored = start + len(window)
+
+
+def _replies(split: Split) -> Iterator[Example]:
+    for index in range(split.sequences):
+        inputs, targets, weights = (x[0] for x in split.ordered([index]))
+        if weights.any():
+            end = np.flatnonzero(weights)[-1] + 1
+            yield Example(np.append(inputs[:1], targets[:end]), weights[:end])
+
+
+def _last_words(
+    stream: np.ndarray, ends: np.ndarray, tokenizer: Tokenizer, context: int
+) -> Iterator[Example]:
+    """As lm-evaluation-harness: the word is what follows the last space, with the spaces."""
+    for number, (before, end) in enumerate(itertools.pairwise([-1, *ends]), 1):
+        ids = np.asarray(stream[before + 1 : end])
+        given = len(tokenizer.encode(tokenizer.decode(ids.tolist()).rpartition(" ")[0].rstrip()))
+        if not 0 < given < len(ids):
+            raise UserError(f"Passage {number} has one word. LAMBADA needs words before the last.")
+        yield Example(ids[-context - 1 :], (np.arange(1, len(ids)) >= given)[-context:])
+
+
+def run(setup: Setup, weights: Weights, task: Task) -> dict[str, Any]:
+    with tqdm(task.examples, "Scoring", task.count, disable=None, leave=False) as examples:
+        totals = scoring.totals(setup, weights, examples)
+    if not totals.tokens:
+        raise UserError("The data has no token to predict. It needs two at least.")
+    by_word = task.protocol["task"] == "lambada"
+    loss = totals.loss / (totals.examples if by_word else totals.tokens)
+    if not loss < 700:  # NaN too
+        raise UserError(f"The loss is {loss}. Try compute=float32, or an earlier checkpoint.")
+    result = {"loss": loss, "perplexity": math.exp(loss)}
+    if by_word:
+        result["accuracy"] = totals.exact / totals.examples
+    counts = {"examples": totals.examples, "tokens": totals.tokens, "compute": setup.compute}
+    return result | counts | task.protocol

@@ -1,0 +1,76 @@
+"""The process's devices: starting them, and their memory."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from gpt2_jax.errors import DoesNotFit, UserError
+
+GIB = 2**30
+GPU_SHARE = 0.92  # of a GPU's memory that JAX may take; its own default is 0.75
+
+
+def start(compile_cache: Path) -> None:
+    """Sets what the user has not set, and opens the devices."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(compile_cache))
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        raise UserError(
+            f"JAX cannot open its devices: {error}. If another process holds the accelerator, "
+            "end that one. To use the CPU, set JAX_PLATFORMS=cpu."
+        ) from error
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise UserError("This is one host of several. Start every host with --distributed.")
+
+
+def unused_accelerator() -> str | None:
+    """The extra that would bring an accelerator of this machine into use."""
+    if jax.default_backend() != "cpu":
+        return None
+    if shutil.which("nvidia-smi") and any(map(os.path.exists, ["/dev/nvidia0", "/dev/dxg"])):
+        return "cuda"
+    on_tpu = os.path.exists("/dev/accel0") or "TPU_ACCELERATOR_TYPE" in os.environ
+    return "tpu" if on_tpu else None
+
+
+def host_memory() -> int:
+    """What this process could hold in all, inside its container's limit if there is one."""
+    room = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            room = min(room, int(Path("/sys/fs/cgroup", name).read_text()))
+    return room
+
+
+def free_memory(device: Any) -> int:
+    if device.platform == "cpu":
+        return psutil.virtual_memory().available // jax.local_device_count()
+    stats = device.memory_stats()
+    if not stats:  # JAX's platform allocator keeps no count
+        raise UserError("JAX reports no memory size. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextlib.contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFit(f"The memory ran out. {advice}") from None
