@@ -1,1 +1,24 @@
 """Fine-tune every weight of any GPT-2 on one free accelerator."""
+
+from typing import TYPE_CHECKING, Any
+
+from gpt2_jax.config import get_config
+from gpt2_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from gpt2_jax.api import check_fit, finetune, load
+
+__all__ = ["UserError", "check_fit", "finetune", "get_config", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """JAX and Orbax take seconds to import, which `prepare` and a mistyped flag need not pay."""
+    if name not in __all__:
+        raise AttributeError(f"module 'gpt2_jax' has no attribute {name!r}")
+    from gpt2_jax import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

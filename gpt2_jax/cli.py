@@ -29,8 +29,8 @@ def run(main: Callable[[flags.FlagValues], None], values: flags.FlagValues, usag
     except UserError as error:
         notice(f"Error: {error}")
         sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+    except KeyboardInterrupt as interrupt:
+        sys.exit(getattr(interrupt, "exit_code", INTERRUPTED))
     except BrokenPipeError:  # as after `| head`
         sys.stdout = io.StringIO()
     sys.exit(0)
@@ -43,7 +43,6 @@ def define_config(values: flags.FlagValues) -> None:
         None,
         "A preset's name or a config file. Change any key with --config.KEY=VALUE.",
         flag_values=values,
-        required=True,
     )
 
 
@@ -53,6 +52,10 @@ def parse(values: flags.FlagValues, argv: Sequence[str]) -> None:
     except flags.Error as error:
         raise UserError(f"{error}. See --help.") from None
     if "config" in values:
+        if not values.config:
+            raise UserError("Name a preset or a config file, as in --config=124m.")
+        if "workdir" in values and values.workdir is None:
+            values.workdir = f"runs/{config_lib.preset_path(values.config).stem}"
         values["config"].value, rest = _with_overrides(config_lib.get_config(values.config), rest)
     if rest and rest[0].startswith("-"):
         name = rest[0].split("=")[0]

@@ -21,6 +21,7 @@ def join(automatically: bool = False) -> None:
     if "JAX_NUM_PROCESSES" in os.environ:
         try:
             options["coordinator_address"] = os.environ["JAX_COORDINATOR_ADDRESS"]
+            options["coordinator_bind_address"] = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
             options["num_processes"] = int(os.environ["JAX_NUM_PROCESSES"])
             options["process_id"] = int(os.environ["JAX_PROCESS_ID"])
         except (KeyError, ValueError) as error:

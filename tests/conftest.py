@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 from pathlib import Path
@@ -34,3 +35,21 @@ def shared():
     if "GPT2_JAX_TEST_DATA" not in os.environ:
         skip("GPT2_JAX_TEST_DATA does not name the folder of public test data")
     return Path(os.environ["GPT2_JAX_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """Hides seven of the eight simulated devices, which only slow most tests down."""
+    first = jax.devices()[:1]
+    for name in ("devices", "local_devices"):
+        monkeypatch.setattr(jax, name, lambda *args, **options: first)
+    for name in ("device_count", "local_device_count"):
+        monkeypatch.setattr(jax, name, lambda *args: 1)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A tiny Hugging Face model and a corpus, with the settings that train one on the other."""
+    from tests.runs import Small
+
+    return Small(tmp_path_factory.mktemp("small"))

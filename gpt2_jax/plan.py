@@ -1,0 +1,41 @@
+"""Says what a run would use and whether it fits. Needs no weights and no corpus.
+
+python -m gpt2_jax.plan --config=1558m --device=v5e-1
+"""
+
+import json
+import sys
+
+from absl import flags
+
+from gpt2_jax import cli
+from gpt2_jax.errors import DoesNotFit, notice
+from gpt2_jax.training import fit
+
+
+def define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    cli.define_config(values)
+    flags.DEFINE_string(
+        "device", None, "Such as v5e-1, v5e-8 or t4; by default those present.", flag_values=values
+    )
+    flags.DEFINE_float(
+        "memory_gib", None, "A device's memory. Alone, it means a GPU.", flag_values=values
+    )
+    flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
+    return values
+
+
+def main(values: flags.FlagValues) -> None:
+    fields = fit.check(values.config, values.device, values.memory_gib)
+    if values.json:
+        print(json.dumps(fields))
+        notice(fit.verdict(fields))
+    else:
+        print(fit.summary(fields), fit.verdict(fields), sep="\n")
+    if not fields["fits"]:
+        sys.exit(DoesNotFit.exit_code)
+
+
+if __name__ == "__main__":
+    cli.run(main, define_flags(), __doc__)

@@ -1,0 +1,88 @@
+"""The model and tokenizer that a config starts from."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from gpt2_jax import tokenizer as tokenizers
+from gpt2_jax.data.dataset import training_texts
+from gpt2_jax.errors import UserError, notice
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights import placement
+from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.weights.source import Source
+
+LEARNED = "train"  # as `model.tokenizer`
+
+
+def expected_shape(config: ConfigDict) -> Shape:
+    """Known with no corpus and no download. The real vocabulary may be a few tokens smaller."""
+    model = config.model
+    if model.source and model.tokenizer == LEARNED:
+        raise _mismatch(config)
+    if model.source:
+        shape = resolve(model.source).shape
+    elif model.n_embd % model.n_head:
+        raise UserError(
+            f"model.n_embd={model.n_embd} must be a multiple of model.n_head={model.n_head}."
+        )
+    else:
+        shape = Shape(model.n_layer, model.n_head, model.n_embd, model.n_ctx)
+        if model.tokenizer:
+            size = (
+                model.vocab_size
+                if model.tokenizer == LEARNED
+                else _named(model.tokenizer).vocab_size
+            )
+            shape = dataclasses.replace(shape, n_vocab=size)
+    return dataclasses.replace(shape, n_vocab=shape.n_vocab + len(model.added_tokens))
+
+
+def source(config: ConfigDict) -> Source:
+    model = config.model
+    if not model.source:
+        tokenizer = _for_scratch(config).with_added(model.added_tokens)
+        shape = dataclasses.replace(expected_shape(config), n_vocab=tokenizer.vocab_size)
+        return placement.random_source(shape, tokenizer, config.train.seed)
+    found = resolve(model.source)
+    tokenizer = found.tokenizer()
+    if model.tokenizer:
+        other = _named(model.tokenizer)
+        tokenizer = tokenizer.with_added(other.added_tokens)
+        if tokenizer.fingerprint != other.fingerprint:
+            raise _mismatch(config)
+    return placement.with_tokenizer(found, tokenizer.with_added(model.added_tokens))
+
+
+def _for_scratch(config: ConfigDict) -> Tokenizer:
+    if config.model.tokenizer != LEARNED:
+        return _named(config.model.tokenizer or "124M")
+    notice(f"Learning a vocabulary of {config.model.vocab_size:,} tokens.")
+    return tokenizers.train_sentencepiece(training_texts(config.data), config.model.vocab_size)
+
+
+def _named(name: str) -> Tokenizer:
+    path = Path(name).expanduser()
+    if path.suffix.lower() in (".json", ".model") and path.is_file():
+        return tokenizers.load(path)
+    if tokenizers.present(path) and not (path / "config.json").is_file():
+        return tokenizers.load(path)
+    return resolve(name).tokenizer()
+
+
+def _mismatch(config: ConfigDict) -> UserError:
+    return UserError(
+        f"model.tokenizer={config.model.tokenizer} gives other ids than those that "
+        f"{config.model.source} learned, so its weights would mean nothing. Leave model.tokenizer "
+        "empty (model.added_tokens can add some), or train from scratch with an empty model.source."
+    )
+
+
+def mark(read: Callable[[str], np.ndarray]) -> int:
+    """Tells models of one shape apart, by tensors that every training changes."""
+    return zlib.crc32(b"".join(read(name).astype("<f4").tobytes() for name in ("ln_f/g", "ln_f/b")))
