@@ -25,6 +25,7 @@ setup(
         "numpy>=2.1",
         "optax>=0.2.8",
         "orbax-checkpoint>=0.12.4",
+        "protobuf>=5",
         "psutil>=5.9",
         "pyarrow>=18",
         "safetensors>=0.8",

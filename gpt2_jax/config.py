@@ -65,13 +65,13 @@ KEYS = {
     "train.watchdog_minutes": Key(float, 5.0),
     "train.profile": Key(bool, False),
     "optimizer.name": Key(str, "adafactor", ("adafactor", "sm3", "adamw", "sgd")),
-    "optimizer.learning_rate": Key(float, None),
+    "optimizer.learning_rate": Key(float, None, below=1e38),
     "optimizer.schedule": Key(str, "constant", ("constant", "cosine")),
     "optimizer.warmup_steps": Key(int, 0),
     "optimizer.decay_steps": Key(int, 0),
     "optimizer.weight_decay": Key(float, 0.0),
     "optimizer.momentum": Key(float, None, below=1),
-    "optimizer.beta2": Key(float, None, below=1),
+    "optimizer.beta2": Key(float, None),
     "optimizer.epsilon": Key(float, None),
     "optimizer.clip_norm": Key(float, 0.0),
     "memory.step": Key(str, "standard", ("standard", "layerwise")),
@@ -162,6 +162,11 @@ def checked(config: ConfigDict) -> ConfigDict:
         raise UserError(
             f"data.encoding={config.data.encoding} is unknown. Try utf-8, utf-16 or cp1252."
         ) from None
+    optimizer = config.optimizer
+    if (optimizer.beta2 or 0) > 1 or (optimizer.name, optimizer.beta2) == ("adamw", 1):
+        raise UserError(f"optimizer.beta2 cannot be {optimizer.beta2}. Try 0.999.")
+    if optimizer.epsilon == 0 and optimizer.name != "sgd":
+        raise UserError("optimizer.epsilon cannot be 0. Leave it unset, or try 1e-8.")
     if config.memory.step == "layerwise" and config.optimizer.clip_norm:
         raise UserError(
             "The layerwise step never holds the whole gradient, so it cannot clip by its norm. "
@@ -198,9 +203,8 @@ def check_value(name: str, value: Any) -> Any:
     if key.choices and value not in key.choices:
         raise UserError(f"{name} cannot be {value!r}. Choose from: {', '.join(key.choices)}.")
     if key.kind in (int, float) and not (math.isfinite(value) and key.least <= value < key.below):
-        raise UserError(
-            f"{name} cannot be {value}. It must be at least {key.least} and below {key.below}."
-        )
+        most = f" and below {key.below}" * (key.below < 2**31 or value >= key.below)
+        raise UserError(f"{name} cannot be {value}. Give a number of at least {key.least}{most}.")
     return value
 
 

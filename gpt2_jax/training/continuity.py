@@ -48,8 +48,8 @@ _PLANNED_FOR = (
 
 def stored(record: Record, which: str) -> ConfigDict:
     """The config "asked" or "resolved". Keys that are newer than the run take their defaults."""
-    known = {key: value for key, value in record[which].items() if key in config_lib.KEYS}
-    return config_lib.checked(config_lib.changed(config_lib.default_config(), known))
+    values = {key: tuple(x) if isinstance(x, list) else x for key, x in record[which].items()}
+    return config_lib.changed(config_lib.default_config(), values)
 
 
 def length(config: ConfigDict, dataset: Dataset) -> int:

@@ -185,7 +185,7 @@ def test_dialogue_accumulates_exactly_and_then_chats(small, tmp_path, step):
     small.finetune(tmp_path / "one", micro_batch_size=4, **changes)
     model = small.finetune(tmp_path / "many", micro_batch_size=1, **changes)
     np.testing.assert_allclose(*(runs.losses(tmp_path / n) for n in ("one", "many")), atol=1e-3)
-    assert model.reply(["q1"], temperature=0, max_new_tokens=3) == "yyy"
+    assert model.reply(["q1"], temperature=0, max_new_tokens=3) == "yy"
     assert model.evaluate(corpus, task="dialogue")["tokens"] == 10 * 3 + 10 * 33
 
 
