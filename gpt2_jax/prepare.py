@@ -7,9 +7,10 @@ from pathlib import Path
 
 from absl import flags
 
-from gpt2_jax import cli, config, tokenizer
+from gpt2_jax import cli, config
 from gpt2_jax.data import dataset, export
 from gpt2_jax.errors import UserError
+from gpt2_jax.weights.resolve import resolve_tokenizer
 
 _READING = {
     "encoding": "The encoding of text files.",
@@ -43,19 +44,8 @@ def main(values: flags.FlagValues) -> None:
     data, output = config.checked(asked).data, Path(values.output).expanduser()
     dataset.check_paths(data)
     export.check_output(output)
-    cached = export.write_bin(data, _tokenizer(values.model), output)
+    cached = export.write_bin(data, resolve_tokenizer(values.model), output)
     print(f"Wrote {len(cached.ids):,} tokens of {cached.documents:,} document(s) to {output}")
-
-
-def _tokenizer(source: str) -> tokenizer.Tokenizer:
-    path = Path(source).expanduser()
-    if path.suffix.lower() in (".json", ".model") and path.is_file():
-        return tokenizer.load(path)
-    if tokenizer.present(path) and not (path / "config.json").is_file():
-        return tokenizer.load(path)
-    from gpt2_jax.weights.resolve import resolve  # loads JAX, which takes seconds
-
-    return resolve(source).tokenizer()
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def _for_absent_tpu(config: ConfigDict, shape: Shape, device: str, gib: float | 
         reason = (child.stderr.strip().splitlines() or [""])[-1][:300]
         raise UserError(
             f"The TPU compiler failed (exit {child.returncode}: {reason}). Without a chip it needs "
-            "a recent JAX: pip install -U 'jax[tpu]'. On a machine with the TPU, leave --device out."
+            "a recent JAX: pip install -U 'jax[tpu]'. Where the TPU is, leave --device out."
         )
     answer = json.loads(child.stdout.splitlines()[-1])
     if "error" in answer:
@@ -142,7 +142,8 @@ def summary(fields: Report) -> str:
         "Precision:  {weights} weights, {compute} compute",
         "Attention:  {attention} ({attention_reason})",
         "Step:       {step_kind}, {optimizer}, remat {remat}" + kept,
-        "Batch:      {batch_size} x {seq_len} tokens; {passes} pass(es) of {micro_batch_size} a device",
+        "Batch:      {batch_size} x {seq_len} tokens; "
+        "{passes} pass(es) of {micro_batch_size} a device",
         "Memory:     {peak_gib:.2f} of {limit_gib:.2f} GiB a device, " + how,
         "  always:   " + listed(fields["resident_gib"]),
         "  at times: " + listed(fields["passing_gib"]),

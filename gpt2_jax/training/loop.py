@@ -204,7 +204,10 @@ class Loop:
                 if first - 1 in run.steps():
                     run.set_aside(first - 1)
         good = self.job.run.steps()
-        cause = f"too high a learning rate: lower optimizer.learning_rate from {self._schedule.learning_rate:g} and add --allow_changes"
+        cause = (
+            "too high a learning rate: lower optimizer.learning_rate from "
+            f"{self._schedule.learning_rate:g} and add --allow_changes"
+        )
         if self.job.plan.recipe.setup.compute == "float16":
             cause += ", or else an overflow of float16: set precision.compute=float32"
         if first == self._start + 1:

@@ -3,7 +3,6 @@
 import dataclasses
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,7 +13,7 @@ from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import placement
-from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
 from gpt2_jax.weights.source import Source
 
 LEARNED = "train"  # as `model.tokenizer`
@@ -37,7 +36,7 @@ def expected_shape(config: ConfigDict) -> Shape:
             size = (
                 model.vocab_size
                 if model.tokenizer == LEARNED
-                else _named(model.tokenizer).vocab_size
+                else resolve_tokenizer(model.tokenizer).vocab_size
             )
             shape = dataclasses.replace(shape, n_vocab=size)
     return dataclasses.replace(shape, n_vocab=shape.n_vocab + len(model.added_tokens))
@@ -52,7 +51,7 @@ def source(config: ConfigDict) -> Source:
     found = resolve(model.source)
     tokenizer = found.tokenizer()
     if model.tokenizer:
-        other = _named(model.tokenizer)
+        other = resolve_tokenizer(model.tokenizer)
         tokenizer = tokenizer.with_added(other.added_tokens)
         if tokenizer.fingerprint != other.fingerprint:
             raise _mismatch(config)
@@ -61,18 +60,9 @@ def source(config: ConfigDict) -> Source:
 
 def _for_scratch(config: ConfigDict) -> Tokenizer:
     if config.model.tokenizer != LEARNED:
-        return _named(config.model.tokenizer or "124M")
+        return resolve_tokenizer(config.model.tokenizer or "124M")
     notice(f"Learning a vocabulary of {config.model.vocab_size:,} tokens.")
     return tokenizers.train_sentencepiece(training_texts(config.data), config.model.vocab_size)
-
-
-def _named(name: str) -> Tokenizer:
-    path = Path(name).expanduser()
-    if path.suffix.lower() in (".json", ".model") and path.is_file():
-        return tokenizers.load(path)
-    if tokenizers.present(path) and not (path / "config.json").is_file():
-        return tokenizers.load(path)
-    return resolve(name).tokenizer()
 
 
 def _mismatch(config: ConfigDict) -> UserError:

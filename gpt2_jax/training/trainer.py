@@ -166,7 +166,8 @@ def _announce(job: Job) -> None:
     passes = train.steps * train.batch_size / split.sequences
     notice(fit.summary(fit.report(job.config, job.plan)))
     notice(
-        f"Data:       {split.tokens:,} tokens; {train.steps:,} updates are {passes:.3g} passes over them"
+        f"Data:       {split.tokens:,} tokens; {train.steps:,} updates are "
+        f"{passes:.3g} passes over them"
     )
     if split.sequences < train.batch_size or (split.tokens <= recipe.seq_len and not split.masked):
         notice("The corpus is shorter than one batch, so it repeats within each batch.")

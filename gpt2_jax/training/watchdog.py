@@ -18,7 +18,7 @@ _TICK = 0.25
 
 class Watchdog:
     def __init__(self, least: float, guess: float, abort: Abort | None) -> None:
-        """Allows at least `least` seconds (0 turns it off); `guess` stands in for a first update."""
+        """Allows `least` seconds or more (0 is off). `guess` stands in for a first update."""
         self._least, self._guess, self._abort = least, guess, abort
         self._durations: collections.deque[float] = collections.deque(maxlen=20)
         self._waited, self._step = 0.0, 0  # step 0: not watching

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from gpt2_jax import tokenizer as tokenizers
 from gpt2_jax.errors import UserError
 from gpt2_jax.storage import hub, records
 from gpt2_jax.weights import bundle, files, huggingface, native, openai, releases
@@ -36,6 +37,16 @@ def resolve(source: str | os.PathLike[str]) -> Source:
         if "/" in name and path.parent.is_dir():  # as in `runs/peoms`
             raise no_folder from None
         raise UserError(f"There is no folder {name} here. {error}") from None
+
+
+def resolve_tokenizer(name: str) -> tokenizers.Tokenizer:
+    """From a tokenizer's own file or folder, or from any SOURCE."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() in (".json", ".model") and path.is_file():
+        return tokenizers.load(path)
+    if tokenizers.present(path) and not (path / "config.json").is_file():
+        return tokenizers.load(path)
+    return resolve(name).tokenizer()
 
 
 def _in_bucket(name: str) -> Source:
