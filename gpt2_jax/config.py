@@ -17,7 +17,7 @@ COMPUTE_TYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 class Key(NamedTuple):
-    kind: type
+    kind: Any  # a type
     default: Any
     choices: tuple[str, ...] = ()
     least: float = 0
@@ -132,7 +132,7 @@ def get_config(name: str | os.PathLike[str]) -> ConfigDict:
 
 
 def flatten(config: ConfigDict) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for group, fields in config.items():
         if isinstance(fields, ConfigDict):
             flat |= {f"{group}.{field}": value for field, value in fields.items()}

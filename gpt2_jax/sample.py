@@ -44,7 +44,7 @@ def define_flags() -> flags.FlagValues:
 
 
 def main(values: flags.FlagValues) -> None:
-    options = Options(**{f.name: values[f.name].value for f in dataclasses.fields(Options)})
+    options = Options(**{f.name: getattr(values, f.name) for f in dataclasses.fields(Options)})
     if values.prompt and values.prompts_file:
         raise UserError("Give --prompt or --prompts_file, not both.")
     if values.chat and (values.prompt or values.prompts_file or values.output or values.corpus):

@@ -39,6 +39,7 @@ def row_shards(mesh: Mesh) -> int:
 
 def for_tensor(mesh: Mesh, name: str, dims: Sequence[int]) -> NamedSharding:
     """Where a weight lives, and its gradient and statistics. Vectors are copied everywhere."""
+    choices: list[tuple] = []
     if name in ("wte", "wpe") and len(dims) == 2:
         # By width, since 50,257 rows divide by no usual device count.
         choices = [(None, ("fsdp", "tensor")), (None, "fsdp"), (None, "tensor")]
@@ -47,8 +48,6 @@ def for_tensor(mesh: Mesh, name: str, dims: Sequence[int]) -> NamedSharding:
         if "c_proj" in name:  # takes the split heads or hidden units as its input
             choices = [choice[::-1] for choice in choices]
         choices = [(None, *choice) for choice in choices]
-    else:
-        choices = []
     fitting = (spec for spec in choices if _divides(mesh, spec, dims))
     return NamedSharding(mesh, P(*next(fitting, ())))
 

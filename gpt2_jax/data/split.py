@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,11 @@ _SCAN = 1 << 24
 
 
 class Batch(NamedTuple):
-    inputs: np.ndarray  # int32 [rows, seq_len]
-    targets: np.ndarray  # int32 [rows, seq_len]
-    weights: np.ndarray  # float32 [rows, seq_len]; 1 where the target counts
+    """NumPy's arrays here, JAX's on a device."""
+
+    inputs: Any  # int32 [rows, seq_len]
+    targets: Any  # int32 [rows, seq_len]
+    weights: Any  # float32 [rows, seq_len]; 1 where the target counts
 
 
 class Split:

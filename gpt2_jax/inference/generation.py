@@ -56,12 +56,10 @@ class Options:
             raise UserError(f"stop cannot be {self.stop!r}. Each stop must be some text.")
 
     @property
-    def stops(self) -> list[str]:
-        return (
-            list(self.stop)
-            if isinstance(self.stop, list | tuple)
-            else [self.stop] * bool(self.stop)
-        )  # type: ignore
+    def stops(self) -> list[Any]:
+        if isinstance(self.stop, list | tuple):
+            return list(self.stop)
+        return [self.stop] if self.stop else []
 
     @property
     def filters(self) -> Filters:

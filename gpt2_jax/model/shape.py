@@ -55,7 +55,7 @@ def layer_name(stacked_name: str, layer: int) -> str:
 
 def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """One entry for each block's tensor. All layers of one kind come together."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, dims in stacked_shapes(shape).items():
         if is_stacked(name):
             shapes |= {layer_name(name, layer): dims[1:] for layer in range(shape.n_layer)}

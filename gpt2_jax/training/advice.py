@@ -44,7 +44,8 @@ def _ladder(config: ConfigDict, shape: Shape) -> Iterator[dict[str, Any]]:
 
 def advise(config: ConfigDict, shape: Shape, target: Target) -> tuple[list[str], Plan] | None:
     """Flags to add, and the plan that shows that they fit."""
-    now, tried, checks = config_lib.flatten(config), [{}], 0
+    now, checks = config_lib.flatten(config), 0
+    tried: list[dict[str, Any]] = [{}]
     for settings in _ladder(config, shape):
         changes = {key: value for key, value in settings.items() if now[key] != value}
         if changes in tried:

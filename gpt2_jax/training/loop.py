@@ -130,14 +130,15 @@ class Loop:
             self._save(row, last or stop)
         return stop
 
-    def _wishes(self, step: int) -> list[int]:
+    def _wishes(self, step: int) -> list[bool]:
         """Whether any host wants to stop, and whether a save is due by the clock."""
         if jax.process_count() > 1 and step % _AGREE_EVERY:
-            return [0, 0]
+            return [False, False]
         now = time.monotonic()
         stop = bool(self._signals or self._failure) or now > self._deadline
+        late = 0 < self._train.save_minutes * 60 < now - self._saved_at
         with self._watchdog.watching(step):
-            return hosts.largest(stop, 0 < self._train.save_minutes * 60 < now - self._saved_at)
+            return [bool(wish) for wish in hosts.largest(stop, late)]
 
     def _oldest_row(self) -> Row:
         step, loss = self._pending.popleft()

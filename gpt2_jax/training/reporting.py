@@ -1,4 +1,4 @@
-"""Tells the user how a run goes, and has its history written. Silent on all hosts but the leader."""
+"""Tells the user how a run goes, and has its history written. Only the leading host does."""
 
 import collections
 import math

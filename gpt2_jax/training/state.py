@@ -59,9 +59,8 @@ def abstract_state(recipe: Recipe) -> State:
     weights = abstract_weights(shape, mesh, recipe.weights)
 
     def slots(name: str) -> Any:
-        dims, layers = weights[name].shape, ()
-        if is_stacked(name):
-            dims, layers = dims[1:], (shape.n_layer - recipe.frozen_layers,)
+        layers = (shape.n_layer - recipe.frozen_layers,) if is_stacked(name) else ()
+        dims = weights[name].shape[len(layers) :]
         empty = jax.eval_shape(functools.partial(recipe.optimizer.empty_slots, dims))
         return jax.tree.map(lambda x: placed(name, layers + x.shape, x.dtype), empty)
 

@@ -74,7 +74,8 @@ def _first_whole(candidates: list[epath.Path]) -> epath.Path:
 
 @contextlib.contextmanager
 def _open(candidates: list[epath.Path]) -> Iterator[ReadTensor]:
-    folder, held = _first_whole(candidates), {}
+    folder = _first_whole(candidates)
+    held: dict[str, np.ndarray] = {}
 
     def read_tensor(name: str) -> np.ndarray:
         stack, layer = split_name(name)
