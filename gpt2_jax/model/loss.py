@@ -94,6 +94,7 @@ def loss_and_gradients(
         hidden_grad = contract("btv,vd->btd", setup, grad, table, wide=False)
         return wte_grad, (jnp.sum(losses * weights), hidden_grad.astype(hidden.dtype))
 
+    parts: tuple[jax.Array, jax.Array]
     wte_grad, parts = jax.lax.scan(add, wte_grad, _chunks(setup, hidden, targets, weights))
     return parts[0].sum(), _joined(parts[1], targets.shape[1]), wte_grad
 

@@ -10,6 +10,9 @@ from gpt2_jax.model.setup import Setup
 
 def contract(spec: str, setup: Setup, a: jax.Array, b: jax.Array, wide: bool = True) -> jax.Array:
     """An einsum whose operands are rounded to the compute type and whose sums are float32."""
+    if setup.platform == "cpu" and spec.count("bt") == 2 and "b" not in spec.split(">")[1]:
+        # To sum over two axes, a CPU would first transpose an operand.
+        spec, a, b = spec.replace("bt", "t"), a.reshape(-1, a.shape[2]), b.reshape(-1, b.shape[2])
     # A GPU writes a product to memory, so there it is worth asking for a narrow result.
     result = setup.dtype if setup.platform == "gpu" and not wide else jnp.float32
     return jnp.einsum(

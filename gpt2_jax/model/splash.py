@@ -14,7 +14,12 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Arr
             block_q=block,
             block_kv=block,
             block_q_dkv=block,
-            block_kv_dkv=block,
+            # With several blocks of keys, the queries' gradient is written for each and summed.
+            block_kv_dkv=length if length <= 1024 else block,
+            block_kv_dkv_compute=block,
+            # Heads of 64 would be padded to 128 lanes, and copied to get there.
+            k_layout=splash.QKVLayout.SEQ_MINOR,
+            v_layout=splash.QKVLayout.SEQ_MINOR,
             use_fused_bwd_kernel=True,
         ),
         residual_checkpoint_name="product",

@@ -17,6 +17,7 @@ CHOSEN = ("train.micro_batch_size", "memory.remat", "memory.keep_every", "precis
 
 # Rough costs, in forward passes of one token. They only rank recipes.
 _RECOMPUTED = {"none": 0.0, "matmuls": 0.15, "full": 1.0}
+_ON_TPU = {"none": 2.5, "matmuls": 1.2, "full": 1.0}  # by its compiler, storing costs more
 _PASS_COST = {"cpu": 150, "gpu": 1000, "tpu": 1000}  # moving the weights and their gradient
 
 
@@ -106,7 +107,8 @@ def candidates(config: ConfigDict, shape: Shape, target: Target) -> list[Recipe]
 
 
 def _cost(recipe: Recipe) -> float:
-    forwards = 3 + _RECOMPUTED[recipe.setup.remat] + 1 - 1 / recipe.keep_every
+    again = (_ON_TPU if recipe.setup.platform == "tpu" else _RECOMPUTED)[recipe.setup.remat]
+    forwards = 3 + again + 1 - 1 / recipe.keep_every
     tokens = recipe.micro_batch_size * recipe.seq_len
     return recipe.passes * (tokens * forwards + _PASS_COST[recipe.setup.platform])
 
