@@ -1,6 +1,7 @@
 """The process's devices: starting them, and their memory."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 from collections.abc import Iterator
@@ -50,6 +51,12 @@ def host_memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             room = min(room, int(Path("/sys/fs/cgroup", name).read_text()))
     return room
+
+
+def return_freed_memory() -> None:
+    """glibc keeps a save's buffers for each thread that wrote, which grows to the state's size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def free_memory(device: Any) -> int:

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 
 from gpt2_jax import hosts
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.runtime import GIB
+from gpt2_jax.runtime import GIB, return_freed_memory
 from gpt2_jax.storage import checkpoint, records
 from gpt2_jax.storage import mirror as mirrors
 from gpt2_jax.storage.run_folder import RunFolder
@@ -60,6 +60,7 @@ class Saver:
     def _finish(self, step: int, finish: Callable[[], None]) -> None:
         try:
             finish()
+            return_freed_memory()
             if hosts.is_leader():
                 with self._guard:
                     self._run.prune(self._keep, self._being_copied)
