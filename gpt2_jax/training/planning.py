@@ -72,7 +72,8 @@ def _search(options: list[Recipe], room: float, limit: int, measured: dict) -> R
     for tries_left in reversed(range(MOST_TRIES)):
         faster = options[: options.index(best)] if best else options
         too_large = [estimate.step(r) for r, (need, _) in measured.items() if need > room]
-        most = min([room / correction, *(size - 1 for size in too_large)])
+        hope = 1.15 if best else 1  # once one fits, a guess that fails costs only time
+        most = min([hope * room / correction, *(size - 1 for size in too_large)])
         guess = next((r for r in faster if r not in measured and estimate.step(r) <= most), None)
         if best is None and (guess is None or not tries_left):
             guess = leanest
