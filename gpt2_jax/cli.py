@@ -56,8 +56,8 @@ def parse(values: flags.FlagValues, argv: Sequence[str]) -> None:
             raise UserError("Name a preset or a config file, as in --config=124m.")
         if "workdir" in values and values.workdir is None:
             values.workdir = f"runs/{config_lib.preset_path(values.config).stem}"
-        flag: Any = values["config"]
-        flag.value, rest = _with_overrides(config_lib.get_config(values.config), rest)
+        config, rest = _with_overrides(config_lib.get_config(values.config), rest)
+        values.config = config  # type: ignore[assignment]
     if rest and rest[0].startswith("-"):
         name = rest[0].split("=")[0]
         known = [f"--{flag}" for flag in values]

@@ -7,11 +7,6 @@ import os
 import time
 from typing import Any
 
-from matplotlib.figure import Figure
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
-
 from gpt2_jax.storage import atomic, records
 from gpt2_jax.storage.run_folder import RunFolder, discard
 
@@ -34,10 +29,19 @@ def _line(row: Row) -> bytes:
     return json.dumps(row, allow_nan=False).encode() + b"\n"
 
 
+def _event(**fields: Any) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+
+    return Event(wall_time=time.time(), **fields).SerializeToString()
+
+
 class History:
     """Forgets what came after the checkpoint `step`, since those updates will run again."""
 
     def __init__(self, run: RunFolder, step: int) -> None:
+        # Only a trainer should wait for this import, which loads PyTorch where that is installed.
+        from tensorboardX.record_writer import RecordWriter
+
         self._run, self.rows, self._plotted = run, read_rows(run, step), 0.0
         with atomic.writing(run.path):
             self._write_all()
@@ -48,7 +52,7 @@ class History:
                 discard(run.events)
             run.events.mkdir()
             self._events = RecordWriter(f"{run.events}/events.out.tfevents.{int(time.time())}.run")
-            self._events.write(Event(file_version="brain.Event:2").SerializeToString())
+            self._events.write(_event(file_version="brain.Event:2"))
             for row in self.rows:
                 self._add_event(row)
         if run.plot.exists():
@@ -59,9 +63,8 @@ class History:
 
     def _add_event(self, row: Row) -> None:
         numbers = {tag: x for tag, x in row.items() if tag != "step" and x is not None}
-        summary = Summary(value=[Summary.Value(tag=t, simple_value=x) for t, x in numbers.items()])
-        event = Event(wall_time=time.time(), step=row["step"], summary=summary)
-        self._events.write(event.SerializeToString())
+        values = [{"tag": tag, "simple_value": x} for tag, x in numbers.items()]
+        self._events.write(_event(step=row["step"], summary={"value": values}))
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
@@ -90,6 +93,8 @@ class History:
         records.write_bytes(self._run.samples / f"{step:07d}.txt", text.encode())
 
     def plot(self) -> None:
+        from matplotlib.figure import Figure  # slow to import
+
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.add_subplot(xlabel="update", ylabel="loss")
         for key, label, marker in (("loss", "training", ""), ("val_loss", "validation", "o")):
