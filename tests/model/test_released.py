@@ -27,15 +27,16 @@ def shakespeare(shared):
     return (shared / "data/tinyshakespeare.txt").read_text()
 
 
-def test_token_ids_and_logits():
+def test_token_ids_and_logits(shared):
     model = gpt2_jax.load("124M")
     assert model.encode("hello world") == [31373, 995]
     assert model.encode("a\n\nb") == [64, 198, 198, 65]
     assert model.encode("\n\n") + model.encode("🌍<|endoftext|>") == [628, 8582, 234, 235, 50256]
-    ids = model.encode("The quick brown fox jumps over the lazy dog. " * 30)
-    assert model.decode(ids[:2]) == "The quick"
+    ids = model.encode(shakespeare(shared)[:1000])[:128]
+    assert model.decode(ids[:2]) == "First Citizen"
     theirs = oracle("transformers").GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
-    expected = theirs(oracle("torch").tensor([ids])).logits[0].detach().numpy()
+    # In float64, since transformers' own float32 strays from that by over 1e-3 at times.
+    expected = theirs.double()(oracle("torch").tensor([ids])).logits[0].detach().numpy()
     np.testing.assert_allclose(model.logits(ids), expected, atol=1e-3, rtol=0)
 
 

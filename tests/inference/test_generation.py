@@ -1,0 +1,125 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import gpt2_jax
+from gpt2_jax.inference import decoding, scoring
+from gpt2_jax.model.setup import Setup
+from tests import tiny
+from tests.support import oracle
+
+
+@pytest.mark.parametrize("sizes, apart", [((), False), ((), True), ((2, 2, 2), False)])
+def test_cached_and_uncached_logits_agree(sizes, apart):
+    setup, ids = (
+        Setup(tiny.SHAPE, tiny.mesh(*sizes)),
+        np.random.default_rng(0).integers(257, size=(4, 16)),
+    )
+    weights = tiny.weights(on=setup.mesh)
+    expected = np.array(
+        [scoring.all_logits(setup, weights, np.roll(ids, -row, 0)) for row in range(4)]
+    )
+    weights = decoding.unstacked(setup, weights) if apart else weights
+    rows, position = np.arange(4), np.array([0, 3, 7, 5])
+    cache = decoding.prefill(
+        setup, 32, weights, np.where(np.arange(8) < position[:, None], ids[:, :8], 9)
+    )
+    for at in (position + step for step in range(6)):
+        logits, cache = jax.jit(decoding.next_logits, static_argnums=0)(
+            setup, weights, cache, ids[rows, at], at
+        )
+        np.testing.assert_allclose(logits, expected[rows, at], atol=1e-4)
+
+
+def test_greedy_text_equals_transformers(one_device):
+    model, torch = gpt2_jax.load("124M", compute="float32"), oracle("torch")
+    theirs = oracle("transformers").GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    prompts = ["Alan Turing theorized that computers would one day become", "Hi", "one two " * 20]
+    assert model.generate(prompts[0], temperature=0, max_new_tokens=20, include_prompt=False) == [
+        " the most powerful machines on the planet.\n\nThe computer is a machine that can perform "
+        "complex calculations"
+    ]
+    for penalty in (1.0, 1.3):
+        options = {"max_new_tokens": 20, "repetition_penalty": penalty}
+        expected = [theirs.generate(torch.tensor([model.encode(p)]), **options)[0] for p in prompts]
+        texts = [model.decode(ids.tolist()).removesuffix("<|endoftext|>") for ids in expected]
+        assert model.generate(prompts, temperature=0, **options) == texts
+    for prompt in ("🌍🌎🌏🌍🌎🌏", "日本語の文章を書きます。"):
+        options = {"max_new_tokens": 25, "seed": 1, "top_k": 3}
+        pieces = list(model.stream(prompt, **options))
+        assert ["".join(pieces)] == model.generate(prompt, **options)
+        assert len(pieces) > 3 and "\ufffd" not in "".join(pieces)
+
+
+@pytest.fixture
+def model(small, one_device):
+    return gpt2_jax.load(small.model, compute="float32")
+
+
+def test_seeds_and_no_new_compilation(model):
+    first = model.generate("a", seed=1, max_new_tokens=30)
+    programs = decoding.decode._cache_size(), decoding.prefill._cache_size()
+    assert (
+        model.generate("a", seed=1, max_new_tokens=30)
+        == first
+        != model.generate("a", seed=2, max_new_tokens=30)
+    )
+    options = {"temperature": 2, "top_k": 100, "top_p": 0.9, "max_new_tokens": 40}
+    assert model.generate("another prompt", **options) != model.generate(
+        "another prompt", **options
+    )
+    assert programs == (decoding.decode._cache_size(), decoding.prefill._cache_size())
+
+
+def test_a_thousand_samples_come_prompt_by_prompt(model):
+    texts = model.generate(["x", "yy"], num_samples=500, max_new_tokens=12, seed=0)
+    assert all(t.startswith("x") for t in texts[:500]) and all(
+        t.startswith("yy") for t in texts[500:]
+    )
+    assert len(texts) == 1000 and len(set(texts)) > 950
+
+
+def test_the_window_slides_the_same_alone_and_in_a_batch(model, capsys):
+    prompts, options = (
+        ["ab" * 50, "b" * 60, "c"],
+        {"max_new_tokens": 90, "seed": 0, "temperature": 0, "repetition_penalty": 1.5},
+    )
+    together = model.generate(prompts, **options)
+    assert "sees only its last 64" in capsys.readouterr().err
+    assert together == [model.generate(prompt, **options)[0] for prompt in prompts]
+    assert "window slides" in capsys.readouterr().err and len(together[1]) > 100
+
+
+def test_an_empty_prompt_starts_from_the_end_of_text(model):
+    assert model.generate("", seed=3, max_new_tokens=9) == model.generate(
+        "<|endoftext|>", seed=3, max_new_tokens=9
+    )
+    assert model.generate("a", max_new_tokens=0) == ["a"] and model.generate([]) == []
+
+
+def test_generation_on_a_mesh_equals_one_device(small):
+    model, options = gpt2_jax.load(small.model, compute="float32"), {"seed": 4, "max_new_tokens": 8}
+    sharded = model.generate(["a", "bcd", "ef"], **options)
+    setup = Setup(model._source.shape, tiny.mesh())
+    model._generator = dataclasses.replace(
+        model._generator, setup=setup, weights=tiny.weights(setup.shape)
+    )
+    assert sharded == model.generate(["a", "bcd", "ef"], **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": -1}, {"top_p": float("nan")}, {"top_k": 1.5}, {"stop": [""]}, {"length": 3}],
+    ids=str,
+)
+def test_bad_options_are_named(model, options):
+    with pytest.raises(gpt2_jax.UserError, match=next(iter(options))):
+        model.stream("a", **options)
+
+
+@pytest.mark.parametrize("ids", [[], [257], [-1], [[1]], [0.5], [1] * 65], ids=lambda x: str(x)[:9])
+def test_ids_out_of_range_are_refused(model, ids):
+    with pytest.raises(gpt2_jax.UserError):
+        model.logits(ids)

@@ -1,0 +1,37 @@
+"""Imports point down the layers, and each fast-changing library has one importer."""
+
+import ast
+
+import pytest
+
+from tests.support import ROOT
+
+COMMANDS = ["train", "plan", "sample", "evaluate", "convert", "prepare", "__init__"]
+LAYERS = [*COMMANDS, "cli", "api", "training", "inference", "data", "weights", "storage", "model"]
+FILES = sorted((ROOT / "gpt2_jax").rglob("*.py"))
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def depth(name):
+    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+
+
+def test_imports_point_down():
+    for file in FILES:
+        own = file.relative_to(ROOT / "gpt2_jax").parts[0].removesuffix(".py")
+        for name in imports(file):
+            assert not name.startswith("gpt2_jax.") or depth(name.split(".")[1]) >= depth(own), file
+            assert own != "model" or not name.startswith(("ml_collections", "absl")), file
+
+
+@pytest.mark.parametrize(
+    "library", ["orbax", "huggingface_hub", "tensorflow_datasets", "jax.experimental.pallas"]
+)
+def test_one_importer(library):
+    assert sum(any(name.startswith(library) for name in imports(file)) for file in FILES) == 1
