@@ -11,6 +11,7 @@ import numpy as np
 
 from gpt2_jax import sharding
 from gpt2_jax.data.dataset import Batch, Split
+from gpt2_jax.inference.generation import bucket
 from gpt2_jax.model import gpt2
 from gpt2_jax.model.gpt2 import Weights
 from gpt2_jax.model.hardware import Hardware
@@ -33,18 +34,25 @@ class Totals(NamedTuple):
     exact: int = 0  # examples whose every scored token is the likeliest
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def row_scores(setup: Setup, weights: Weights, batch: Batch) -> jax.Array:
-    """[3, rows]: the summed loss, the tokens scored, and those that were not the likeliest."""
-    hidden = gpt2.hidden_states(setup, weights, batch.inputs)
-    losses, likeliest = token_scores(setup, weights["wte"], hidden, batch.targets)
-    sums = jnp.stack([losses * batch.weights, batch.weights, ~likeliest * batch.weights]).sum(-1)
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def row_scores(setup: Setup, weights: Weights, batch: Batch, most: int = 0) -> jax.Array:
+    """[3, rows]: the summed loss, the tokens scored, and those that were not the likeliest.
+
+    If no row scores more than `most` tokens, the others need no logits.
+    """
+    hidden, (_, targets, counts) = gpt2.hidden_states(setup, weights, batch.inputs), batch
+    if 0 < most < counts.shape[1]:
+        counts, places = jax.lax.top_k(counts, most)
+        hidden = jnp.take_along_axis(hidden, places[..., None], axis=1)
+        targets = jnp.take_along_axis(targets, places, axis=1)
+    losses, likeliest = token_scores(setup, weights["wte"], hidden, targets)
+    sums = jnp.stack([losses * counts, counts, ~likeliest * counts]).sum(-1)
     return jax.lax.with_sharding_constraint(sums, sharding.replicated(setup.mesh))
 
 
-def _scored(setup: Setup, weights: Weights, batch: Batch) -> np.ndarray:
+def _scored(setup: Setup, weights: Weights, batch: Batch, most: int = 0) -> np.ndarray:
     placed = Batch(*(to_devices(x, sharding.by_rows(setup.mesh)) for x in batch))
-    return np.asarray(row_scores(setup, weights, placed), np.float64)
+    return np.asarray(row_scores(setup, weights, placed, most), np.float64)
 
 
 def spread(split: Split, most: int) -> list[int]:
@@ -65,7 +73,9 @@ def totals(setup: Setup, weights: Weights, examples: Iterable[Example]) -> Total
     result, hardware = np.zeros(4), Hardware.of(setup.mesh.devices.flat[0])
     for batch in _batches(setup, iter(examples)):
         kernel, _ = hardware.kernel(setup.shape, batch.inputs.shape[1], setup.compute, 0)
-        loss, tokens, misses = _scored(dataclasses.replace(setup, kernel=kernel), weights, batch)
+        most = bucket(int(batch.weights.sum(1).max()), 8, batch.inputs.shape[1])
+        how = dataclasses.replace(setup, kernel=kernel)
+        loss, tokens, misses = _scored(how, weights, batch, most)
         result += loss.sum(), tokens.sum(), (tokens > 0).sum(), ((tokens > 0) & (misses == 0)).sum()
     return Totals(float(result[0]), *map(int, result[1:]))
 
