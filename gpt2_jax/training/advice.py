@@ -52,9 +52,9 @@ def advise(config: ConfigDict, shape: Shape, target: Target) -> tuple[list[str],
             continue
         tried.append(changes)
         other = config_lib.changed(config, changes)
-        if not make_plan(other, shape, target, compile=False).fits:
+        if not make_plan(other, shape, target, tries=0).fits:
             continue
-        if (plan := make_plan(other, shape, target)).fits:
+        if (plan := make_plan(other, shape, target, tries=1)).fits:
             return [f"--config.{key}={_spelled(key, other)}" for key in changes], plan
         if (checks := checks + 1) == MOST_CHECKS:
             break

@@ -164,7 +164,9 @@ def verdict(fields: Report) -> str:
     if not fields["advice"]:
         return f"{problem} No setting that was tried fits. Use a smaller model or more devices."
     flags = " ".join(fields["advice"])
-    return f"{problem} It fits, in {fields['advice_peak_gib']:.2f} GiB, with:\n  {flags}"
+    return (
+        f"{problem} It fits, in as little as {fields['advice_peak_gib']:.2f} GiB, with:\n  {flags}"
+    )
 
 
 if __name__ == "__main__":

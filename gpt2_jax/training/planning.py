@@ -39,15 +39,18 @@ class Plan:
         return self.peak <= self.target.limit and self.host <= (self.target.host_limit or self.host)
 
 
-def make_plan(config: ConfigDict, shape: Shape, target: Target, compile: bool = True) -> Plan:
-    """The plan of the fastest recipe that fits, or else of the leanest."""
+def make_plan(config: ConfigDict, shape: Shape, target: Target, tries: int = MOST_TRIES) -> Plan:
+    """The plan of the fastest recipe that fits, or else of the leanest.
+
+    `tries` limits the steps compiled: with 1 it is the leanest, and with 0 all is estimated.
+    """
     options = recipes.candidates(config, shape, target)
     resident = _resident(options[0], target)
     room = (1 - SPARE) * target.limit - sum(resident.values())
-    compile = compile and target.method == "compiler"
+    compile = tries > 0 and target.method == "compiler"
     measured: dict[Recipe, tuple[int, Any]] = {}
     if compile:
-        recipe = _search(options, room, target.limit, measured)
+        recipe = _search(options, room, target.limit, tries, measured)
     else:
         recipe = next((r for r in options if estimate.step(r) <= room), None) or _leanest(options)
     need, step = measured.get(recipe, (estimate.step(recipe), None))
@@ -66,10 +69,10 @@ def _leanest(options: list[Recipe]) -> Recipe:
     return min(options, key=estimate.step)
 
 
-def _search(options: list[Recipe], room: float, limit: int, measured: dict) -> Recipe:
+def _search(options: list[Recipe], room: float, limit: int, tries: int, measured: dict) -> Recipe:
     """Compiles the best guess, corrects the estimates by the result, and guesses again."""
     best, leanest, correction = None, _leanest(options), 1.0
-    for tries_left in reversed(range(MOST_TRIES)):
+    for tries_left in reversed(range(tries)):
         faster = options[: options.index(best)] if best else options
         too_large = [estimate.step(r) for r, (need, _) in measured.items() if need > room]
         hope = 1.15 if best else 1  # once one fits, a guess that fails costs only time
