@@ -1,0 +1,160 @@
+"""Runs gpt2_jax and its peers in turn on the same work, each in a process of its own.
+
+python tools/benchmark.py [--peer_python=PYTHON] [--simple_python=PYTHON] [--random_weights]
+
+The peer's Python needs torch and transformers, and the other gpt-2-simple. On a GPU or TPU the
+default parts are `accelerator`; on a CPU they are all the others.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from gpt2_jax.model.hardware import training_flops
+from gpt2_jax.weights.releases import SIZES
+
+LENGTH, NEW_TOKENS = 1024, 256
+CPU_PARTS = ["train-124M", "train-774M", "simple", "generate", "ourselves", "batch"]
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.machine = self.call("ours", "products")
+        print(
+            f"{self.machine['about']}: matrix products at "
+            f"{self.machine['flops'] / 1e9:,.0f} GFLOP/s\n"
+        )
+        print(
+            "| work | who | tokens/s (least to most) | ratio | utilisation | peak GiB | "
+            "first step, s |"
+        )
+        print("|---|---|---|---|---|---|---|", flush=True)
+
+    def call(self, who: str, task: str, **work) -> dict:
+        python = {"ours": sys.executable, "peer": self.args.peer_python}.get(
+            who, self.args.simple_python
+        )
+        script = Path(__file__).with_name(f"benchmark_{'ours' if who == 'ours' else 'peers'}.py")
+        if "size" in work:
+            work = {
+                "shape": vars(SIZES[work["size"]][1]),
+                "length": LENGTH,
+                "new": NEW_TOKENS,
+            } | work
+            work["hub"] = (
+                "" if self.args.random_weights else f"openai-community/{SIZES[work['size']][0]}"
+            )
+        done = subprocess.run(
+            [python, script, task, json.dumps(work)], capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{who} failed at {task} {work}:\n{done.stderr[-3000:]}")
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def compare(
+        self, title: str, contenders: dict[str, tuple[str, str, dict]], **work
+    ) -> list[dict]:
+        """The ratio is to the last contender. They take turns, since a machine's speed drifts."""
+        results: dict[str, list[dict]] = {name: [] for name in contenders}
+        for _ in range(self.args.rounds):
+            for name, (who, task, own) in contenders.items():
+                results[name].append(
+                    self.call(who, task, **{"repeats": self.args.repeats} | work | own)
+                )
+        rates = {
+            name: [run["tokens"] / seconds for run in runs for seconds in run["seconds"]]
+            for name, runs in results.items()
+        }
+        base = statistics.median(list(rates.values())[-1])
+        for name, runs in results.items():
+            rate, flops = (
+                statistics.median(rates[name]),
+                training_flops(SIZES[work["size"]][1], LENGTH),
+            )
+            use = "" if "generate" in title else f"{rate * flops / self.machine['flops']:.0%}"
+            print(
+                f"| {title} | {name}{runs[0].get('how', '')} | "
+                f"{rate:,.0f} ({min(rates[name]):,.0f} to "
+                f"{max(rates[name]):,.0f}) | {rate / base:.2f} | {use} | "
+                f"{max(run['peak_gib'] for run in runs):.1f} | {runs[0]['first']:.0f} |",
+                flush=True,
+            )
+        return [runs[0] for runs in results.values()]
+
+    def peer_at_its_best(self, task: str, **work) -> dict:
+        return self.call("peer", "best", of=task, size="124M", **work)
+
+    def cpu(self, parts: list[str]) -> None:
+        full, best = {"memory.remat": "full"}, None
+        for size in ("124M", "774M"):
+            if f"train-{size}" in parts:
+                best = best or self.peer_at_its_best("train", batch=1)
+                both = {
+                    "gpt2_jax": ("ours", "loop", {"config": full}),
+                    "transformers": ("peer", "train", best),
+                }
+                self.compare(f"train {size}, every block recomputed", both, size=size, batch=1)
+        if "simple" in parts and self.args.simple_python:
+            both = {"gpt2_jax": ("ours", "loop", {}), "gpt-2-simple": ("simple", "simple", {})}
+            self.compare("train 124M, defaults", both, size="124M", batch=1)
+        for batch in (1, 8) if "generate" in parts else ():
+            best = self.peer_at_its_best("generate", batch=batch, new=32)
+            both = {
+                "gpt2_jax": ("ours", "generate", {}),
+                "transformers": ("peer", "generate", best),
+            }
+            self.compare(
+                f"generate {batch} x {NEW_TOKENS} from 124M", both, size="124M", batch=batch
+            )
+        if "ourselves" in parts:
+            ways = {
+                "layerwise step": ("ours", "bare", {"config": {"memory.step": "layerwise"}}),
+                "whole loop": ("ours", "loop", {"config": full}),
+                "standard step": ("ours", "bare", {"config": full}),
+            }
+            self.compare("train 124M, against the bare step", ways, size="124M", batch=1)
+        if "batch" in parts:
+            ways = {f"batch {n}": ("ours", "loop", {"batch": n, "repeats": 2}) for n in (10, 1)}
+            self.compare("train 124M, ten times the batch", ways, size="124M")
+
+    def accelerator(self) -> None:
+        kernel = self.call("ours", "kernels")
+        notes = [
+            f"{kernel['name']} against XLA attention, largest relative error: {kernel['error']:.2g}"
+        ]
+        for size in ("774M", "1558M"):
+            ways = {"gpt2_jax": ("ours", "loop", {"config": {"memory.remat": "full"}})}
+            if self.machine["platform"] == "gpu":
+                ways["transformers"] = ("peer", "train", {"precision": "half", "attention": "sdpa"})
+            ours, *_ = self.compare(
+                f"train {size}, every block recomputed", ways, size=size, batch=self.args.batch
+            )
+            notes.append(
+                f"{size}: planned {ours['planned_gib']:.2f} GiB, measured {ours['peak_gib']:.2f}"
+            )
+        print("", *notes, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=[*CPU_PARTS, "accelerator"])
+    parser.add_argument("--peer_python", default=sys.executable)
+    parser.add_argument("--simple_python", help="without it, gpt-2-simple is left out")
+    parser.add_argument("--random_weights", action="store_true", help="needs no network")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each contender gets")
+    parser.add_argument("--repeats", type=int, default=5, help="timed updates in a turn")
+    parser.add_argument("--batch", type=int, default=8, help="on an accelerator")
+    args = parser.parse_args()
+    bench = Bench(args)
+    parts = args.parts or (CPU_PARTS if bench.machine["platform"] == "cpu" else ["accelerator"])
+    bench.cpu(parts)
+    if "accelerator" in parts:
+        bench.accelerator()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""gpt2_jax's side of tools/benchmark.py."""
+
+import benchmark_clock as clocks  # isort: skip
+
+import dataclasses
+import os
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+
+import gpt2_jax
+from gpt2_jax import config as config_lib
+from gpt2_jax import runtime, sharding
+from gpt2_jax.api import Model
+from gpt2_jax.data.dataset import open_dataset
+from gpt2_jax.model import attention
+from gpt2_jax.model.hardware import Hardware, inference_setup
+from gpt2_jax.model.products import contract
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.training import planning, starting_point, steps, targets
+from gpt2_jax.training.state import first_state
+from gpt2_jax.weights.placement import place
+
+HERE = Shape(12, 12, 768)
+
+
+def configured(work: dict):
+    """The size's preset, on random ids, with nothing between the updates."""
+    np.random.default_rng(0).integers(50256, size=2**20, dtype=np.uint16).tofile("tokens.bin")
+    changes = {
+        "data.train": "tokens.bin",
+        "data.cache_dir": "cache",
+        "train.batch_size": work["batch"],
+    }
+    changes |= {
+        f"train.{key}": 0 for key in ("eval_every", "sample_every", "save_every", "save_minutes")
+    }
+    if not work["hub"]:
+        words = {f"w{i} ": i for i in range(50256)} | {"<|endoftext|>": 50256}
+        tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0 ")).save("tokenizer.json")
+        changes |= {f"model.{key}": work["shape"][key] for key in ("n_layer", "n_head", "n_embd")}
+        changes |= {"model.source": "", "model.tokenizer": "tokenizer.json"}
+    return config_lib.changed(gpt2_jax.get_config(work["size"]), changes | work.get("config", {}))
+
+
+def planned(config, facts: dict) -> planning.Plan:
+    plan = planning.make_plan(config, starting_point.expected_shape(config), targets.present())
+    setup = plan.recipe.setup
+    facts |= {"how": f" ({setup.compute}, remat {setup.remat})", "planned_gib": plan.peak / 2**30}
+    return plan
+
+
+def loop(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    config = configured(work)
+    config.train.steps = work["repeats"] + 2  # the last one waits for its save
+    try:
+        gpt2_jax.finetune(config, "run", on_update=clock.tick)
+    finally:
+        planned(config, facts)
+
+
+def bare(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    config = configured(work)
+    plan, source = planned(config, facts), starting_point.source(config)
+    recipe = plan.recipe
+    batch = steps.device_batch(recipe, open_dataset(config.data, source.tokenizer()).train, 1)
+    state = first_state(recipe, place(source, recipe.setup.mesh, recipe.weights))
+    while True:
+        state, _ = jax.block_until_ready(plan.step(state, batch, np.float32(1e-5)))
+        clock.tick()
+
+
+def generate(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    model = Model(starting_point.source(configured(work)), None)
+    model._tokenizer.eot_id = -1  # so that every sample runs to its end, as the peer's do
+    facts |= {"tokens": work["batch"] * work["new"], "how": f" ({model._generator.setup.compute})"}
+    clock.run(lambda: model.generate("The", max_new_tokens=work["new"], num_samples=work["batch"]))
+
+
+def products() -> dict:
+    """The best rate of one device on large square matrices, in its fast precision."""
+    setup = inference_setup(HERE, sharding.make_mesh(devices=jax.local_devices()[:1]), "auto")
+    size = 2048 if setup.platform == "cpu" else 8192
+    matrix = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), "f4"), setup.dtype)
+    product, seconds = (
+        jax.jit(lambda a, b: contract("ik,kj->ij", setup, a, b, wide=False).astype(a.dtype)),
+        [],
+    )
+    for _ in range(60):
+        began = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    about = f"{targets.present().name}, JAX {jax.__version__}, {setup.compute}"
+    rate = jax.device_count() * 2 * size**3 / statistics.quantiles(seconds, n=10)[0]
+    return {"platform": setup.platform, "about": about, "flops": rate}
+
+
+def kernels() -> dict:
+    setup = inference_setup(HERE, sharding.make_mesh(devices=jax.local_devices()[:1]), "auto")
+    name, _ = Hardware.of(jax.devices()[0]).kernel(HERE, 1024, setup.compute, 0)
+    q, k, v, grad = jnp.asarray(
+        np.random.default_rng(0).normal(size=(4, 2, 25, 1024, 64)), setup.dtype
+    )
+
+    def both_ways(kernel: str) -> np.ndarray:
+        how = dataclasses.replace(setup, kernel=kernel)
+        output, pull = jax.vjp(jax.jit(lambda *x: attention.attend(how, *x, None)), q / 8, k, v)
+        return np.array([output, *pull(grad)], np.float32).reshape(4, -1)
+
+    fused, plain = both_ways(name), both_ways("xla")
+    errors = np.linalg.norm(fused - plain, axis=1) / np.linalg.norm(plain, axis=1)
+    return {"name": name, "error": float(errors.max())}
+
+
+def peak_gib() -> float:
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["peak_bytes_in_use"] / 2**30 if stats else clocks.resident_gib()
+
+
+def run(task: str, work: dict) -> dict:
+    os.environ["GPT2_JAX_CACHE"] = os.getcwd()  # so that the first step includes compiling
+    runtime.start(Path("programs").resolve())
+    if task in ("products", "kernels"):
+        return globals()[task]()
+    return clocks.timed(globals()[task], work, peak_gib)
+
+
+if __name__ == "__main__":
+    clocks.answer(run)

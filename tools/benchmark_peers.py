@@ -1,0 +1,132 @@
+"""The peers' side of tools/benchmark.py. It runs without gpt2_jax."""
+
+import benchmark_clock as clocks  # isort: skip
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+
+def network(work: dict):
+    import torch
+    import transformers
+
+    options = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    options["attn_implementation"] = work["attention"]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    half = (
+        torch.float16
+        if device == "cuda" and torch.cuda.get_device_capability()[0] < 8
+        else torch.bfloat16
+    )
+    if work["hub"]:
+        model = transformers.GPT2LMHeadModel.from_pretrained(work["hub"], **options)
+    else:
+        sizes = {key: work["shape"][key] for key in ("n_layer", "n_head", "n_embd")}
+        with torch.device(device):
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **options))
+    dtype = half if work["precision"] == "half" else torch.float32
+    return model.to(device), dtype, f" ({str(dtype).removeprefix('torch.')}, {work['attention']})"
+
+
+def train(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    """float32 weights under autocast; with torch.compile on a GPU."""
+    import torch
+    import transformers
+
+    model, dtype, facts["how"] = network(work)
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer = transformers.Adafactor(
+        model.parameters(), 1e-5, scale_parameter=False, relative_step=False
+    )
+    device = model.device.type
+    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+    for part in [*model.transformer.h, model.lm_head] if device == "cuda" else []:
+        part.compile()  # block by block, so that one compilation serves them all
+    if device == "cuda":
+        model.loss_function = torch.compile(model.loss_function)
+
+    def update() -> None:
+        ids = torch.randint(50256, (work["batch"], work["length"]), device=device)
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        loss.item()
+
+    clock.run(update)
+
+
+def generate(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    import torch
+
+    model, dtype, facts["how"] = network(work)
+    model, facts["tokens"] = model.to(dtype).eval(), work["batch"] * work["new"]
+    ids = torch.full((work["batch"], 1), 464, device=model.device)
+    options = {
+        "do_sample": True,
+        "top_k": 40,
+        "min_new_tokens": work["new"],
+        "max_new_tokens": work["new"],
+    }
+    clock.run(lambda: model.generate(ids, **options).tolist())
+
+
+def simple(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    """gpt-2-simple's own loop, from its own first weights. One sequence an update, as ours."""
+    import gpt_2_simple as gpt2
+    import tensorflow as tf
+    from gpt_2_simple.src import model
+
+    (folder := Path("models/124M")).mkdir(parents=True)
+    for name, text in (
+        ("hparams.json", json.dumps(work["shape"])),
+        ("encoder.json", "{}"),
+        ("vocab.bpe", ""),
+    ):
+        (folder / name).write_text(text)
+    np.savez("tokens.npz", np.random.default_rng(0).integers(50256, size=2**20))
+    session, hparams = gpt2.start_tf_sess(), model.default_hparams()
+    hparams.override_from_dict(work["shape"])
+    model.model(hparams, tf.zeros((1, 1), tf.int32))
+    session.run(tf.compat.v1.global_variables_initializer())
+    tf.compat.v1.train.Saver().save(session, str(folder / "model.ckpt"))
+    session = gpt2.reset_session(session)
+    run = session.run
+
+    def counted(fetches, feed_dict=None, **options):
+        result = run(fetches, feed_dict, **options)
+        if feed_dict and any(key.dtype == tf.int32 for key in feed_dict if hasattr(key, "dtype")):
+            clock.tick()
+        return result
+
+    session.run = counted
+    gpt2.finetune(session, "tokens.npz", steps=10**6, accumulate_gradients=1)
+
+
+def peak_gib() -> float:
+    import torch
+
+    return (
+        torch.cuda.max_memory_allocated() / 2**30
+        if torch.cuda.is_available()
+        else clocks.resident_gib()
+    )
+
+
+def run(task: str, work: dict) -> dict:
+    if task != "best":
+        return clocks.timed(
+            globals()[task], work, clocks.resident_gib if task == "simple" else peak_gib
+        )
+    ways = [
+        {"precision": p, "attention": a} for p in ("half", "float32") for a in ("sdpa", "eager")
+    ]
+    return min(ways, key=lambda way: min(run(work["of"], work | way | {"repeats": 1})["seconds"]))
+
+
+if __name__ == "__main__":
+    clocks.answer(run)

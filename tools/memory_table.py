@@ -1,0 +1,43 @@
+"""Prints the table of peak memory that the TPU compiler gives. Needs the `tpu` extra.
+
+python tools/memory_table.py
+"""
+
+import gpt2_jax
+from gpt2_jax import config as config_lib
+from gpt2_jax.training import fit
+
+PLAIN = {"memory.remat": "full", "train.micro_batch_size": 1, "train.sample_every": 0}
+LEAN = PLAIN | {"memory.step": "layerwise", "precision.weights": "bfloat16"}
+STANDARD = PLAIN | {"memory.step": "standard", "precision.weights": "float32"}
+ROWS = [
+    ("774m", "v5e-1", STANDARD),
+    ("774m", "v5e-1", LEAN | {"train.batch_size": 1}),
+    ("1558m", "v5e-1", LEAN | {"train.batch_size": 1}),
+    ("1558m", "v5e-1", LEAN),
+    ("1558m", "v5e-1", LEAN | {"train.batch_size": 128}),
+    ("1558m", "v5e-8", STANDARD),
+    ("774m", "v5e-1", {}),
+    ("1558m", "v5e-1", {}),
+]
+
+
+def main() -> None:
+    print(
+        "| model | device | settings | batch | micro-batch | peak GiB a chip |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for preset, device, changes in ROWS:
+        plan = fit.check(config_lib.changed(gpt2_jax.get_config(preset), changes), device)
+        settings = (
+            "{step_kind}, {weights} weights" if changes else "the preset as it is (remat {remat})"
+        )
+        settings += ", one block input in {keep_every} kept" * (plan["keep_every"] > 1)
+        row = f"| {{model}} | {{device}} | {settings} | "
+        row += "{batch_size} | {micro_batch_size} | {peak_gib:.2f} |"
+        print(row.format(**plan), flush=True)
+
+
+if __name__ == "__main__":
+    main()
