@@ -13,6 +13,11 @@ def contract(spec: str, setup: Setup, a: jax.Array, b: jax.Array, wide: bool = T
     if setup.platform == "cpu" and spec.count("bt") == 2 and "b" not in spec.split(">")[1]:
         # To sum over two axes, a CPU would first transpose an operand.
         spec, a, b = spec.replace("bt", "t"), a.reshape(-1, a.shape[2]), b.reshape(-1, b.shape[2])
+    one_token = spec[:2] == "bt" == spec[-3:-1] and a.shape[:2] == (1, 1)
+    if one_token and (setup.platform, setup.compute) == ("cpu", "float32"):
+        # Only as matrix times vector does a CPU use its tiled loop, which is five times faster.
+        vector = a[0, 0].astype(jnp.float32)
+        return jnp.einsum(f"{spec[4:6]},{spec[2]}->{spec[-1]}", b, vector)[None, None]
     # A GPU writes a product to memory, so there it is worth asking for a narrow result.
     result = setup.dtype if setup.platform == "gpu" and not wide else jnp.float32
     return jnp.einsum(
