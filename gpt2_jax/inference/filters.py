@@ -63,4 +63,6 @@ def choose(logits: jax.Array, seen: jax.Array, filters: Filters, keys: jax.Array
     """Draws by the Gumbel trick, with one key a row."""
     uniform = (noise.bits(keys[:, None], logits.shape[1:]).astype(jnp.float32) + 0.5) * 2.0**-32
     gumbel = -jnp.log(-jnp.log1p(-jnp.minimum(uniform, np.float32(1 - 2**-24))))
-    return (filtered(logits, seen, filters) + (filters.temperature > 0) * gumbel).argmax(-1)
+    scores = filtered(logits, seen, filters) + (filters.temperature > 0) * gumbel
+    # A CPU's argmax takes one element at a time, with everything that is fused into it.
+    return (scores == scores.max(-1, keepdims=True)).argmax(-1)

@@ -91,7 +91,9 @@ def bucket(size: int, least: int, most: int) -> int:
 
 def sizes(setup: Setup, prompt: int, new: int) -> tuple[int, int]:
     """The padded length of a prompt, and the room in the cache."""
-    return bucket(prompt, 32, setup.shape.n_ctx), bucket(prompt + new, 128, setup.shape.n_ctx)
+    room = 128 * math.ceil((prompt + new) / 128)  # finer, since every token reads all of it
+    length = bucket(prompt, 32, setup.shape.n_ctx)
+    return length, min(max(room, length), setup.shape.n_ctx)
 
 
 def padded_rows(setup: Setup, count: int) -> int:
