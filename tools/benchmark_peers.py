@@ -122,10 +122,15 @@ def run(task: str, work: dict) -> dict:
         return clocks.timed(
             globals()[task], work, clocks.resident_gib if task == "simple" else peak_gib
         )
-    ways = [
-        {"precision": p, "attention": a} for p in ("half", "float32") for a in ("sdpa", "eager")
-    ]
-    return min(ways, key=lambda way: min(run(work["of"], work | way | {"repeats": 1})["seconds"]))
+
+    def seconds(**way) -> float:
+        return min(run(work["of"], work | way | {"repeats": 1})["seconds"])
+
+    # On short work, because half precision is very slow on a CPU that lacks it.
+    short = {"attention": "sdpa", "length": 64, "new": 8}
+    precision = min(("half", "float32"), key=lambda p: seconds(precision=p, **short))
+    attention = min(("sdpa", "eager"), key=lambda a: seconds(precision=precision, attention=a))
+    return {"precision": precision, "attention": attention}
 
 
 if __name__ == "__main__":
