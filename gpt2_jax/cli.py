@@ -55,7 +55,7 @@ def parse(values: flags.FlagValues, argv: Sequence[str]) -> None:
         if not values.config:
             raise UserError("Name a preset or a config file, as in --config=124m.")
         if "workdir" in values and values.workdir is None:
-            values.workdir = f"runs/{config_lib.preset_path(values.config).stem}"
+            values.workdir = f"runs/{config_lib.preset_path(values.config).stem}"  # type: ignore
         config, rest = _with_overrides(config_lib.get_config(values.config), rest)
         values.config = config  # type: ignore[assignment]
     if rest and rest[0].startswith("-"):

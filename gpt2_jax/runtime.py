@@ -21,7 +21,7 @@ def start(compile_cache: Path) -> None:
     """Sets what the user has not set, and opens the devices."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(compile_cache))
     try:
         jax.devices()

@@ -87,7 +87,7 @@ def _backward(setup: Setup, saved: tuple, grad: jax.Array) -> tuple:
     q, k, v, keys, all_odds, total, output = saved
     grad = (grad / total).astype(setup.dtype)
     mean = jnp.sum(grad * output, axis=-1, keepdims=True)  # of the odds' gradient, under the odds
-    q_grads, k_grad, v_grad = [], 0, 0
+    q_grads, k_grad, v_grad = [], jnp.zeros(()), jnp.zeros(())
     for block, (start, end) in enumerate(_spans(q.shape[2])):
         drop = functools.partial(noise.dropout, keys=keys, site=block, rate=setup.dropout)
         odds, rows = all_odds[block].astype(jnp.float32), (..., slice(start, end), slice(None))
