@@ -118,7 +118,10 @@ class Bench:
             }
             self.compare("train 124M, against the bare step", ways, size="124M", batch=1)
         if "batch" in parts:
-            ways = {f"batch {n}": ("ours", "loop", {"batch": n, "repeats": 2}) for n in (10, 1)}
+            ways = {
+                f"batch {n}": ("ours", "loop", {"batch": n, "repeats": r})
+                for n, r in ((10, 1), (1, 3))
+            }
             self.compare("train 124M, ten times the batch", ways, size="124M")
 
     def accelerator(self) -> None:
