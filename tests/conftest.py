@@ -5,6 +5,7 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes most of the time
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin while the other test runs
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 from pathlib import Path
@@ -46,6 +47,17 @@ def one_device(monkeypatch):
         monkeypatch.setattr(jax, name, lambda *args, **options: first)
     for name in ("device_count", "local_device_count"):
         monkeypatch.setattr(jax, name, lambda *args: 1)
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """Compiles as the product does. For a real model, running takes longer than compiling."""
+    name = "jax_disable_most_optimizations"
+    before = jax.config.values[name]
+    monkeypatch.setenv(name.upper(), "0")
+    jax.config.update(name, False)
+    yield
+    jax.config.update(name, before)
 
 
 @pytest.fixture(scope="session")

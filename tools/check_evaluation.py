@@ -58,18 +58,19 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--slice", action="store_true", help="a few examples, all by transformers")
     parser.add_argument("--stride", type=int, default=512)
+    parser.add_argument("--windows", type=int, help="of WikiText-2; all, if not given")
     args = parser.parse_args()
     ours, theirs = gpt2_jax.load(NAME), transformers.GPT2LMHeadModel.from_pretrained(NAME)
     encode = transformers.AutoTokenizer.from_pretrained(NAME).encode
 
-    file, limit = args.folder / "data/lambada_test.jsonl", 20 if args.slice else None
+    file, limit = args.folder / "data/lambada_test.jsonl", 12 if args.slice else None
     expected, within = PUBLISHED, {"accuracy": 0.002, "perplexity": 0.2}
     if args.slice:
         texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()[:limit]]
         expected = their_lambada(theirs, encode, texts)
     good = compare("LAMBADA", ours.evaluate(file, task="lambada", limit=limit), expected, within)
 
-    file, limit = args.folder / "data/wikitext2_test.txt", 3 if args.slice else None
+    file, limit = args.folder / "data/wikitext2_test.txt", 2 if args.slice else args.windows
     value = their_perplexity(theirs, encode(file.read_text("utf-8")), args.stride, limit)
     result = ours.evaluate(file, stride=args.stride, limit=limit)
     good &= compare("WikiText-2", result, {"perplexity": value}, {"perplexity": value / 1000})

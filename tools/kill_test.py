@@ -21,6 +21,7 @@ from gpt2_jax.storage import checkpoint
 from gpt2_jax.storage.run_folder import RunFolder
 
 UPDATES_A_KILL = 8
+STEP_KINDS = ["standard", "layerwise"]
 
 
 def command(folder: Path, name: str, step_kind: str, steps: int) -> list[str]:
@@ -114,10 +115,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--step", choices=STEP_KINDS, help="both, if not given")
     args = parser.parse_args()
     rng = random.Random(args.seed)
     files = tokenizer.train_sentencepiece(list(pydoc_data.topics.topics.values())[:20], 400).files()
-    for step_kind in ("standard", "layerwise"):
+    for step_kind in [args.step] if args.step else STEP_KINDS:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "tokenizer").mkdir()
             for name, content in files.items():

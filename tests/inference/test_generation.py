@@ -33,7 +33,7 @@ def test_cached_and_uncached_logits_agree(sizes, apart):
         np.testing.assert_allclose(logits, expected[rows, at], atol=1e-4)
 
 
-def test_greedy_text_equals_transformers(one_device):
+def test_greedy_text_equals_transformers(one_device, optimized):
     model, torch = gpt2_jax.load("124M", compute="float32"), oracle("torch")
     theirs = oracle("transformers").GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     prompts = ["Alan Turing theorized that computers would one day become", "Hi", "one two " * 20]

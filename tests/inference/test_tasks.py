@@ -40,7 +40,7 @@ def test_sharded_perplexity_equals_that_of_the_logits(small, tmp_path):
             model.evaluate(file, **options)
 
 
-def test_a_slice_of_lambada_and_wikitext_agrees_with_transformers(shared):
+def test_a_slice_of_lambada_and_wikitext_agrees_with_transformers(shared, optimized):
     support.oracle("transformers")
     tool = [sys.executable, support.ROOT / "tools/check_evaluation.py", shared, "--slice"]
     result = subprocess.run(tool, env=support.environment(), capture_output=True, text=True)
