@@ -9,11 +9,11 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.model.source = "124M"
     config.data.seq_len = 128
-    config.train.steps = 30
+    config.train.steps = 20
     config.train.batch_size = 4
     config.train.eval_every = 10
     config.train.eval_sequences = 8
-    config.train.sample_every = 30
+    config.train.sample_every = 20
     config.train.sample_tokens = 60
     config.train.sample_prompt = "The meaning of a statement"
     config.optimizer.warmup_steps = 3
