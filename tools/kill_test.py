@@ -20,7 +20,7 @@ from gpt2_jax import tokenizer
 from gpt2_jax.storage import checkpoint
 from gpt2_jax.storage.run_folder import RunFolder
 
-UPDATES_A_KILL = 8
+UPDATES_A_KILL = 7
 STEP_KINDS = ["standard", "layerwise"]
 
 
@@ -64,14 +64,23 @@ def phases(folder: Path, began: float) -> set[str]:
     return {"training"} | {phase for phase, pattern in busy.items() if any(folder.glob(pattern))}
 
 
+def updates(folder: Path) -> int:
+    metrics = folder / "killed/metrics.jsonl"
+    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+
 def kill_once(folder: Path, line: list[str], rng: random.Random, start_up: float) -> list[str]:
     wanted, began = rng.choice(["start-up", "training", "save", "backup"]), time.time()
+    # The run must get further each time, or every kill could land in its first save.
+    goal = 0 if wanted == "start-up" else updates(folder) + rng.randint(1, 3)
     with subprocess.Popen(
         line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as run:
-        while run.poll() is None and wanted not in phases(folder, began):
+        while run.poll() is None and (
+            updates(folder) < goal or wanted not in phases(folder, began)
+        ):
             time.sleep(0.002)
-        time.sleep(rng.uniform(0, {"start-up": start_up, "training": 1.0}.get(wanted, 0.05)))
+        time.sleep(rng.uniform(0, {"start-up": start_up, "training": 0.3}.get(wanted, 0.05)))
         during = phases(folder, began)
         if run.poll() is not None:
             sys.exit(f"The run ended by itself, with {run.returncode}:\n{run.communicate()[1]}")
@@ -99,6 +108,7 @@ def trial(folder: Path, step_kind: str, kills: int, rng: random.Random) -> None:
     line, hits = command(folder, "killed", step_kind, steps), collections.Counter()
     for _ in range(kills):
         hits.update(kill_once(folder, line, rng, start_up))
+    reached = updates(folder)
     subprocess.run(line, check=True, capture_output=True)
     if (
         not outcome(folder / "calm")
@@ -108,7 +118,10 @@ def trial(folder: Path, step_kind: str, kills: int, rng: random.Random) -> None:
         sys.exit(f"{step_kind}: the runs differ")
     if damaged := list(folder.glob("killed*/damaged/*")):
         sys.exit(f"{step_kind}: a kill left a damaged checkpoint: {damaged}")
-    print(f"{step_kind}: identical over {steps} updates after {kills} kills, during {dict(hits)}")
+    print(
+        f"{step_kind}: identical over {steps} updates after {kills} kills, "
+        f"the last at update {reached}, during {dict(hits)}"
+    )
 
 
 def main() -> None:
