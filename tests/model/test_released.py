@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import gpt2_jax
 from gpt2_jax.data.dataset import Batch
@@ -34,9 +35,13 @@ def test_token_ids_and_logits(shared):
     ids = model.encode(shakespeare(shared)[:1000])[:128]
     assert model.decode(ids[:2]) == "First Citizen"
     theirs = oracle("transformers").GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
-    # In float64, since transformers' own float32 strays from that by over 1e-3 at times.
     expected = theirs.double()(oracle("torch").tensor([ids])).logits[0].detach().numpy()
-    np.testing.assert_allclose(model.logits(ids), expected, atol=1e-3, rtol=0)
+    logits = np.asarray(model.logits(ids), np.float64)
+    np.testing.assert_allclose(log_softmax(logits, -1), log_softmax(expected, -1), 0, atol=1e-3)
+    # At a few positions GPT-2 magnifies float32's rounding into a shift of all logits, which no
+    # probability feels. There, transformers' own float32 is up to 4e-3 from its float64.
+    errors = np.abs(logits - expected).max(-1)
+    assert np.quantile(errors, 0.95) < 1e-3 and errors.max() < 1e-2
 
 
 @pytest.mark.parametrize(
