@@ -8,16 +8,22 @@ import jax.numpy as jnp
 from gpt2_jax.model.setup import Setup
 
 
+def _axes(spec: str) -> list[str]:
+    """Of the two operands and the result."""
+    return spec.replace("->", ",").split(",")
+
+
 def contract(spec: str, setup: Setup, a: jax.Array, b: jax.Array, wide: bool = True) -> jax.Array:
     """An einsum whose operands are rounded to the compute type and whose sums are float32."""
-    if setup.platform == "cpu" and spec.count("bt") == 2 and "b" not in spec.split(">")[1]:
+    left, right, out = _axes(spec)
+    if setup.platform == "cpu" and "bt" in left and "bt" in right:
         # To sum over two axes, a CPU would first transpose an operand.
         spec, a, b = spec.replace("bt", "t"), a.reshape(-1, a.shape[2]), b.reshape(-1, b.shape[2])
-    one_token = spec[:2] == "bt" == spec[-3:-1] and a.shape[:2] == (1, 1)
+    one_token = "bt" in left and "bt" in out and a.shape[:2] == (1, 1)
     if one_token and (setup.platform, setup.compute) == ("cpu", "float32"):
         # Only as matrix times vector does a CPU use its tiled loop, which is five times faster.
         vector = a[0, 0].astype(jnp.float32)
-        return jnp.einsum(f"{spec[4:6]},{spec[2]}->{spec[-1]}", b, vector)[None, None]
+        return jnp.einsum(f"{right},{left[-1]}->{out[-1]}", b, vector)[None, None]
     # A GPU writes a product to memory, so there it is worth asking for a narrow result.
     result = setup.dtype if setup.platform == "gpu" and not wide else jnp.float32
     return jnp.einsum(
@@ -41,7 +47,7 @@ def _forward(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) ->
 
 def _backward(spec: str, setup: Setup, wide: bool, operands: tuple, grad: jax.Array) -> tuple:
     a, b = operands
-    left, right, out = spec.replace("->", ",").split(",")
+    left, right, out = _axes(spec)
     return (
         contract(f"{out},{right}->{left}", setup, grad, b, a.dtype == jnp.float32).astype(a.dtype),
         contract(f"{left},{out}->{right}", setup, a, grad, b.dtype == jnp.float32).astype(b.dtype),
