@@ -55,13 +55,24 @@ def command(folder: Path, name: str, step_kind: str, steps: int) -> list[str]:
     ]
 
 
+def changed_since(path: Path, moment: float) -> bool:
+    """An earlier kill's leftovers are older."""
+    try:
+        return path.stat().st_mtime >= moment
+    except FileNotFoundError:
+        return False
+
+
 def phases(folder: Path, began: float) -> set[str]:
     """What the disturbed run is doing, as its folders show."""
-    metrics = folder / "killed/metrics.jsonl"
-    if not metrics.exists() or metrics.stat().st_mtime < began:
+    if not changed_since(folder / "killed/metrics.jsonl", began):
         return {"start-up"}
     busy = {"save": "killed/checkpoints/*tmp*", "backup": "killed-mirror/checkpoints/.*"}
-    return {"training"} | {phase for phase, pattern in busy.items() if any(folder.glob(pattern))}
+    return {"training"} | {
+        phase
+        for phase, pattern in busy.items()
+        if any(changed_since(path, began) for path in folder.glob(pattern))
+    }
 
 
 def updates(folder: Path) -> int:
