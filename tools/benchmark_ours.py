@@ -77,7 +77,8 @@ def bare(work: dict, clock: clocks.Clock, facts: dict) -> None:
 
 def generate(work: dict, clock: clocks.Clock, facts: dict) -> None:
     model = Model(starting_point.source(configured(work)), None)
-    model._tokenizer.eot_id = -1  # so that every sample runs to its end, as the peer's do
+    # The last id ends a text. As for the peer, it is never drawn, so no sample stops short.
+    model._tokenizer.vocab_size = model._tokenizer.eot_id
     facts |= {"tokens": work["batch"] * work["new"], "how": f" ({model._generator.setup.compute})"}
     clock.run(lambda: model.generate("The", max_new_tokens=work["new"], num_samples=work["batch"]))
 
