@@ -124,13 +124,17 @@ def run(task: str, work: dict) -> dict:
         )
 
     def seconds(**way) -> float:
-        return min(run(work["of"], work | way | {"repeats": 1})["seconds"])
+        return min(run(work["of"], work | way | {"repeats": 2})["seconds"])
 
-    # On short work, because half precision is very slow on a CPU that lacks it.
+    # Half precision is very slow on a CPU that lacks it. Short work shows that, but nothing finer.
     short = {"attention": "sdpa", "length": 64, "new": 8}
-    precision = min(("half", "float32"), key=lambda p: seconds(precision=p, **short))
-    attention = min(("sdpa", "eager"), key=lambda a: seconds(precision=precision, attention=a))
-    return {"precision": precision, "attention": attention}
+    hopeless = seconds(precision="half", **short) > 2 * seconds(precision="float32", **short)
+    ways = [
+        {"precision": precision, "attention": attention}
+        for precision in (["float32"] if hopeless else ["half", "float32"])
+        for attention in ("sdpa", "eager")
+    ]
+    return min(ways, key=lambda way: seconds(**way))
 
 
 if __name__ == "__main__":
