@@ -98,7 +98,9 @@ def sizes(setup: Setup, prompt: int, new: int) -> tuple[int, int]:
 
 def padded_rows(setup: Setup, count: int) -> int:
     shards = sharding.row_shards(setup.mesh)
-    return shards * bucket(math.ceil(count / shards), 1, MOST_ROWS[setup.platform])
+    # For a lone row a CPU widens half precision to float32, which costs more than a spare row.
+    least = 2 if setup.platform == "cpu" and setup.compute != "float32" else 1
+    return shards * bucket(math.ceil(count / shards), least, MOST_ROWS[setup.platform])
 
 
 def largest_sizes(setup: Setup, prompt: int, new: int) -> tuple[int, int]:

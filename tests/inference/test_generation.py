@@ -92,6 +92,12 @@ def test_the_window_slides_the_same_alone_and_in_a_batch(model, capsys):
     assert "window slides" in capsys.readouterr().err and len(together[1]) > 100
 
 
+def test_in_half_precision_a_sample_is_the_same_alone_and_in_a_batch(small, one_device):
+    model = gpt2_jax.load(small.model, compute="bfloat16")
+    options = {"seed": 1, "max_new_tokens": 12}
+    assert model.generate("a", **options) == model.generate(["a", "bcd"], **options)[:1] != ["a"]
+
+
 def test_an_empty_prompt_starts_from_the_end_of_text(model):
     assert model.generate("", seed=3, max_new_tokens=9) == model.generate(
         "<|endoftext|>", seed=3, max_new_tokens=9
