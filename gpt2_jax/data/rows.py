@@ -60,11 +60,20 @@ def parts(rows: Iterable[Row], options: Options) -> Iterator[Part]:
     chosen: list[str] = []
     dropped, first_dropped = 0, ""
     for where, row in rows:
-        chosen = chosen or columns(list(row), options, where)
+        if not chosen:
+            chosen, first_names = columns(list(row), options, where), row.keys()
         cells = [
             row[name if name in row else _named(list(row), name, "data.column", where)]
             for name in chosen
         ]
+        # JSON may omit an empty cell, so the first row's only column need not be the text.
+        if row.keys() != first_names:
+            own = columns(list(row), options, where)
+            if not matching(own, chosen[-1]):
+                raise UserError(
+                    f"{where} has a column {own[-1]!r}, which the first row lacks. Add it there, "
+                    f"or set data.column (--column for prepare) to {chosen[-1]!r}."
+                )
         found = _row_parts(cells, chosen, options, where)
         if not found:
             dropped, first_dropped = dropped + 1, first_dropped or where

@@ -205,6 +205,8 @@ def test_a_name_with_brackets_is_no_pattern(tmp_path):
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3.*quote"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2 has no column 'text'"),
+        ("a.jsonl", '{"id": 1}\n{"id": 2, "text": "b"}\n', "line 2 has a column 'text'"),
+        ("a.json", '[{"id": 1}, {"id": 2, "body": "b"}]', "row 2: which column"),
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', "line 2 holds"),
         ("a.jsonl", '{"text": "half an emoji \\ud83d"}\n', "1 is not valid Unicode"),
         ("a.json", '[\n"a",\n"b" "c"]', "line 3 is not valid JSON"),
