@@ -60,6 +60,8 @@ def main() -> None:
     parser.add_argument("--stride", type=int, default=512)
     parser.add_argument("--windows", type=int, help="of WikiText-2; all, if not given")
     args = parser.parse_args()
+    if args.stride >= 1024:
+        parser.error("transformers' windows must overlap: give a --stride below 1024")
     ours, theirs = gpt2_jax.load(NAME), transformers.GPT2LMHeadModel.from_pretrained(NAME)
     encode = transformers.AutoTokenizer.from_pretrained(NAME).encode
 
