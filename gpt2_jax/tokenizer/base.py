@@ -1,0 +1,109 @@
+"""What every kind of tokenizer offers, and the helpers that the kinds share."""
+
+import abc
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+from gpt2_jax.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+MANIFEST = "gpt2_jax_tokenizer.json"
+
+# Part of every fingerprint, so it can never change. Its ids show how text is normalized and
+# split, which the libraries' own descriptions spell differently from version to version.
+_PROBE = (
+    "It's  12345 Caf\xe9s,\tcafe\u0301!\n\n \ufb01ne \uff21 \u4e16\u754c\u3002\U0001f30d a_b-c "
+)
+
+
+class Tokenizer(abc.ABC):
+    """A vocabulary with its end-of-text id. It never changes: `with_added` makes another."""
+
+    kind: str
+    vocab_size: int
+    eot_id: int
+    added_tokens: tuple[str, ...]
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encodes on all cores, and adds no special tokens."""
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end + 20]
+            raise UserError(f"The text {near!a} is not valid Unicode. Give it as UTF-8.") from None
+        return self._encode_batch(texts)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, whichever files they came from."""
+        probes = [_PROBE, *(f"a {token} b{token}c" for token in self.added_tokens)]
+        meaning = [self._vocabulary(), self.eot_id, self.encode_batch(probes)]
+        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()
+
+    @abc.abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """Markers are spelled out, and ids outside the vocabulary give no text."""
+
+    @abc.abstractmethod
+    def with_added(self, tokens: Iterable[str]) -> "Tokenizer":
+        """Gives the next free ids to those of `tokens` that the vocabulary lacks."""
+
+    @abc.abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """Our own stored form, by file name."""
+
+    @abc.abstractmethod
+    def huggingface_files(self) -> dict[str, bytes]:
+        """What `AutoTokenizer.from_pretrained` needs to give the same ids."""
+
+    @abc.abstractmethod
+    def openai_files(self) -> dict[str, bytes]:
+        """`encoder.json` and `vocab.bpe`."""
+
+    @abc.abstractmethod
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @abc.abstractmethod
+    def _vocabulary(self) -> list[Any]:
+        """The tokens in the order of their ids, and what ranks them."""
+
+    def _manifest(self) -> dict[str, bytes]:
+        fields = {"kind": self.kind, "eot_id": self.eot_id, "added_tokens": self.added_tokens}
+        return {MANIFEST: json.dumps({"format": 1, **fields}, indent=2).encode()}
+
+
+def decode_around(
+    markers: dict[int, str], decode: Callable[[list[int]], str], ids: Iterable[int], size: int
+) -> str:
+    runs = itertools.groupby((int(i) for i in ids if 0 <= i < size), markers.__contains__)
+    return "".join(
+        "".join(markers[i] for i in run) if marked else decode(list(run)) for marked, run in runs
+    )
+
+
+def not_for_openai(what: str) -> UserError:
+    return UserError(f"OpenAI's format cannot hold {what}. Choose huggingface or orbax.")
+
+
+def transformers_files(backend: tokenizers.Tokenizer, end: str, name: str) -> dict[str, bytes]:
+    config = {
+        "tokenizer_class": name,
+        "bos_token": end,
+        "eos_token": end,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return {
+        "tokenizer.json": backend.to_str().encode(),
+        "tokenizer_config.json": json.dumps(config, indent=2).encode(),
+    }
