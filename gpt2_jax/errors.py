@@ -30,3 +30,4 @@ class Damaged(UserError):
 def notice(message: str) -> None:
     """Prints to stderr, above any progress bar."""
     tqdm.write(message, file=sys.stderr)
+    sys.stderr.flush()  # or a notebook shows it after later output on stdout

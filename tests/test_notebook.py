@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -25,6 +26,7 @@ def test_the_notebook_trains_and_resumes_on_a_new_machine(small, tmp_path):
     printed = execute(tmp_path / "first", small.corpus, STEPS=4, **fields)
     for words in ("No accelerator", "The run fits", "Sample at step 3", "Held-out loss at step 4"):
         assert words in printed
+    assert [text[:3] for text in re.findall(r"Sample at step .*\n(.*)", printed)] == ["The"] * 3
     export = tmp_path / "google-drive/MyDrive/gpt2_jax_runs/run1/run1-step4-huggingface"
     assert (runs.tensors(export)["wte"] == runs.tensors(tmp_path / "first/runs/run1")["wte"]).all()
 
