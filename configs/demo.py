@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
     config.train.eval_sequences = 8
     config.train.sample_every = 20
     config.train.sample_tokens = 60
-    config.train.sample_prompt = "The meaning of a statement"
+    config.train.sample_prompt = "A function is"
     config.optimizer.warmup_steps = 3
     return config
