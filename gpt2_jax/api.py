@@ -22,8 +22,9 @@ from gpt2_jax.inference.text import without_markers
 from gpt2_jax.model.gpt2 import Weights
 from gpt2_jax.model.hardware import inference_setup
 from gpt2_jax.model.setup import Setup
+from gpt2_jax.planning import fit
+from gpt2_jax.run import trainer
 from gpt2_jax.storage.cache import cache_folder
-from gpt2_jax.training import fit, trainer
 from gpt2_jax.weights import export, placement
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source

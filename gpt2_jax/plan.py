@@ -10,7 +10,7 @@ from absl import flags
 
 from gpt2_jax import cli
 from gpt2_jax.errors import DoesNotFit, notice
-from gpt2_jax.training import fit
+from gpt2_jax.planning import fit
 
 
 def define_flags() -> flags.FlagValues:

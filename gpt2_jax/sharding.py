@@ -40,7 +40,7 @@ def row_shards(mesh: Mesh) -> int:
 def for_tensor(mesh: Mesh, name: str, dims: Sequence[int]) -> NamedSharding:
     """Where a weight lives, and its gradient and statistics. Vectors are copied everywhere."""
     choices: list[tuple] = []
-    if name in ("wte", "wpe") and len(dims) == 2:
+    if name in ("wte", "wpe", "lm_head") and len(dims) == 2:
         # By width, since 50,257 rows divide by no usual device count.
         choices = [(None, ("fsdp", "tensor")), (None, "fsdp"), (None, "tensor")]
     elif name.endswith("/w") and len(dims) == 3:

@@ -9,7 +9,7 @@ from absl import flags
 
 from gpt2_jax import cli, hosts
 from gpt2_jax.errors import UserError
-from gpt2_jax.training import trainer
+from gpt2_jax.run import trainer
 
 
 def define_flags() -> flags.FlagValues:

@@ -6,8 +6,10 @@ import pytest
 
 from tests.support import ROOT
 
-COMMANDS = ["train", "plan", "sample", "evaluate", "convert", "prepare", "__init__"]
-LAYERS = [*COMMANDS, "cli", "api", "training", "inference", "data", "weights", "storage", "model"]
+COMMANDS = ["train", "plan", "sample", "evaluate", "convert", "prepare"]
+COMMANDS = ["__main__", "doctor", "serve", "predict", *COMMANDS, "__init__"]
+LAYERS = [*COMMANDS, "cli", "serving", "api", "run", "planning", "step", "inference", "objectives"]
+LAYERS += ["data", "weights", "storage", "model"]
 FILES = sorted((ROOT / "gpt2_jax").rglob("*.py"))
 
 

@@ -11,8 +11,8 @@ from gpt2_jax import sharding
 from gpt2_jax.data.dataset import Batch
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape, is_matrix, tensor_shapes
-from gpt2_jax.training import optimizers, steps
-from gpt2_jax.training.state import Recipe, first_state
+from gpt2_jax.step import optimizers, steps
+from gpt2_jax.step.state import Recipe, first_state
 from gpt2_jax.weights.placement import place
 from gpt2_jax.weights.source import Source
 from tests.support import oracle

@@ -22,8 +22,9 @@ from gpt2_jax.model import attention
 from gpt2_jax.model.hardware import Hardware, inference_setup
 from gpt2_jax.model.products import contract
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.training import planning, starting_point, steps, targets
-from gpt2_jax.training.state import first_state
+from gpt2_jax.planning import plans, starting_point, targets
+from gpt2_jax.step import steps
+from gpt2_jax.step.state import first_state
 from gpt2_jax.weights.placement import place
 
 HERE = Shape(12, 12, 768)
@@ -48,8 +49,8 @@ def configured(work: dict):
     return config_lib.changed(gpt2_jax.get_config(work["size"]), changes | work.get("config", {}))
 
 
-def planned(config, facts: dict) -> planning.Plan:
-    plan = planning.make_plan(config, starting_point.expected_shape(config), targets.present())
+def planned(config, facts: dict) -> plans.Plan:
+    plan = plans.make_plan(config, starting_point.expected_shape(config), targets.present())
     setup = plan.recipe.setup
     facts |= {"how": f" ({setup.compute}, remat {setup.remat})", "planned_gib": plan.peak / 2**30}
     return plan

@@ -19,8 +19,8 @@ import jax
 from absl import flags
 
 from gpt2_jax import cli
-from gpt2_jax.training import fit, planning, starting_point, targets
-from gpt2_jax.training.state import Recipe
+from gpt2_jax.planning import fit, plans, starting_point, targets
+from gpt2_jax.step.state import Recipe
 
 _LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)")
 _ALIASES = {"parameter", "get-tuple-element", "tuple", "while", "bitcast", "opt-barrier", "call"}
@@ -150,7 +150,7 @@ def main(values: flags.FlagValues) -> None:
     config = values.config
     config.train.eval_every = config.train.sample_every = 0
     target = targets.absent_tpu(values.device, None)
-    plan = planning.make_plan(config, starting_point.expected_shape(config), target)
+    plan = plans.make_plan(config, starting_point.expected_shape(config), target)
     if plan.step is None:
         sys.exit("The step does not fit. See python -m gpt2_jax.plan.")
     recipe, text = plan.recipe, plan.step.as_text()

@@ -5,7 +5,7 @@ python tools/memory_table.py
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
-from gpt2_jax.training import fit
+from gpt2_jax.planning import fit
 
 PLAIN = {"memory.remat": "full", "train.micro_batch_size": 1, "train.sample_every": 0}
 LEAN = PLAIN | {"memory.step": "layerwise", "precision.weights": "bfloat16"}

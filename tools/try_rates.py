@@ -8,7 +8,8 @@ import tempfile
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
-from gpt2_jax.training import optimizers, recipes
+from gpt2_jax.planning import recipes
+from gpt2_jax.step import optimizers
 
 QUIET = {"train.sample_every": 0, "train.save_every": 0, "train.eval_every": 10**6}
 TUNING = {"train.steps": 10, "train.batch_size": 1, "train.eval_sequences": 4}

@@ -12,10 +12,11 @@ from typing import IO
 
 from tqdm import tqdm
 
-from gpt2_jax.data import cache, delimited, files, json_rows, parquet, rows, text, tfds, token_files
+from gpt2_jax.data import cache, files, rows
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.encode import Tokens, encode
 from gpt2_jax.data.parts import Options, Part, Then
+from gpt2_jax.data.readers import delimited, json_rows, parquet, text, tfds, token_files
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.tokenizer import Tokenizer
 

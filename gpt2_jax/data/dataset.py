@@ -12,11 +12,12 @@ from ml_collections import ConfigDict
 
 from gpt2_jax.config import default_config
 from gpt2_jax.data import corpus as corpora
-from gpt2_jax.data import files, tfds
+from gpt2_jax.data import files
 from gpt2_jax.data.cache import Cached
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.parts import Options
+from gpt2_jax.data.readers import tfds
 from gpt2_jax.data.split import Batch, Split, document_starts
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.storage.cache import cache_folder

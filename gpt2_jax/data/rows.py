@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpt2_jax.data import dialogue, text
+from gpt2_jax.data import dialogue
 from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Options, Part, Then
+from gpt2_jax.data.readers import text
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.tokenizer import END_OF_TEXT
 

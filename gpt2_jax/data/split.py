@@ -49,12 +49,27 @@ class Split:
         self, step: int, batch_size: int, seed: int, rows: Sequence[int] | None = None
     ) -> Batch:
         """Some or all rows of the batch of a step, counted from 1. Later rows are padding."""
-        indices = []
-        for row in range(batch_size) if rows is None else map(int, rows):
-            epoch, place = divmod((int(step) - 1) * batch_size + row, self.sequences)
-            real = row < batch_size
-            indices.append(shuffled(place, self.sequences, seed, epoch) if real else self.sequences)
-        return self._gather(indices, fill=True)
+        drawn = self.drawn(step, batch_size, seed)
+        rows = range(batch_size) if rows is None else rows
+        return self._gather([drawn[r] if r < batch_size else self.sequences for r in rows], True)
+
+    def drawn(self, step: int, batch_size: int, seed: int) -> list[int]:
+        """The sequences of a step's batch, by their indices."""
+        first = (int(step) - 1) * batch_size
+        places = (divmod(first + row, self.sequences) for row in range(batch_size))
+        return [shuffled(place, self.sequences, seed, epoch) for epoch, place in places]
+
+    def sequence(self, index: int, fill: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and whether predicting each counts. With `fill` it is as training reads it."""
+        at = self._positions(index, fill)
+        learned = np.ones(len(at)) if self._flags is None else self._flags[at] & LEARNED
+        return self._ids[at], learned.astype(bool)
+
+    def lengths(self) -> np.ndarray:
+        """The positions that each sequence takes in training: one fewer than its ids."""
+        if not self.masked:
+            return np.broadcast_to(self.seq_len, self.sequences)
+        return self._windows @ np.array([-1, 1, -1, 1]) - 1
 
     def ordered(self, indices: Sequence[int]) -> Batch:
         """Sequences as stored, in which every target counts once. Later indices are padding."""
@@ -65,9 +80,8 @@ class Split:
         counts = np.zeros(ids.shape, np.float32)
         for row, index in enumerate(indices):
             if index < self.sequences:
-                at = self._positions(int(index), fill)
-                ids[row, : len(at)] = self._ids[at]
-                counts[row, : len(at)] = 1 if self._flags is None else self._flags[at] & LEARNED
+                own, learned = self.sequence(int(index), fill)
+                ids[row, : len(own)], counts[row, : len(own)] = own, learned
         return Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), counts[:, 1:].copy())
 
     def _positions(self, index: int, fill: bool) -> np.ndarray:

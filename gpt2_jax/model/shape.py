@@ -6,8 +6,11 @@ Names are OpenAI's. In memory and in our checkpoints the blocks are stacked: `h/
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 BLOCKS = "h/"
+SIZES = ("n_layer", "n_head", "n_embd", "n_ctx", "n_vocab")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +20,36 @@ class Shape:
     n_embd: int
     n_ctx: int = 1024
     n_vocab: int = 50257
+    # Where a member of the family differs from OpenAI's models.
+    n_inner: int = 0  # the MLP's width; 0 is four times `n_embd`
+    activation: str = "gelu_tanh"  # or "gelu", the exact one, or "relu"
+    epsilon: float = 1e-5  # of the norms
+    scale_by_head: bool = True  # attention's scores are divided by the root of the head size
+    scale_by_layer: bool = False  # and by the block's number, from 1
+    qkv_bias: bool = True
+    tied: bool = True  # otherwise the logits come from `lm_head`, not from `wte`
+    windows: tuple[int, ...] = ()  # for each block, the positions that a query sees; 0 is all
+
+    @property
+    def inner(self) -> int:
+        return self.n_inner or 4 * self.n_embd
+
+    @property
+    def output_table(self) -> str:
+        return "wte" if self.tied else "lm_head"
+
+    def to_record(self) -> dict[str, Any]:
+        """The five sizes, and only those other fields that differ from OpenAI's."""
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            field.name: list(value) if isinstance(value, tuple) else value
+            for field, value in values.items()
+            if field.name in SIZES or value != field.default
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Shape":
+        return cls(**{**record, "windows": tuple(record.get("windows", ()))})
 
 
 def stacked_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -27,16 +60,19 @@ def stacked_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
     for name, fan_in, fan_out in [
         ("attn/c_attn", width, 3 * width),
         ("attn/c_proj", width, width),
-        ("mlp/c_fc", width, 4 * width),
-        ("mlp/c_proj", 4 * width, width),
+        ("mlp/c_fc", width, shape.inner),
+        ("mlp/c_proj", shape.inner, width),
     ]:
         block |= {f"{name}/w": (fan_in, fan_out), f"{name}/b": (fan_out,)}
+    if not shape.qkv_bias:
+        del block["attn/c_attn/b"]
     return {
         "wte": (shape.n_vocab, width),
         "wpe": (shape.n_ctx, width),
         **{BLOCKS + name: (shape.n_layer, *dims) for name, dims in block.items()},
         "ln_f/g": (width,),
         "ln_f/b": (width,),
+        **({} if shape.tied else {"lm_head": (shape.n_vocab, width)}),
     }
 
 
@@ -46,7 +82,7 @@ def is_stacked(name: str) -> bool:
 
 def is_matrix(name: str) -> bool:
     """False for biases and norms, which always stay in float32."""
-    return name in ("wte", "wpe") or name.endswith("/w")
+    return name in ("wte", "wpe", "lm_head") or name.endswith("/w")
 
 
 def layer_name(stacked_name: str, layer: int) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.storage import atomic
-from gpt2_jax.weights import huggingface, native, openai
+from gpt2_jax.weights.formats import huggingface, native, openai
 from gpt2_jax.weights.source import ReadTensor, Source
 
 FORMATS = ("openai", "huggingface", "orbax")

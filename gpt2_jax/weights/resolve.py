@@ -7,7 +7,8 @@ from pathlib import Path
 from gpt2_jax import tokenizer as tokenizers
 from gpt2_jax.errors import UserError
 from gpt2_jax.storage import hub, records
-from gpt2_jax.weights import bundle, files, huggingface, native, openai, releases
+from gpt2_jax.weights import files, releases
+from gpt2_jax.weights.formats import bundle, huggingface, native, openai
 from gpt2_jax.weights.source import Source
 
 _CHOICES = f"Name a size ({', '.join(releases.SIZES)}), a Hub id or a model's folder."

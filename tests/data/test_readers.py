@@ -13,9 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_jax.data import delimited, files, json_rows, text
+from gpt2_jax.data import files
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.data.parts import Options, Then
+from gpt2_jax.data.readers import delimited, json_rows, text
 from gpt2_jax.errors import UserError
 from tests.data.helpers import EOT, data_config, documents_of, json_lines, tokens_of, write
 

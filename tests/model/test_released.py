@@ -10,9 +10,9 @@ from scipy.special import log_softmax
 import gpt2_jax
 from gpt2_jax.data.dataset import Batch
 from gpt2_jax.model.shape import tensor_shapes, weight_count
-from gpt2_jax.training import steps
-from gpt2_jax.training.optimizers import Optimizer
-from gpt2_jax.training.state import first_state
+from gpt2_jax.step import steps
+from gpt2_jax.step.optimizers import Optimizer
+from gpt2_jax.step.state import first_state
 from gpt2_jax.weights.placement import place
 from gpt2_jax.weights.resolve import resolve
 from tests import tiny

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.weights import bundle, protobuf, table
 from gpt2_jax.weights.files import list_folder
+from gpt2_jax.weights.formats import bundle, protobuf, table
 from tests.support import oracle
 from tests.weights.models import assert_identical
 

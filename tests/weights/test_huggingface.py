@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import is_matrix
 from gpt2_jax.weights.export import export
-from gpt2_jax.weights.huggingface import tensor_name
+from gpt2_jax.weights.formats.huggingface import tensor_name
 from gpt2_jax.weights.resolve import resolve
 from tests.support import oracle
 from tests.weights.models import (

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.weights import bundle, releases
+from gpt2_jax.weights import releases
 from gpt2_jax.weights.export import export
+from gpt2_jax.weights.formats import bundle
 from gpt2_jax.weights.resolve import resolve
 from tests.support import oracle
 from tests.weights.models import (

@@ -1,0 +1,1 @@
+"""Devices, candidate recipes, their memory, and advice."""

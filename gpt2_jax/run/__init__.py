@@ -1,0 +1,1 @@
+"""Starting, the loop, saving, resuming and reports."""

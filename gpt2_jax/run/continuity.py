@@ -1,0 +1,152 @@
+"""What may change when a run resumes, so that a second experiment never continues the first."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.errors import UserError, notice
+from gpt2_jax.planning import candidates, recipes, starting_point
+from gpt2_jax.storage.run_folder import RunFolder
+
+Record = dict[str, Any]
+
+_MATHEMATICS = (
+    *(key for key in config_lib.KEYS if key.startswith("optimizer.")),
+    "train.seed",
+    "train.batch_size",
+    "train.top_layers",
+    "train.embeddings",
+    "data.seq_len",
+    "model.dropout",
+)
+_MODEL = (
+    "source",
+    "tokenizer",
+    "vocab_size",
+    "added_tokens",
+    "n_layer",
+    "n_head",
+    "n_embd",
+    "n_ctx",
+)
+# The automatic choices were made for these.
+_PLANNED_FOR = (
+    "memory.",
+    "precision.",
+    "mesh.",
+    "train.micro_batch_size",
+    "train.batch_size",
+    "data.seq_len",
+)
+
+
+def stored(record: Record, which: str) -> ConfigDict:
+    """The config "asked" or "resolved". Keys that are newer than the run take their defaults."""
+    values = {key: tuple(x) if isinstance(x, list) else x for key, x in record[which].items()}
+    return config_lib.changed(config_lib.default_config(), values)
+
+
+def length(config: ConfigDict, dataset: Dataset) -> int:
+    train = config.train
+    return train.steps or max(
+        1, math.ceil(train.epochs * dataset.train.sequences / train.batch_size)
+    )
+
+
+def with_optimizer_settings(config: ConfigDict, record: Record | None) -> ConfigDict:
+    """Fills in defaults. A run keeps those of its first start, and its first `decay_steps`."""
+    settings = recipes.optimizer_settings(config)
+    if record:
+        asked, resolved = (stored(record, which).optimizer for which in ("asked", "resolved"))
+        if asked.name == config.optimizer.name:
+            settings |= {
+                key: resolved[key] for key in settings if asked[key] == config.optimizer[key]
+            }
+        settings["decay_steps"] = config.optimizer.decay_steps or resolved.decay_steps
+    changes = {f"optimizer.{key}": value for key, value in settings.items()}
+    return config_lib.changed(
+        config, changes | {"train.embeddings": recipes.trains_embeddings(config)}
+    )
+
+
+def earlier_choices(config: ConfigDict, record: Record, devices: str) -> dict[str, Any]:
+    """Automatic values stay while the devices do, since they decide the rounding."""
+    if record["devices"] != devices:
+        return {}
+    asked, resolved = stored(record, "asked"), stored(record, "resolved")
+    same = [key for key in config_lib.KEYS if asked[key] == config[key]]
+    planned_for = [key for key in config_lib.KEYS if key.startswith(_PLANNED_FOR)]
+    keys = candidates.CHOSEN if set(planned_for) <= set(same) else ["precision.compute"]
+    return {key: resolved[key] for key in keys if key in same}
+
+
+def check_model(config: ConfigDict, run: RunFolder, record: Record) -> None:
+    before, now = stored(record, "asked").model, config.model
+    different = [key for key in _MODEL if before[key] != now[key]]
+    if different and not _is_same_model(config, record):
+        named = ", ".join(f"model.{key} was {before[key]!r}, now {now[key]!r}" for key in different)
+        raise _another_model(run, named)
+    # A folder may have been filled anew. One that is gone, or a run that went on, is no matter.
+    if (
+        not different
+        and now.source
+        and Path(now.source).is_dir()
+        and not RunFolder(now.source).exists()
+    ):
+        same = True
+        with contextlib.suppress(UserError):
+            same = _is_same_model(config, record)
+        if not same:
+            raise _another_model(run, f"the model in {now.source} has changed")
+
+
+def _is_same_model(config: ConfigDict, record: Record) -> bool:
+    """Another name or path may lead to the same weights. The quickest tests come first."""
+    shape = starting_point.expected_shape(config).to_record()
+    if (
+        any(shape[key] != size for key, size in record["shape"].items() if key != "n_vocab")
+        or bool(config.model.source) != bool(record["asked"]["model.source"])
+        or config.model.tokenizer == starting_point.LEARNED
+    ):
+        return False
+    source = starting_point.source(config)
+    if source.tokenizer().fingerprint != record["tokenizer"]:
+        return False
+    with source.open() as read:
+        return starting_point.mark(read) == record["origin"]
+
+
+def _another_model(run: RunFolder, difference: str) -> UserError:
+    return UserError(
+        f"{run.path} is a run of another model or tokenizer ({difference}). Give a new --workdir."
+    )
+
+
+def check_changes(
+    config: ConfigDict, dataset: Dataset, run: RunFolder, record: Record, allowed: bool
+) -> None:
+    """`config` has its optimizer settings filled in."""
+    before = stored(record, "resolved")
+    changes = [
+        f"{key} was {before[key]}, now {config[key]}"
+        for key in _MATHEMATICS
+        if before[key] != config[key]
+    ]
+    if dataset.fingerprint != record["corpus"]:
+        was, now = (c.data.train or "Python's reference text" for c in (before, config))
+        changes.append(
+            f"the corpus (data.train) or its held-out part differs: it was {was}, now {now}"
+        )
+    if changes and not allowed:
+        raise UserError(
+            f"{run.path} holds a run with other settings: {'; '.join(changes)}. For a new "
+            "experiment give a new --workdir. To continue this one with the changes, add "
+            "--allow_changes (in Python, allow_changes=True)."
+        )
+    if changes:
+        notice(f"Continuing with changes: {'; '.join(changes)}.")

@@ -1,0 +1,1 @@
+"""The training state, the two steps and the optimizers."""

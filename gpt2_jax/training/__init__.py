@@ -1,1 +1,0 @@
-"""Optimizers, the two steps, the loop, reporting and the memory plan."""

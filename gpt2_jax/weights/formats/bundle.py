@@ -1,0 +1,142 @@
+"""TensorFlow's V2 checkpoint ("tensor bundle"): PREFIX.index and PREFIX.data-*.
+
+The index maps each tensor's name to a BundleEntryProto, and the empty name to a
+BundleHeaderProto; see tensorflow/core/protobuf/tensor_bundle.proto.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from gpt2_jax.errors import Damaged, UserError
+from gpt2_jax.weights.files import COPY_AGAIN, File, Folder
+from gpt2_jax.weights.formats import protobuf, table
+
+INDEX = ".index"
+
+_FLOAT32 = 1
+_DTYPES: dict[int, np.dtype] = {
+    _FLOAT32: np.dtype(np.float32),
+    14: np.dtype(ml_dtypes.bfloat16),
+    19: np.dtype(np.float16),
+}
+# Field numbers: of the header, of an entry, and of what those nest.
+_NUM_SHARDS, _BIG_ENDIAN, _VERSION = 1, 2, 3
+_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)
+_PRODUCER, _DIM, _DIM_SIZE = 1, 2, 1
+_MAX_ENTRY_BYTES = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    dtype: np.dtype | None  # None for what cannot be a weight, such as a step counter
+    shape: tuple[int, ...]
+    shard: str
+    offset: int
+    size: int
+    checksum: int
+    partitioned: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    folder: Folder
+    index: File
+    entries: dict[str, Entry]
+
+    def check(self, name: str) -> None:
+        """Makes sure, without reading it, that the tensor is there in full."""
+        entry, index = self.entries[name], self.index.label
+        if entry.partitioned or entry.dtype is None:
+            raise UserError(
+                f"In {index}, {name} is not one whole tensor of float32, float16 or bfloat16. "
+                "Restore it with TensorFlow and save it as one."
+            )
+        if entry.size != math.prod(entry.shape) * entry.dtype.itemsize:
+            raise self.index.damaged(
+                f"claims {entry.size:,} bytes for {name}, of shape {list(entry.shape)}"
+            )
+        if not (shard := self.folder.files.get(entry.shard)):
+            raise Damaged(f"The shard {entry.shard}, which {index} lists, is missing. {COPY_AGAIN}")
+        if (end := entry.offset + entry.size) > shard.size:
+            raise shard.damaged(
+                f"is cut short: it has {shard.size:,} bytes, and {index} says that {name} ends "
+                f"at {end:,}"
+            )
+
+    def read(self, name: str) -> np.ndarray:
+        self.check(name)
+        entry = self.entries[name]
+        shard = self.folder.files[entry.shard]
+        data = shard.read(entry.offset, entry.size)
+        if table.checksum(data) != entry.checksum:
+            raise shard.damaged(f"is damaged: {name} fails its checksum")
+        return np.frombuffer(data, entry.dtype).reshape(entry.shape)
+
+
+def read(folder: Folder, prefix: str) -> Bundle:
+    """Reads the index only."""
+    index = folder.files[prefix + INDEX]
+    try:
+        rows = table.decode(index.read_whole())
+        header = protobuf.decode(rows.pop(b"", b""))
+        if not header.number(_NUM_SHARDS) or header.number(_BIG_ENDIAN):
+            raise ValueError("it lacks the header of a little-endian checkpoint")
+        entries = {
+            key.decode(): _entry(value, prefix, header.number(_NUM_SHARDS))
+            for key, value in rows.items()
+            if not key.startswith(b"\0")  # the pieces of a partitioned tensor
+        }
+    except ValueError as error:
+        raise index.damaged(f"is cut short or damaged: {error}") from None
+    return Bundle(folder, index, entries)
+
+
+def write(
+    prefix: Path, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray]
+) -> None:
+    """Writes float32 tensors. It asks in the order of `shapes`, and lays them out by name."""
+    offsets, end = {}, 0
+    for name in sorted(shapes):
+        offsets[name] = end
+        end += 4 * math.prod(shapes[name])
+    version = protobuf.nested(_VERSION, protobuf.number(_PRODUCER, 1))
+    rows = {b"": protobuf.number(_NUM_SHARDS, 1) + version}
+    with open(prefix.with_name(_shard_name(prefix.name, 0, 1)), "wb") as file:
+        for name, dims in shapes.items():
+            data = read(name).astype(np.float32, copy=False).tobytes()
+            file.seek(offsets[name])
+            file.write(data)
+            shape = b"".join(protobuf.nested(_DIM, protobuf.number(_DIM_SIZE, n)) for n in dims)
+            rows[name.encode()] = (
+                protobuf.number(_DTYPE, _FLOAT32)
+                + protobuf.nested(_SHAPE, shape)
+                + protobuf.number(_OFFSET, offsets[name])
+                + protobuf.number(_SIZE, len(data))
+                + protobuf.fixed32(_CHECKSUM, table.checksum(data))
+            )
+    prefix.with_name(prefix.name + INDEX).write_bytes(table.encode(rows))
+
+
+def _shard_name(prefix: str, shard: int, shards: int) -> str:
+    return f"{prefix}.data-{shard:05}-of-{shards:05}"
+
+
+def _entry(value: bytes, prefix: str, shards: int) -> Entry:
+    if len(value) > _MAX_ENTRY_BYTES:
+        raise ValueError("an entry has an impossible size")
+    entry = protobuf.decode(value)
+    dims = [dim for shape in entry.messages(_SHAPE) for dim in shape.messages(_DIM)]
+    return Entry(
+        dtype=_DTYPES.get(entry.number(_DTYPE)),
+        shape=tuple(dim.number(_DIM_SIZE) for dim in dims),
+        shard=_shard_name(prefix, entry.number(_SHARD), shards),
+        offset=entry.number(_OFFSET),
+        size=entry.number(_SIZE),
+        checksum=entry.number(_CHECKSUM),
+        partitioned=_SLICES in entry.parts,
+    )
