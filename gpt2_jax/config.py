@@ -1,9 +1,9 @@
 """The config keys: their defaults, their allowed values, and the presets."""
 
-import codecs
 import difflib
-import math
+import numbers
 import os
+import reprlib
 import runpy
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ COMPUTE_TYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 class Key(NamedTuple):
-    kind: Any  # a type
+    kind: type
     default: Any
     choices: tuple[str, ...] = ()
     least: float = 0
@@ -92,6 +92,31 @@ KEYS = {
     "mesh.fsdp": Key(int, -1, least=-1),
     "mesh.tensor": Key(int, 1, least=-1),
 }
+# These may be None too. They are then chosen from the data and the device: see planning/auto.py.
+AUTOMATIC = (
+    "data.seq_len",
+    "data.examples",
+    "train.epochs",
+    "train.batch_size",
+    "train.save_every",
+    "train.eval_every",
+    "train.eval_sequences",
+    "train.sample_every",
+    "train.sample_tokens",
+    "optimizer.name",
+    "optimizer.warmup_steps",
+    "memory.step",
+    "precision.weights",
+)
+_PATHS = (
+    "model.source",
+    "model.tokenizer",
+    "data.train",
+    "data.validation",
+    "data.cache_dir",
+    "train.backup_dir",
+)
+_SMALLEST_FLOAT32 = 1.2e-38  # devices take a smaller number for 0
 _KIND_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -114,21 +139,31 @@ def default_config() -> ConfigDict:
 
 def preset_path(name: str) -> Path:
     """The file for a path or a bare preset name."""
-    if Path(name).is_file():
-        return Path(name)
+    if os.path.isfile(path := os.path.expanduser(name)):
+        return Path(path)
     installed = Path(__file__).parent / "configs"
     folder = installed if installed.is_dir() else Path(__file__).parents[1] / "configs"
     presets = {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
     stem = name.lower().removeprefix("configs/").removesuffix(".py")
     if stem not in presets:
         raise UserError(
-            f"There is no config {name!r}. Give a Python file or one of: {', '.join(presets)}."
+            f"There is no config {_shown(name)}. Give a Python file or one of: "
+            f"{', '.join(presets)}."
         )
     return presets[stem]
 
 
 def get_config(name: str | os.PathLike[str]) -> ConfigDict:
-    """A preset by its name, or the config that a Python file's `get_config()` returns."""
+    """Loads a config.
+
+    Args:
+        name: a preset's name, or a Python file whose `get_config()` returns a config.
+
+    Returns:
+        A complete and checked config, whose keys may be changed.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(f"name cannot be {_shown(name)}. Give a preset's name or a file's path.")
     path = preset_path(os.fspath(name))
     try:
         config = runpy.run_path(str(path))["get_config"]()
@@ -160,22 +195,26 @@ def changed(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
 def checked(config: ConfigDict) -> ConfigDict:
     """A complete copy of `config` in which every key is known and every value allowed."""
     if not isinstance(config, ConfigDict):
-        raise UserError(f"A config must be a ConfigDict from get_config(), not {config!r}.")
+        raise UserError(f"config must be a ConfigDict from get_config(), not {_shown(config)}.")
     values = {name: check_value(name, value) for name, value in flatten(config).items()}
     config = changed(default_config(), values)
-    if not config.train.steps and not config.train.epochs:
+    if not config.train.steps and config.train.epochs == 0:
         raise UserError("The run has no length. Set train.steps or train.epochs above 0.")
     try:
-        codecs.lookup(config.data.encoding)
-    except LookupError:
+        "".encode(config.data.encoding)  # refuses what is no text encoding too, such as base64
+    except (LookupError, ValueError):
         raise UserError(
             f"data.encoding={config.data.encoding} is unknown. Try utf-8, utf-16 or cp1252."
         ) from None
     optimizer = config.optimizer
     if (optimizer.beta2 or 0) > 1 or (optimizer.name, optimizer.beta2) == ("adamw", 1):
         raise UserError(f"optimizer.beta2 cannot be {optimizer.beta2}. Try 0.999.")
-    if optimizer.epsilon == 0 and optimizer.name != "sgd":
-        raise UserError("optimizer.epsilon cannot be 0. Leave it unset, or try 1e-8.")
+    epsilon = optimizer.epsilon
+    if epsilon is not None and epsilon < _SMALLEST_FLOAT32 and optimizer.name != "sgd":
+        raise UserError(
+            f"optimizer.epsilon cannot be {epsilon:g}, which is 0 in float32. Leave it unset, or "
+            "try 1e-8."
+        )
     if config.memory.step == "layerwise" and config.optimizer.clip_norm:
         raise UserError(
             "The layerwise step never holds the whole gradient, so it cannot clip by its norm. "
@@ -197,25 +236,65 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
 
 
+def is_automatic(config: ConfigDict) -> bool:
+    """Whether some keys are left to be chosen, as in the preset `auto`."""
+    return any(config[key] is None for key in AUTOMATIC)
+
+
 def check_value(name: str, value: Any) -> Any:
+    """The value as the key's own type, or a UserError that says what the key takes."""
     key = find_key(name)
-    if value is None and (key.default is None or name == "train.steps"):
+    if value is None and (key.default is None or name in AUTOMATIC):
+        return None
+    if value is None and name == "train.steps":
         return key.default
+    if key.kind in (int, float):
+        return _number(name, key, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if (key.kind, type(value)) in ((float, int), (tuple, list)):
-        value = key.kind(value)
-    if type(value) is not key.kind and not (key.kind is float and isinstance(value, float)):
-        raise bad_value(name, value)
-    if key.kind is tuple and not all(isinstance(item, str) and item for item in value):
+    if key.kind is tuple and isinstance(value, list):
+        value = tuple(value)
+    if key.kind is tuple and isinstance(value, tuple):
+        if not all(isinstance(item, str) and item for item in value):
+            raise bad_value(name, value)
+    elif type(value) is not key.kind:
         raise bad_value(name, value)
     if key.choices and value not in key.choices:
-        raise UserError(f"{name} cannot be {value!r}. Choose from: {', '.join(key.choices)}.")
-    if key.kind in (int, float) and not (math.isfinite(value) and key.least <= value < key.below):
-        most = f" and below {key.below}" * (key.below < 2**31 or value >= key.below)
-        raise UserError(f"{name} cannot be {value}. Give a number of at least {key.least}{most}.")
-    return value
+        raise UserError(f"{name} cannot be {_shown(value)}. Choose from: {', '.join(key.choices)}.")
+    return expanded(name, value) if name in _PATHS else value
+
+
+def _number(name: str, key: Key, value: Any) -> int | float:
+    kind = numbers.Integral if key.kind is int else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise bad_value(name, value)
+    number: Any = value
+    if not key.least <= number < key.below:  # compared first: a huge integer has no float
+        most = f" and below {key.below}" if key.below < 2**31 or number >= key.below else ""
+        raise UserError(
+            f"{name} cannot be {_shown(value)}. Give a number of at least {key.least}{most}."
+        )
+    return key.kind(value)
+
+
+def expanded(name: str, path: str) -> str:
+    """`path` with its `~` expanded, which a shell leaves alone after `--flag=`."""
+    if "\0" in path:
+        raise UserError(f"{name} cannot be {_shown(path)}: no path holds a NUL character.")
+    return os.path.expanduser(path)
 
 
 def bad_value(name: str, value: Any) -> UserError:
-    return UserError(f"{name} cannot be {value!r}. It must be {_KIND_NAMES[KEYS[name].kind]}.")
+    hint = ""
+    if name in ("data.train", "data.validation"):
+        argument = "data" if name == "data.train" else "validation"
+        hint = f" To train from memory, call finetune(config, {argument}=...)."
+    kind = _KIND_NAMES[KEYS[name].kind]
+    return UserError(f"{name} cannot be {_shown(value)}. It must be {kind}.{hint}")
+
+
+def _shown(value: Any) -> str:
+    """Short, whatever it is given."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "so large"
+    return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)

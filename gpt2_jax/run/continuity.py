@@ -15,6 +15,8 @@ from gpt2_jax.storage.run_folder import RunFolder
 
 Record = dict[str, Any]
 
+# Resolved, these are absolute paths, so that a run resumes from any working directory.
+PLACES = ("data.train", "data.validation", "data.cache_dir", "train.backup_dir")
 _MATHEMATICS = (
     *(key for key in config_lib.KEYS if key.startswith("optimizer.")),
     "train.seed",

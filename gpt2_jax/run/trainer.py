@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -18,6 +18,7 @@ from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import advice, candidates, fit, starting_point, targets
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.run import continuity, folders, restoring, saving, signals
+from gpt2_jax.run.callbacks import Callback, MakeModel
 from gpt2_jax.run.continuity import Record
 from gpt2_jax.run.history import Row
 from gpt2_jax.run.job import Job
@@ -37,6 +38,12 @@ def train(
     allow_changes: bool = False,
     on_update: Callable[[Row], Any] | None = None,
     abort: signals.Abort | None = None,
+    *,
+    restart: bool = False,
+    data: object = None,
+    validation: object = None,
+    callbacks: Sequence[Callback] = (),
+    make_model: MakeModel | None = None,
 ) -> Source:
     """Returns the run as a Source, and leaves nothing on the devices."""
     began, asked = time.monotonic(), config_lib.checked(config)

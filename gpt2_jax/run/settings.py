@@ -1,0 +1,49 @@
+"""A run's settings and folder, where a command does not name them."""
+
+import glob
+import os
+import re
+from pathlib import PurePath
+
+from ml_collections import ConfigDict
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.run import continuity
+from gpt2_jax.storage.run_folder import RunFolder
+
+_LONGEST_NAME = 40
+
+
+def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
+    """The config that the run in `workdir` was last started with, or None if there is no run."""
+    run = RunFolder(workdir)
+    if not run.exists():
+        return None
+    record = run.record()
+    asked, resolved = continuity.stored(record, "asked"), continuity.stored(record, "resolved")
+    # A relative path means what it meant then, unless that place is gone.
+    found = {key: resolved[key] for key in continuity.PLACES if _is_there(resolved[key])}
+    return config_lib.checked(config_lib.changed(asked, found))
+
+
+def _is_there(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
+def default_workdir(config: ConfigDict) -> str:
+    """`runs/MODEL-DATA` for an automatic config, as in `runs/124m-poems`; else `runs/MODEL`."""
+    source = PurePath(os.fspath(config.model.source) or "scratch")
+    if not config_lib.is_automatic(config):
+        return f"runs/{source.name.lower()}"
+    if source.name == "best" or source.parent.name == "checkpoints":
+        source = source.parent if source.name == "best" else source.parent.parent
+    # Of a pattern, the last part that is a name.
+    parts = PurePath(os.fspath(config.data.train)).parts
+    names = [_plain(part.lstrip(".").split(".")[0]) for part in parts]
+    data = next(filter(None, reversed(names)), "")
+    return "runs/" + "-".join(filter(None, (_plain(source.name) or "model", data)))
+
+
+def _plain(name: str) -> str:
+    """Needs no quotes in a shell."""
+    return re.sub(r"[^\w.]+", "-", name.lower())[:_LONGEST_NAME].strip("-.")
