@@ -1,5 +1,6 @@
 """Files from the Hugging Face Hub, through its cache."""
 
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
@@ -8,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import loading
 
 
 class Unavailable(UserError):
@@ -16,7 +18,7 @@ class Unavailable(UserError):
 
 def is_id(name: str) -> bool:
     try:
-        utils.validate_repo_id(name)
+        utils.validate_repo_id(name.partition("@")[0])
     except errors.HFValidationError:
         return False
     return True
@@ -28,8 +30,27 @@ class Repository:
     # Its files never change, so the Hub is not asked about one that is in the cache.
     unchanging: bool = False
 
+    @property
+    def _id(self) -> str:
+        return self.name.partition("@")[0]
+
+    @property
+    def _revision(self) -> str | None:
+        return self.name.partition("@")[2] or None
+
+    def tokenizer_folder(self) -> Path | None:
+        """Downloads all that `tokenizer.load` reads. None if the model has no vocabulary."""
+        for file in loading.SETTINGS_FILES:
+            with contextlib.suppress(Unavailable):
+                self.fetch(file)
+        main = self.fetch(*(names[0] for names in loading.VOCABULARIES))
+        for first, *others in loading.VOCABULARIES:
+            if main and main.name == first and others:
+                self.fetch(*others)
+        return main.parent if main else None
+
     def cached(self, file: str) -> Path | None:
-        path = huggingface_hub.try_to_load_from_cache(self.name, file)
+        path = huggingface_hub.try_to_load_from_cache(self._id, file, revision=self._revision)
         return Path(path) if isinstance(path, str) else None
 
     def fetch(self, *alternatives: str) -> Path | None:
@@ -37,7 +58,7 @@ class Repository:
         unknown = False
         for file in alternatives:
             # A path, None if never asked for, or a marker if known to be absent.
-            cached = huggingface_hub.try_to_load_from_cache(self.name, file)
+            cached = huggingface_hub.try_to_load_from_cache(self._id, file, revision=self._revision)
             if (cached is None or not self.unchanging) and not self._problem:
                 cached = self._download(file)
             elif cached is None:
@@ -53,7 +74,7 @@ class Repository:
         """Asks once, because a download retries for half a minute when there is no network."""
         try:
             huggingface_hub.get_hf_file_metadata(
-                huggingface_hub.hf_hub_url(self.name, constants.CONFIG_NAME)
+                huggingface_hub.hf_hub_url(self._id, constants.CONFIG_NAME, revision=self._revision)
             )
         except errors.RemoteEntryNotFoundError:
             return None
@@ -63,7 +84,7 @@ class Repository:
 
     def _download(self, file: str) -> str | None:
         try:
-            return str(huggingface_hub.hf_hub_download(self.name, file))
+            return str(huggingface_hub.hf_hub_download(self._id, file, revision=self._revision))
         except (errors.HTTPError, OSError, RuntimeError) as error:  # Xet raises RuntimeError
             # A mirror answers a plain 404, which the library wraps as a failure to connect.
             if 404 in (_status(error), _status(error.__cause__)):

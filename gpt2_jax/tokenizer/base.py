@@ -1,16 +1,18 @@
 """What every kind of tokenizer offers, and the helpers that the kinds share."""
 
 import abc
+import copy
 import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer.settings import Settings
 
 END_OF_TEXT = "<|endoftext|>"
 MANIFEST = "gpt2_jax_tokenizer.json"
@@ -22,6 +24,15 @@ _PROBE = (
 )
 
 
+class BytePairs(NamedTuple):
+    """A vocabulary that splits text as GPT-2's does, for formats that hold only such a one."""
+
+    tokens: list[str | None]  # by id; None where no token has it
+    merges: list[str]  # "left right", by rank
+    control_ids: frozenset[int]  # special tokens, such as end-of-text
+    added_ids: frozenset[int]  # other tokens that are matched whole; spelled as plain text
+
+
 class Tokenizer(abc.ABC):
     """A vocabulary with its end-of-text id. It never changes: `with_added` makes another."""
 
@@ -29,6 +40,57 @@ class Tokenizer(abc.ABC):
     vocab_size: int
     eot_id: int
     added_tokens: tuple[str, ...]
+    settings: Settings = Settings()
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """Each of these ends a sample. The first is `eot_id`, which ends a document."""
+        return (self.eot_id, *self.settings.other_end_ids)
+
+    @property
+    def start_id(self) -> int:
+        """What the model reads where there is no text yet."""
+        return self.eot_id if self.settings.start_id is None else self.settings.start_id
+
+    @property
+    def pad_id(self) -> int:
+        return self.eot_id if self.settings.pad_id is None else self.settings.pad_id
+
+    @property
+    def prefix(self) -> tuple[int, ...]:
+        """What every document and prompt begins with. GPT-2 has none."""
+        return self.settings.prefix
+
+    @property
+    def silent_ids(self) -> frozenset[int]:
+        """The ids that stand for no text in a sample."""
+        return frozenset((*self.end_ids, self.start_id, self.pad_id, *self.prefix))
+
+    @property
+    def format(self) -> int:
+        """The oldest format of a run or an export that holds all of this tokenizer."""
+        return 2 if self.settings.to_record() else 1
+
+    def prompt(self, ids: Sequence[int]) -> list[int]:
+        """What the model reads to continue a text of these ids. It is never empty."""
+        begun = tuple(ids[: len(self.prefix)]) == self.prefix
+        return [*(() if begun else self.prefix), *ids] or [self.start_id]
+
+    def with_settings(self, settings: Settings) -> "Tokenizer":
+        other = copy.copy(self)
+        other.settings = settings
+        vars(other).pop("fingerprint", None)
+        return other
+
+    def config_ids(self) -> dict[str, int | list[int]]:
+        """The ids that transformers' config.json names."""
+        ends = list(self.end_ids) if len(self.end_ids) > 1 else self.eot_id
+        pad = {} if self.settings.pad_id is None else {"pad_token_id": self.pad_id}
+        return {"bos_token_id": self.start_id, "eos_token_id": ends, **pad}
+
+    def byte_pairs(self, format: str) -> BytePairs:
+        """Refuses any other kind of vocabulary, in the name of `format`."""
+        raise cannot_hold(format, "a SentencePiece vocabulary")
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -63,7 +125,9 @@ class Tokenizer(abc.ABC):
         """Our own stored form, by file name."""
 
     @abc.abstractmethod
-    def huggingface_files(self) -> dict[str, bytes]:
+    def huggingface_files(
+        self, context: int | None = None, dialogue: Mapping[str, str] | None = None
+    ) -> dict[str, bytes]:
         """What `AutoTokenizer.from_pretrained` needs to give the same ids."""
 
     @abc.abstractmethod
@@ -91,8 +155,12 @@ def decode_around(
     )
 
 
+def cannot_hold(format: str, what: str) -> UserError:
+    return UserError(f"{format} cannot hold {what}. Choose huggingface or orbax.")
+
+
 def not_for_openai(what: str) -> UserError:
-    return UserError(f"OpenAI's format cannot hold {what}. Choose huggingface or orbax.")
+    return cannot_hold("OpenAI's format", what)
 
 
 def transformers_files(backend: tokenizers.Tokenizer, end: str, name: str) -> dict[str, bytes]:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -10,7 +10,9 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from gpt2_jax.tokenizer.base import (
     END_OF_TEXT,
+    BytePairs,
     Tokenizer,
+    cannot_hold,
     decode_around,
     not_for_openai,
     transformers_files,
@@ -64,7 +66,9 @@ class HuggingFace(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return self._manifest() | {"tokenizer.json": self._backend.to_str().encode()}
 
-    def huggingface_files(self) -> dict[str, bytes]:
+    def huggingface_files(
+        self, context: int | None = None, dialogue: Mapping[str, str] | None = None
+    ) -> dict[str, bytes]:
         if not self._is_like_gpt2():
             return transformers_files(self._backend, self._end, "PreTrainedTokenizerFast")
         vocab, merges = self._gpt2_files()
@@ -77,6 +81,15 @@ class HuggingFace(Tokenizer):
         if not self._is_like_gpt2():
             raise not_for_openai("a tokenizer that splits or ends text otherwise than GPT-2's")
         return dict(zip(("encoder.json", "vocab.bpe"), self._gpt2_files(), strict=True))
+
+    def byte_pairs(self, format: str) -> BytePairs:
+        if not self._is_like_gpt2():
+            raise cannot_hold(format, "a tokenizer that splits text otherwise than GPT-2's")
+        added = self._backend.get_added_tokens_decoder()
+        control = frozenset(i for i, token in added.items() if token.special) | {self.eot_id}
+        merges = json.loads(self._backend.to_str())["model"]["merges"]
+        tokens = [self._backend.id_to_token(i) for i in range(self.vocab_size)]
+        return BytePairs(tokens, [" ".join(m) for m in merges], control, frozenset(added) - control)
 
     def _is_like_gpt2(self) -> bool:
         backend, splitter = self._backend, self._backend.pre_tokenizer

@@ -16,6 +16,24 @@ from gpt2_jax.tokenizer.pieces import PIECES_FILE, SentencePiece
 
 MAX_FILE_BYTES = 256 << 20
 
+# transformers' files beside a vocabulary, each of which a model may lack.
+SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+# The files that make a vocabulary, best first.
+VOCABULARIES = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("encoder.json", "vocab.bpe"),
+    ("spiece.model",),
+    ("tokenizer.model",),
+)
+FILES = (MANIFEST, *SETTINGS_FILES, *(name for names in VOCABULARIES for name in names))
+
 _MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 _END_NAMES = (END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 

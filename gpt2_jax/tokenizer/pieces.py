@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sentencepiece
@@ -73,7 +73,9 @@ class SentencePiece(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return self._manifest() | {PIECES_FILE: self._model}
 
-    def huggingface_files(self) -> dict[str, bytes]:
+    def huggingface_files(
+        self, context: int | None = None, dialogue: Mapping[str, str] | None = None
+    ) -> dict[str, bytes]:
         backend = _converted(self._proto, keeps_space_sign=_SPACE in self._fixed)
         backend.add_special_tokens([self._end])
         backend.add_tokens([AddedToken(token, normalized=False) for token in self.added_tokens])

@@ -1,0 +1,33 @@
+"""What a model says about its tokens, beyond the ids that a text gets."""
+
+import dataclasses
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The defaults are GPT-2's, where the end-of-text token plays every role."""
+
+    start_id: int | None = None
+    pad_id: int | None = None
+    # Besides end-of-text, these end a sample.
+    other_end_ids: tuple[int, ...] = ()
+    # Every text begins with these, as BERT's does with [CLS].
+    prefix: tuple[int, ...] = ()
+    chat_template: str | None = None
+    # The rest is only handed on to exports: transformers' names for tokens (`unk_token`,
+    # `additional_special_tokens`), its limit on a text, and its sampling settings.
+    names: Json = dataclasses.field(default_factory=dict)
+    max_length: int | None = None
+    generation: Json = dataclasses.field(default_factory=dict)
+
+    def to_record(self) -> Json:
+        """Only what differs from the defaults."""
+        default = dataclasses.asdict(Settings())
+        return {k: v for k, v in dataclasses.asdict(self).items() if v != default[k]}
+
+    @classmethod
+    def from_record(cls, record: Json) -> "Settings":
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in record.items()})
