@@ -16,9 +16,9 @@ from gpt2_jax.planning import fit
 def define_flags() -> flags.FlagValues:
     values = flags.FlagValues()
     cli.define_config(values)
-    flags.DEFINE_string(
-        "device", None, "Such as v5e-1, v5e-8 or t4; by default those present.", flag_values=values
-    )
+    devices = "t4, t4-2, l4, a100, h100, or a TPU such as v5e-1; by default those present."
+    flags.DEFINE_string("device", None, devices, flag_values=values)
+    flags.DEFINE_string("hlo", None, "A file for the chosen step, as compiled.", flag_values=values)
     flags.DEFINE_float(
         "memory_gib", None, "A device's memory. Alone, it means a GPU.", flag_values=values
     )
@@ -27,7 +27,7 @@ def define_flags() -> flags.FlagValues:
 
 
 def main(values: flags.FlagValues) -> None:
-    fields = fit.check(values.config, values.device, values.memory_gib)
+    fields = fit.check(values.config, values.device, values.memory_gib, values.hlo)
     if values.json:
         print(json.dumps(fields))
         notice(fit.verdict(fields))

@@ -19,7 +19,7 @@ import jax
 from absl import flags
 
 from gpt2_jax import cli
-from gpt2_jax.planning import fit, plans, starting_point, targets
+from gpt2_jax.planning import absent, plans, starting_point, targets
 from gpt2_jax.step.state import Recipe
 
 _LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)")
@@ -145,7 +145,7 @@ def costs(program: Program) -> str:
 
 
 def main(values: flags.FlagValues) -> None:
-    os.environ.update(fit.TPU_COMPILER_ENVIRONMENT)
+    os.environ.update(absent.TPU_COMPILER_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     config = values.config
     config.train.eval_every = config.train.sample_every = 0

@@ -1,92 +1,76 @@
 """Says whether a run fits: as fields for programs, and as text for people."""
 
-import importlib.util
-import json
 import math
 import os
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
-from gpt2_jax import runtime
-from gpt2_jax.errors import UserError
+from gpt2_jax import hosts, runtime
+from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, weight_count
-from gpt2_jax.planning import advice, kernels, starting_point, targets
+from gpt2_jax.planning import absent, advice, kernels, starting_point, targets
 from gpt2_jax.planning.plans import Plan, make_plan
+from gpt2_jax.planning.targets import Target
 from gpt2_jax.runtime import GIB
 from gpt2_jax.storage.cache import cache_folder
 
 Report = dict[str, Any]
 
-# Lets libtpu compile with no chip, no cloud metadata, and beside another process that has it.
-TPU_COMPILER_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-1",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
 
+def check(
+    config: ConfigDict,
+    device: str | None = None,
+    memory_gib: float | None = None,
+    hlo: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Plans a run without starting it.
 
-def check(config: ConfigDict, device: str | None = None, memory_gib: float | None = None) -> Report:
+    Args:
+        config: The run's settings.
+        device: A name such as `t4` or `v5e-8`; by default the devices present.
+        memory_gib: The memory of one device. Without `device` it means a GPU.
+        hlo: A file to which the chosen step is written, as compiled.
+
+    Returns:
+        The fields that `summary` and `verdict` put into words.
+    """
     if memory_gib is not None and not (math.isfinite(memory_gib) and memory_gib > 0):
         raise UserError(f"memory_gib cannot be {memory_gib}. Give the GiB of one device.")
+    if hlo is not None and (Path(hlo).is_dir() or not Path(hlo).parent.is_dir()):
+        raise UserError(f"Cannot write the step to {hlo}. Name a file in a folder that exists.")
     config, device = config_lib.checked(config), (device or "").lower()
     shape = starting_point.expected_shape(config)
-    if device not in ("", "t4"):
-        targets.parse_tpu(device)
-        return _for_absent_tpu(config, shape, device, memory_gib)
-    runtime.start(cache_folder("programs"))
-    if device or memory_gib:
-        gib = memory_gib or runtime.GPU_SHARE * targets.T4_GIB
-        target = targets.absent_gpu(device or f"a GPU of {gib:g} GiB", gib)
+    if device:
+        question = absent.Question(config, shape, device, memory_gib, hlo is not None)
+        fields, step = absent.ask(question)
     else:
-        target = targets.present()
-    return report(config, make_plan(config, shape, target))
+        hosts.join()
+        runtime.start(cache_folder("programs"))
+        name = f"a GPU of {memory_gib or 0:g} GiB"
+        target = targets.estimated_gpu(name, memory_gib) if memory_gib else targets.present()
+        fields, step = answer(config, shape, target, hlo is not None)
+    if step is not None and hlo is not None and hosts.is_leader():
+        try:
+            Path(hlo).write_text(step, encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"Cannot write the step to {hlo}: {error.strerror}.") from None
+    elif step is None and hlo is not None:
+        notice(f"{hlo} was not written: the compiler refused the step for its size.")
+    return fields
 
 
-def _for_absent_tpu(config: ConfigDict, shape: Shape, device: str, gib: float | None) -> Report:
-    """In a child process: the compiler needs its own environment, and old versions crash."""
-    if importlib.util.find_spec("libtpu") is None:
+def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absent.Answer:
+    """The report, and the step's text if `hlo` asks for it."""
+    if hlo and target.method != "compiler":
         raise UserError(
-            f"A plan for {device} needs the TPU compiler. Install the `tpu` extra (Linux only), "
-            "or give --memory_gib alone for an estimate."
+            "--hlo needs a compiler, and this plan would be an estimate. Name a --device, and "
+            "install the `cuda` extra if it is a GPU."
         )
-    path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=json.dumps([config_lib.flatten(config), shape.to_record(), device, gib]),
-        env=os.environ | TPU_COMPILER_ENVIRONMENT | {"PYTHONPATH": path.rstrip(os.pathsep)},
-        capture_output=True,
-        encoding="utf-8",
-    )
-    if child.returncode:
-        reason = (child.stderr.strip().splitlines() or [""])[-1][:300]
-        raise UserError(
-            f"The TPU compiler failed (exit {child.returncode}: {reason}). Without a chip it needs "
-            "a recent JAX: pip install -U 'jax[tpu]'. Where the TPU is, leave --device out."
-        )
-    answer = json.loads(child.stdout.splitlines()[-1])
-    if "error" in answer:
-        raise UserError(answer["error"])
-    return answer
-
-
-def _answer_parent() -> None:
-    flat, shape, device, gib = json.load(sys.stdin)
-    config = config_lib.checked(config_lib.changed(config_lib.default_config(), flat))
-    try:
-        answer = report(
-            config, make_plan(config, Shape.from_record(shape), targets.absent_tpu(device, gib))
-        )
-    except UserError as error:
-        answer = {"error": str(error)}
-    print(json.dumps(answer))
+    plan = make_plan(config, shape, target)
+    return report(config, plan), plan.step.as_text() if hlo and plan.step else None
 
 
 def report(config: ConfigDict, plan: Plan) -> Report:
@@ -168,7 +152,3 @@ def verdict(fields: Report) -> str:
     return (
         f"{problem} It fits, in as little as {fields['advice_peak_gib']:.2f} GiB, with:\n  {flags}"
     )
-
-
-if __name__ == "__main__":
-    _answer_parent()

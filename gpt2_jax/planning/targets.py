@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -11,6 +11,7 @@ from jax.experimental import topologies
 from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.hardware import Hardware
+from gpt2_jax.planning import gpus
 from gpt2_jax.runtime import GIB
 
 COLAB_HOST = 12 * 10**9
@@ -30,14 +31,13 @@ TPUS = {
     "v5e": Chip("TPU v5 lite", 15.75, _SLICES),
     "v6e": Chip("TPU v6 lite", 31.25, _SLICES),
 }
-T4_GIB = 14.7
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     name: str
     hardware: Hardware
-    devices: Sequence[Any]
+    devices: Sequence[jax.Device]
     limit: int  # bytes on one device
     host_limit: int | None
     method: str = "compiler"
@@ -55,11 +55,24 @@ def present() -> Target:
     return Target(name, Hardware.of(device), jax.devices(), limit, host, present=True)
 
 
-def absent_gpu(name: str, gib: float) -> Target:
-    """Taken to be like a T4, without a fused kernel, which errs on the large side."""
-    host = COLAB_HOST if name == "t4" else None
-    hardware = Hardware("gpu", "T4" if name == "t4" else "GPU", "float16")
-    return Target(name, hardware, jax.local_devices()[:1], int(gib * GIB), host, "estimate")
+def estimated_gpu(name: str, gib: float | None = None) -> Target:
+    """Needs no compiler. An unknown card is taken to be like a T4, which errs on the large side."""
+    if name not in gpus.GPUS:
+        hardware, limit = Hardware("gpu", "GPU", "float16"), int((gib or 0) * GIB)
+        return Target(name, hardware, jax.local_devices()[:1], limit, None, "estimate")
+    return _gpu(name, gib, jax.devices()[: gpus.GPUS[name].count], "estimate")
+
+
+def absent_gpu(name: str, gib: float | None = None) -> Target:
+    """For the GPU compiler. Needs the `cuda` extra, and a process with JAX_PLATFORMS=cpu."""
+    return _gpu(name, gib, gpus.described_devices(name), "compiler")
+
+
+def _gpu(name: str, gib: float | None, devices: Sequence[jax.Device], method: str) -> Target:
+    card = gpus.GPUS[name]
+    limit = int(gib * GIB if gib else runtime.GPU_SHARE * card.memory)
+    hardware = Hardware("gpu", card.kind, "bfloat16" if card.capability >= (8, 0) else "float16")
+    return Target(name, hardware, devices, limit, COLAB_HOST if name == "t4" else None, method)
 
 
 def parse_tpu(name: str) -> tuple[str, int]:
@@ -70,7 +83,7 @@ def parse_tpu(name: str) -> tuple[str, int]:
             return match[1], count
     known = [f"{family}-{count}" for family, chip in TPUS.items() for count in chip.topologies]
     raise UserError(
-        f"There is no device {name!r}. Choose from: t4, {', '.join(known)}. "
+        f"There is no device {name!r}. Choose from: {', '.join([*gpus.GPUS, *known])}. "
         "For another GPU, give --memory_gib alone."
     )
 

@@ -60,10 +60,10 @@ def test_the_presets_fit_a_t4_by_the_estimate(preset):
 def test_advice_is_the_least_drastic_that_fits():
     shape, asked = Shape(48, 25, 1600), config(data__seq_len=1024, optimizer__clip_norm=1.0)
     layerwise = ["--config.memory.step=layerwise", "--config.optimizer.clip_norm=0.0"]
-    assert advice.advise(asked, shape, targets.absent_gpu("a", 16))[0] == layerwise
+    assert advice.advise(asked, shape, targets.estimated_gpu("a", 16))[0] == layerwise
     narrow = [*layerwise, "--config.precision.weights=bfloat16"]
-    assert advice.advise(asked, shape, targets.absent_gpu("a", 6))[0] == narrow
-    assert advice.advise(asked, shape, targets.absent_gpu("a", 2)) is None
+    assert advice.advise(asked, shape, targets.estimated_gpu("a", 6))[0] == narrow
+    assert advice.advise(asked, shape, targets.estimated_gpu("a", 2)) is None
 
 
 def test_any_batch_is_covered_on_any_mesh():
