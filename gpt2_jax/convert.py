@@ -24,6 +24,9 @@ def define_flags() -> flags.FlagValues:
         flag_values=values,
         required=True,
     )
+    flags.DEFINE_string(
+        "tokenizer", None, "For a model that lacks one: its file or folder.", flag_values=values
+    )
     flags.DEFINE_enum("format", None, FORMATS, "What to write.", flag_values=values, required=True)
     flags.DEFINE_string("output", None, "The folder to create.", flag_values=values, required=True)
     flags.DEFINE_enum(
@@ -41,7 +44,8 @@ def define_flags() -> flags.FlagValues:
 
 def convert(values: flags.FlagValues) -> None:
     output = Path(values.output)
-    export(resolve(values.model), output, values.format, values.dtype, values.overwrite)
+    source = resolve(values.model, values.tokenizer)
+    export(source, output, values.format, values.dtype, values.overwrite)
     print(output)
 
 

@@ -46,7 +46,8 @@ def assumed_tokenizer(where: str, shape: Shape, files: str) -> Tokenizer:
     if shape.n_vocab not in GPT2_ROWS:
         raise UserError(
             f"{where} has no vocabulary, and its {shape.n_vocab:,} tokens are not GPT-2's "
-            f"{GPT2_ROWS[0]:,}. Put the {files} that it was trained with beside the weights."
+            f"{GPT2_ROWS[0]:,}. Put the {files} that it was trained with beside the weights, "
+            "or name them with --tokenizer (for training, model.tokenizer)."
         )
     notice(f"{where} has no vocabulary. Using GPT-2's, which fits its embedding.")
     return tokenizer()

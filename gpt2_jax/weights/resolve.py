@@ -1,21 +1,55 @@
 """From what the user names as a model to a Source."""
 
+import dataclasses
+import functools
 import os
 import re
 from pathlib import Path
 
 from gpt2_jax import tokenizer as tokenizers
-from gpt2_jax.errors import UserError
+from gpt2_jax.errors import UserError, notice
 from gpt2_jax.storage import hub, records
-from gpt2_jax.weights import files, releases
+from gpt2_jax.weights import checks, files, releases
 from gpt2_jax.weights.formats import bundle, huggingface, native, openai
 from gpt2_jax.weights.source import Source
 
 _CHOICES = f"Name a size ({', '.join(releases.SIZES)}), a Hub id or a model's folder."
 
 
-def resolve(source: str | os.PathLike[str]) -> Source:
-    """Finds the model and its shape, without downloading or reading a weight."""
+def resolve(
+    source: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
+) -> Source:
+    """Finds the model and its shape, without downloading or reading a weight.
+
+    Args:
+        source: a size, a Hub id, or a model's folder or file.
+        tokenizer: for a model that lacks one: a tokenizer's file or folder, or another model.
+    """
+    found = _find(source)
+    if not tokenizer:
+        return found
+    given = functools.cache(functools.partial(_given_tokenizer, found, os.fspath(tokenizer)))
+    return dataclasses.replace(found, tokenizer=given, has_tokenizer=lambda: True)
+
+
+def _given_tokenizer(source: Source, name: str) -> tokenizers.Tokenizer:
+    given = resolve_tokenizer(name)
+    try:
+        own = source.tokenizer() if source.has_tokenizer() else None
+    except UserError as error:
+        notice(f"Using the tokenizer {name}, as the model's own cannot be used: {error}")
+        own = None
+    if own is None:
+        return checks.checked_tokenizer(name, given, source.shape)
+    if own.with_added(given.added_tokens).fingerprint != given.fingerprint:
+        raise UserError(
+            f"The tokenizer {name} gives other ids than those that {source.name} learned, so its "
+            "weights would mean nothing. The model has its own: leave the tokenizer out."
+        )
+    return own
+
+
+def _find(source: str | os.PathLike[str]) -> Source:
     name = os.fspath(source)
     if not name.strip():
         raise UserError(f"No model is named. {_CHOICES}")
@@ -42,7 +76,7 @@ def resolve(source: str | os.PathLike[str]) -> Source:
 
 def resolve_tokenizer(name: str) -> tokenizers.Tokenizer:
     """From a tokenizer's own file or folder, or from any SOURCE."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.suffix.lower() in (".json", ".model") and path.is_file():
         return tokenizers.load(path)
     if tokenizers.present(path) and not (path / "config.json").is_file():

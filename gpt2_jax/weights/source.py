@@ -24,3 +24,5 @@ class Source:
     open: Callable[[], AbstractContextManager[ReadTensor]]
     # The dialogue template that the model was tuned with, if any.
     template: dict[str, str] | None = None
+    # False if it came without one. `tokenizer` then assumes GPT-2's or refuses.
+    has_tokenizer: Callable[[], bool] = lambda: True

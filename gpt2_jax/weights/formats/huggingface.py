@@ -122,6 +122,7 @@ def _read(name: str, fetch: Fetch) -> Source:
         tokenizer=functools.cache(lambda: _tokenizer(name, fetch, path.parent, eot_id, shape)),
         open=lambda: _open(name, fetch, shape),
         template=checks.checked_template(where, config.get(huggingface_config.TEMPLATE)),
+        has_tokenizer=lambda: bool(fetch(*_VOCABULARIES)) or tokenizer_lib.present(path.parent),
     )
 
 

@@ -64,6 +64,7 @@ def read(folder: Folder, prefix: str | None = None) -> Source:
         tokenizer=functools.cache(lambda: _tokenizer(folder, shape)),
         open=lambda: _open(tensors, shape),
         template=checks.checked_template(f"{folder.label}/{TEMPLATE}", template),
+        has_tokenizer=lambda: bool(folder.files.keys() & VOCABULARY),
     )
 
 
