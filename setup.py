@@ -1,14 +1,20 @@
 """Installs the package, with `configs/` as `gpt2_jax.configs`."""
 
+import re
+from pathlib import Path
+
 from setuptools import find_packages, setup
+
+PACKAGE = Path(__file__).with_name("gpt2_jax").joinpath("__init__.py").read_text("utf-8")
 
 setup(
     name="gpt2_jax",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', PACKAGE)[0],
     description="Fine-tune every weight of any GPT-2 on one free TPU or GPU.",
     python_requires=">=3.11",
     packages=[*find_packages(include=["gpt2_jax", "gpt2_jax.*"]), "gpt2_jax.configs"],
     package_dir={"gpt2_jax.configs": "configs"},
+    entry_points={"console_scripts": ["gpt2-jax = gpt2_jax.__main__:main"]},
     # The lower bounds admit Colab's TPU image, so installing there replaces nothing.
     install_requires=[
         "absl-py>=1.4",

@@ -8,6 +8,7 @@ from gpt2_jax.errors import UserError
 if TYPE_CHECKING:
     from gpt2_jax.api import check_fit, finetune, load
 
+__version__ = "0.1.0"
 __all__ = ["UserError", "check_fit", "finetune", "get_config", "load"]
 
 

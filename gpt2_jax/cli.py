@@ -1,88 +1,214 @@
-"""The flag parsing and error reporting that the commands share."""
+"""The flags, parsing and error reporting that the commands share.
 
-import io
+A command is a module of this package with a `define_flags` function. It imports JAX only inside
+its `main`, so that help and a mistyped flag answer at once.
+"""
+
+import difflib
 import re
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from absl import flags
-from ml_collections import ConfigDict, FieldReference, config_flags
+from ml_collections import ConfigDict, FieldReference
 
+import gpt2_jax
+from gpt2_jax import arguments, reading, terminal
 from gpt2_jax import config as config_lib
 from gpt2_jax.errors import UserError, notice
 
+if TYPE_CHECKING:
+    from gpt2_jax.weights.source import Source
+
+Flags = flags.FlagValues
 INTERRUPTED = 130
+# Beside --config, these flags are short for a key.
+SHORT_FOR = {"model": "model.source", "tokenizer": "model.tokenizer", "data": "data.train"}
 
 
-def run(main: Callable[[flags.FlagValues], None], values: flags.FlagValues, usage: str) -> NoReturn:
-    """Parses the command line into `values`, calls `main`, and exits."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    if {"-h", "--help"} & set(sys.argv):
-        print(usage.strip(), values.get_help(include_special_flags=False), sep="\n")
-        sys.exit(0)
+def run(
+    main: Callable[[Flags], None], values: Flags, usage: str, needs_reader: bool = False
+) -> NoReturn:
+    """Parses the command line into `values`, calls `main`, and exits.
+
+    With `needs_reader` the command ends when stdout loses its reader. Any other goes on.
+    """
+    terminal.protect(needs_reader)
     try:
-        parse(values, sys.argv)
-        main(values)
+        if {"-h", "--help"} & set(sys.argv):
+            print(f"{usage.strip()}\n\n{_help(values)}".strip())
+        elif "--version" in sys.argv:
+            print(f"gpt2_jax {gpt2_jax.__version__}")
+        else:
+            parse(values, sys.argv)
+            if "distributed" in values and values.distributed:
+                from gpt2_jax import hosts
+
+                hosts.join(automatically=True)
+            main(values)
     except UserError as error:
         notice(f"Error: {error}")
         sys.exit(error.exit_code)
     except KeyboardInterrupt as interrupt:
         sys.exit(getattr(interrupt, "exit_code", INTERRUPTED))
-    except BrokenPipeError:  # as after `| head`
-        sys.stdout = io.StringIO()
+    except terminal.ReaderLeft:
+        pass
     sys.exit(0)
 
 
-def define_config(values: flags.FlagValues) -> None:
-    """Adds `--config` and `--config.KEY`; the checked result is `values.config`."""
-    flags.DEFINE_string(
-        "config",
-        None,
-        "A preset's name or a config file. Change any key with --config.KEY=VALUE.",
-        flag_values=values,
+def _help(values: Flags) -> str:
+    lines = []
+    for flag in (values[name] for name in values):
+        choices = "|".join(getattr(flag.parser, "enum_values", ()))
+        usual = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
+        text = re.sub(r"^<.*?>: |;\s+repeat this option.*", "", flag.help, flags=re.DOTALL) + usual
+        name = f"  --{flag.name}{'=' * bool(choices)}{choices} ".ljust(24)
+        lines.append(textwrap.fill(text, 100, initial_indent=name, subsequent_indent=" " * 24))
+    return "\n".join(lines)
+
+
+class _Path(flags.ArgumentParser):
+    """Marks a flag as a path. A shell leaves `~` as it is after `--flag=`."""
+
+
+def define_path(values: Flags, name: str, default: str | None, help: str) -> None:
+    """Adds a flag that names a file, a folder or a model. `~` is expanded in it."""
+    flags.DEFINE(_Path(), name, default, help, values, flags.ArgumentSerializer())
+
+
+def define_model(values: Flags, default: str = "", help: str = "") -> None:
+    """Adds `--model` and the flags that complete a model. `source` reads them."""
+    usual = "A size such as 124M, a Hub id, or a model's folder, checkpoint or file."
+    define_path(values, "model", default, help or usual)
+    define_path(
+        values, "tokenizer", "", "A tokenizer or another model, for one that lacks its own."
     )
 
 
-def parse(values: flags.FlagValues, argv: Sequence[str]) -> None:
+def model_options(values: Flags) -> dict[str, str]:
+    """Those given of the flags that complete `--model`, as keywords of `resolve` and `load`."""
+    return {name: values[name].value for name in ("tokenizer",) if values[name].value}
+
+
+def source(values: Flags) -> "Source":
+    """The model that `define_model`'s flags name. No weight is read yet."""
+    from gpt2_jax.weights.resolve import resolve
+
+    return resolve(values.model, **model_options(values))
+
+
+def define_data(values: Flags, help: str = "A file, folder, glob or tfds:NAME.") -> None:
+    """Adds `--data` and the flags that say how to read it. `reading_options` gives those."""
+    define_path(values, "data", "", help)
+    for name, text in reading.OPTIONS.items():
+        if name == "cache_dir":
+            define_path(values, name, None, text)
+        elif config_lib.KEYS[f"data.{name}"].kind is bool:
+            flags.DEFINE_bool(name, None, text, flag_values=values)
+        else:
+            flags.DEFINE_string(name, None, text, flag_values=values)
+
+
+def reading_options(values: Flags) -> dict[str, object]:
+    """Those that were given, for `reading.data_config`."""
+    return {name: values[name].value for name in reading.OPTIONS if values[name].value is not None}
+
+
+def define_distributed(values: Flags) -> None:
+    """For every command that uses devices. `run` joins the hosts before it calls `main`."""
+    text = "Find the other hosts of a TPU pod or a Slurm job."
+    flags.DEFINE_bool("distributed", False, text, flag_values=values)
+
+
+def define_config(values: Flags) -> None:
+    """Adds `--config`, `--config.KEY` and their short forms. `values.config` is the result."""
+    text = (
+        "A preset's name or a config file. Without it: the settings of the run in --workdir, or "
+        "else the preset auto. Change any key with --config.KEY=VALUE."
+    )
+    define_path(values, "config", None, text)
+    for name, key in SHORT_FOR.items():
+        define_path(values, name, None, f"Short for --config.{key}.")
+
+
+def parse(values: Flags, argv: Sequence[str]) -> None:
     try:
         rest = values(list(argv), known_only=True)[1:]
     except flags.Error as error:
-        raise UserError(f"{error}. See --help.") from None
+        cause = re.sub(r"\S{200,}", "...", str(error)).rstrip(".")
+        raise UserError(f"{cause}. See --help.") from None
+    changes: dict[str, object] = {}
     if "config" in values:
-        if not values.config:
-            raise UserError("Name a preset or a config file, as in --config=124m.")
-        if "workdir" in values and values.workdir is None:
-            values.workdir = f"runs/{config_lib.preset_path(values.config).stem}"  # type: ignore
-        config, rest = _with_overrides(config_lib.get_config(values.config), rest)
-        values.config = config  # type: ignore[assignment]
+        changes, rest = _overrides(rest)
     if rest and rest[0].startswith("-"):
-        name = rest[0].split("=")[0]
-        known = [f"--{flag}" for flag in values]
+        name, known = rest[0].split("=")[0][:80], [f"--{flag}" for flag in values]
         known += [f"--config.{key}" for key in config_lib.KEYS if "config" in values]
-        raise UserError(f"There is no flag {name}. {config_lib.suggestion(name, known)}")
+        raise UserError(f"There is no flag {name}. {near(name, known)}")
     if rest:
-        raise UserError(f"{rest[0]!r} belongs to no flag. Put quotes around a value with spaces.")
+        stray = arguments.shown(rest[0])
+        raise UserError(f"{stray} belongs to no flag. Put quotes around a value with spaces.")
+    for flag in (values[name] for name in values):
+        if isinstance(flag.parser, _Path) and flag.value:
+            flag.value = arguments.path(f"--{flag.name}", flag.value)
+    if "config" in values:
+        _settle_config(values, changes)
 
 
-def _with_overrides(config: ConfigDict, args: list[str]) -> tuple[ConfigDict, list[str]]:
-    """Applies the `--config.KEY` among `args`, and returns the other arguments."""
-    for arg in args:
-        if match := re.match(r"--?(?:no)?config\.([^=]*)", arg):
-            config_lib.find_key(match[1])
+def near(name: str, known: Iterable[str]) -> str:
+    """Advice for a name that is not among `known`: at most three that are like it."""
+
+    def likeness(other: str) -> float:
+        whole, last = other.lstrip("-"), re.split(r"^-+|\.", other)[-1]
+        asked = name.lstrip("-").lower()
+        return max(difflib.SequenceMatcher(None, asked, x).ratio() for x in (whole, last))
+
+    scores = {other: likeness(other) for other in known}
+    least = max(0.6, max(scores.values(), default=0) - 0.1)
+    close = [other for other in sorted(scores, key=lambda x: -scores[x]) if scores[other] >= least]
+    return f"Did you mean {' or '.join(close[:3])}?" if close else "See --help."
+
+
+def _overrides(args: list[str]) -> tuple[dict[str, object], list[str]]:
+    """The keys that `--config.KEY` sets among `args`, and the other arguments."""
+    names = [match[1] for arg in args if (match := re.match(r"--?(?:no)?config\.([^=]*)", arg))]
+    if not names:
+        return {}, args
+    for name in names:
+        if name not in config_lib.KEYS:
+            raise UserError(f"There is no config key {name[:80]}. {near(name, config_lib.KEYS)}")
+    from ml_collections import config_flags
+
     # config_flags parses a value by its field's type, which an unset field must be told.
-    typed = config_lib.default_config()
-    for name, value in config_lib.flatten(config).items():
+    typed = ConfigDict({name.split(".")[0]: {} for name in names})
+    for name in names:
         group, field = name.split(".")
-        typed[group][field] = FieldReference(value, field_type=config_lib.KEYS[name].kind)
-    values, argv = flags.FlagValues(), ["", *args]
+        typed[group][field] = FieldReference(None, field_type=config_lib.KEYS[name].kind)
+    values, argv = Flags(), ["", *args]
     try:
         config_flags.DEFINE_config_dict("config", typed, flag_values=values, sys_argv=argv)
         rest = values(argv, known_only=True)[1:]
     except (flags.Error, ValueError) as error:
         if match := re.match(r"flag --config\.([\w.]+)=(.*?): ", str(error), re.DOTALL):
-            raise config_lib.bad_value(match[1], match[2]) from None
+            raise config_lib.bad_value(match[1], match[2][:80]) from None
         raise UserError(f"{error}. Write --config.KEY=VALUE.") from None
-    return config_lib.checked(values.config), rest
+    given = config_lib.flatten(values.config)
+    return {name: config_lib.check_value(name, given[name]) for name in names}, rest
+
+
+def _settle_config(values: Flags, changes: dict[str, object]) -> None:
+    """Replaces `values.config` by the checked config, and gives `--workdir` its default."""
+    for name, key in SHORT_FOR.items():
+        short = values[name].value
+        if short is not None and changes.setdefault(key, short) != short:
+            raise UserError(f"--{name} is short for --config.{key}. Give only one of them.")
+    preset, workdir = values.config, values.workdir if "workdir" in values else None
+    if not (preset or workdir or changes):
+        raise UserError("Name a model and its data, as in --model=124M --data=FILE, or a --config.")
+    config = config_lib.checked(
+        config_lib.changed(config_lib.get_config(preset or "auto"), changes)
+    )
+    if "workdir" in values and workdir is None:
+        values["workdir"].value = f"runs/{config_lib.preset_path(preset or 'auto').stem}"
+    values["config"].value = config

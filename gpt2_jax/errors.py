@@ -1,8 +1,7 @@
 """What we tell the user: errors that they can fix, and notices."""
 
+import contextlib
 import sys
-
-from tqdm import tqdm
 
 
 class UserError(Exception):
@@ -28,6 +27,10 @@ class Damaged(UserError):
 
 
 def notice(message: str) -> None:
-    """Prints to stderr, above any progress bar."""
-    tqdm.write(message, file=sys.stderr)
-    sys.stderr.flush()  # or a notebook shows it after later output on stdout
+    """Prints to stderr, above any progress bar. A lost terminal loses only the message."""
+    from tqdm import tqdm
+
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            tqdm.write(message, file=sys.stderr)
+            sys.stderr.flush()  # or a notebook shows it after later output on stdout

@@ -1,58 +1,44 @@
 """Fine-tunes a GPT-2, or resumes the run in --workdir.
 
-python -m gpt2_jax.train --config=774m --config.data.train=poems.txt
+gpt2-jax train --model=124M --data=poems.txt
+gpt2-jax train --config=774m --data=poems.txt --config.train.steps=500
 """
 
 import os
 
 from absl import flags
 
-from gpt2_jax import cli, hosts
+from gpt2_jax import cli
 from gpt2_jax.errors import UserError
-from gpt2_jax.run import trainer
 
 
-def define_flags() -> flags.FlagValues:
-    values = flags.FlagValues()
+def define_flags() -> cli.Flags:
+    values = cli.Flags()
     cli.define_config(values)
-    flags.DEFINE_string(
-        "workdir", None, "The run folder; runs/<config name> by default.", flag_values=values
-    )
-    flags.DEFINE_bool(
-        "allow_changes", False, "Resume although the data or training differs.", flag_values=values
-    )
-    flags.DEFINE_bool(
-        "check_dataset",
-        False,
-        "Show the data's counts and a batch; do not train.",
-        flag_values=values,
-    )
-    flags.DEFINE_integer(
-        "step",
-        None,
-        "The batch to show; the run's next by default.",
-        lower_bound=1,
-        flag_values=values,
-    )
-    flags.DEFINE_bool(
-        "distributed",
-        False,
-        "Find the other hosts of a TPU pod or a Slurm job.",
-        flag_values=values,
-    )
+    text = "The run folder; by default runs/MODEL-DATA, or with --config runs/CONFIG."
+    cli.define_path(values, "workdir", None, text)
+    for name, text in {
+        "allow_changes": "Resume although the data or training differs.",
+        "check_dataset": "Show the data's counts and a batch; do not train.",
+    }.items():
+        flags.DEFINE_bool(name, False, text, flag_values=values)
+    text = "The batch that --check_dataset shows; the run's next by default."
+    flags.DEFINE_integer("step", None, text, 1, 2**31 - 1, flag_values=values)
+    cli.define_distributed(values)
     return values
 
 
-def main(values: flags.FlagValues) -> None:
-    if values.check_dataset:
-        print(trainer.describe_dataset(values.config, values.workdir, values.step))
-        return
-    if values.step:
+def main(values: cli.Flags) -> None:
+    if values.step and not values.check_dataset:
         raise UserError(
             "--step goes with --check_dataset. The run's length is --config.train.steps."
         )
-    hosts.join(automatically=values.distributed)
-    trainer.train(values.config, values.workdir, values.allow_changes, abort=os._exit)
+    from gpt2_jax.run import trainer
+
+    if values.check_dataset:
+        print(trainer.describe_dataset(values.config, values.workdir, values.step))
+    else:
+        trainer.train(values.config, values.workdir, values.allow_changes, abort=os._exit)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,98 @@
+"""Checks of what a caller passes. Each refusal is a `UserError` that names the argument."""
+
+import numbers
+import os
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+
+from gpt2_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+MOST_PATH_BYTES, MOST_NAME_BYTES = 4095, 255  # Linux's
+
+
+def shown(value: object) -> str:
+    """A value as a message quotes it: short, however large it is."""
+    try:
+        return " ".join(reprlib.repr(value).splitlines())
+    except ValueError:  # Python refuses to print a number of thousands of digits
+        return "a number that large"
+
+
+def refusal(name: str, value: object, wanted: str) -> UserError:
+    return UserError(f"{name} cannot be {shown(value)}. Give {wanted}.")
+
+
+def whole(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, numbers.Integral) and least <= int(value) <= most:
+        return int(value)
+    raise refusal(name, value, f"a whole number from {least:,} to {most:,}")
+
+
+def number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, numbers.Real) and not value < least and value <= most:
+        return float(value)
+    raise refusal(name, value, f"a number from {least:,} to {most:,}")
+
+
+def switch(name: str, value: object) -> bool:
+    if value is None or (isinstance(value, numbers.Integral | np.bool_) and value in (0, 1)):
+        return bool(value)
+    raise refusal(name, value, "True or False")
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise UserError(f"{name} cannot be {shown(value)}. Choose from: {', '.join(choices)}.")
+
+
+def function(name: str, value: object) -> None:
+    if not callable(value):
+        raise refusal(name, value, "a function")
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise refusal(name, value, "a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        near = value[max(0, error.start - 20) : error.end + 20]
+        raise UserError(f"{name} is not valid Unicode near {near!a}. Give it as UTF-8.") from None
+    return str(value)
+
+
+def texts(name: str, value: object) -> list[str]:
+    """One string, or several in order: a list, an array, a column of a table, a generator."""
+    if isinstance(value, str):
+        return [text(name, value)]
+    if hasattr(value, "to_pylist"):  # Arrow's columns yield scalars of their own
+        value = value.to_pylist()
+    unordered = isinstance(value, bytes | Mapping | set | frozenset)
+    if unordered or not isinstance(value, Iterable) or getattr(value, "ndim", 1) != 1:
+        raise refusal(name, value, "a string or a list of strings")
+    return [text(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def path(name: str, value: object) -> str:
+    """A path, glob or model's name, with `~` expanded. Others may then expand it again safely."""
+    given = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(given, str) or "\0" in given:
+        raise refusal(name, value, "a path, as a string or a pathlib.Path")
+    try:
+        raw = os.fsencode(given)
+    except UnicodeEncodeError:
+        raise refusal(name, value, "a path that this system can spell") from None
+    too_long = len(raw) > MOST_PATH_BYTES or max(map(len, raw.split(b"/"))) > MOST_NAME_BYTES
+    if too_long and not given.startswith("tfds:"):
+        raise refusal(name, value, "a path; this is too long to be one")
+    expanded = os.path.expanduser(given)
+    if not expanded.startswith("~"):
+        return expanded
+    first = given.split("/")[0]
+    if os.path.lexists(first):  # its name only looks like a user's home
+        return os.path.abspath(given)
+    raise UserError(f"{name} begins with {first}, but there is no such user. Give the whole path.")
