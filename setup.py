@@ -25,6 +25,7 @@ setup(
         "huggingface_hub>=1.27",
         "importlib_resources",  # tensorflow-datasets needs it and does not say so
         "jax>=0.7.2",
+        "jinja2>=3.1.6",
         "matplotlib>=3.10",
         "ml-collections>=1.1",
         "ml_dtypes>=0.5",

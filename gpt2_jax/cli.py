@@ -206,9 +206,14 @@ def _settle_config(values: Flags, changes: dict[str, object]) -> None:
     preset, workdir = values.config, values.workdir if "workdir" in values else None
     if not (preset or workdir or changes):
         raise UserError("Name a model and its data, as in --model=124M --data=FILE, or a --config.")
-    config = config_lib.checked(
-        config_lib.changed(config_lib.get_config(preset or "auto"), changes)
-    )
-    if "workdir" in values and workdir is None:
-        values["workdir"].value = f"runs/{config_lib.preset_path(preset or 'auto').stem}"
-    values["config"].value = config
+    from gpt2_jax.run import settings
+
+    base = settings.of_run(workdir) if workdir and not preset else None
+    if base is None and not (preset or changes):
+        raise UserError(f"There is no run in {workdir}. To start one, add --model and --data.")
+    base = config_lib.get_config(preset or "auto") if base is None else base
+    values["config"].value = config = config_lib.checked(config_lib.changed(base, changes))
+    if "workdir" in values and not workdir:
+        name = config_lib.preset_path(preset or "auto").stem
+        own = f"runs/{name}" if name != "auto" else settings.default_workdir(config)
+        values["workdir"].value = str(own)

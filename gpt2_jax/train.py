@@ -19,6 +19,7 @@ def define_flags() -> cli.Flags:
     cli.define_path(values, "workdir", None, text)
     for name, text in {
         "allow_changes": "Resume although the data or training differs.",
+        "restart": "Begin the run anew, and set its checkpoints aside.",
         "check_dataset": "Show the data's counts and a batch; do not train.",
     }.items():
         flags.DEFINE_bool(name, False, text, flag_values=values)
@@ -38,7 +39,13 @@ def main(values: cli.Flags) -> None:
     if values.check_dataset:
         print(trainer.describe_dataset(values.config, values.workdir, values.step))
     else:
-        trainer.train(values.config, values.workdir, values.allow_changes, abort=os._exit)
+        trainer.train(
+            values.config,
+            values.workdir,
+            values.allow_changes,
+            abort=os._exit,
+            restart=values.restart,
+        )
 
 
 if __name__ == "__main__":
