@@ -42,7 +42,7 @@ class File:
     def read(self, offset: int, size: int) -> bytes:
         with reading(self.label), open(self.path, "rb") as handle:
             handle.seek(self.start + offset)
-            return handle.read(min(size, self.size - offset))
+            return handle.read(max(0, min(size, self.size - offset)))
 
     def read_whole(self) -> bytes:
         if self.size > MAX_SMALL_BYTES:
