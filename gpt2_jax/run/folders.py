@@ -11,6 +11,7 @@ from gpt2_jax.errors import UserError, notice
 from gpt2_jax.run import restoring, saving
 from gpt2_jax.run.history import History
 from gpt2_jax.storage import atomic, checkpoint, ownership
+from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
 
 
@@ -44,6 +45,28 @@ def claimed(run: RunFolder, mirror: RunFolder | None) -> Iterator[None]:
                 with contextlib.suppress(OSError):  # a failed save may have filled the disk
                     run.sweep()
             raise
+
+
+def earlier_record(run: RunFolder, mirror: RunFolder | None) -> Record | None:
+    """The record of the run to resume, or None if none has reached a save."""
+    both = list(filter(None, (run, mirror)))
+    if any(folder.steps() for folder in both):
+        return run.record()
+    if any(folder.has_saved() for folder in both):
+        raise restoring.nothing_left(run, mirror, [])
+    return None
+
+
+def restart(run: RunFolder, mirror: RunFolder | None) -> None:
+    """Sets the checkpoints and logs aside, in the backup too. All hosts call it, in `claimed`."""
+
+    def set_aside() -> None:
+        for folder in filter(None, (mirror, run)):
+            with atomic.writing(folder.path):
+                if place := folder.begin_anew():
+                    notice(f"Starting anew. What {folder.path} held is now in {place}.")
+
+    hosts.on_leader(set_aside)
 
 
 def is_finished(config: ConfigDict, run: RunFolder, mirror: RunFolder | None) -> bool:

@@ -9,7 +9,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from gpt2_jax import hosts
-from gpt2_jax.errors import Damaged, notice
+from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.step.state import Recipe, State, abstract_state, first_state
 from gpt2_jax.storage import atomic, checkpoint
 from gpt2_jax.storage import mirror as mirrors
@@ -22,12 +22,12 @@ def newest_step(run: RunFolder, mirror: RunFolder | None) -> int:
 
 
 def newest_whole(
-    run: RunFolder, mirror: RunFolder | None, load: Callable[[epath.Path], Any], least: int = 1
+    run: RunFolder, mirror: RunFolder | None, load: Callable[[epath.Path], Any], least: int = 0
 ) -> tuple[int, Any]:
     """The step and `load`'s result, or (0, None) if no whole checkpoint reaches step `least`."""
     while True:
         found = hosts.on_leader(lambda: _fetch_newest(run, mirror))
-        step = hosts.largest(found or 0)[0]
+        step = hosts.largest(-1 if found is None else found)[0]
         if step < least:
             return 0, None
         try:
@@ -35,6 +35,13 @@ def newest_whole(
         except Damaged as error:
             problem = str(error)
         hosts.on_leader(lambda: _set_aside(run, step, problem))  # noqa: B023
+
+
+def nothing_left(run: RunFolder, mirror: RunFolder | None, problems: list[str]) -> UserError:
+    return UserError(
+        f"The run in {run.path} has had checkpoints, but no whole one is left. Restore one from a "
+        "copy, or begin anew with --restart."
+    )
 
 
 def _fetch_newest(run: RunFolder, mirror: RunFolder | None) -> int:
@@ -46,7 +53,7 @@ def _fetch_newest(run: RunFolder, mirror: RunFolder | None) -> int:
                 mirrors.copy_checkpoint(mirror, run, step)
             except Damaged:
                 _set_aside(mirror, step, f"its copy in {mirror.path} is cut short or corrupt")
-    return newest_step(run, None)
+    return max(run.steps(), default=-1)
 
 
 def _set_aside(run: RunFolder, step: int, problem: str) -> None:

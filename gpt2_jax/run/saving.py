@@ -32,7 +32,9 @@ def check_room(run: RunFolder, recipe: Recipe, copies: int, advice: str) -> None
 
 
 class Saver:
-    def __init__(self, run: RunFolder, mirror: RunFolder | None, keep: int) -> None:
+    def __init__(
+        self, run: RunFolder, mirror: RunFolder | None, keep: int, spare_bytes: int = 0
+    ) -> None:
         self._run, self._mirror, self._keep = run, mirror, keep
         # Apart, so that a slow mirror delays no save.
         self._saves = concurrent.futures.ThreadPoolExecutor(1)
@@ -40,7 +42,9 @@ class Saver:
         self._saving: concurrent.futures.Future | None = None
         self._guard, self._being_copied = threading.Lock(), set[int]()
 
-    def save(self, recipe: Recipe, state: State, facts: dict[str, Any]) -> None:
+    def save(
+        self, recipe: Recipe, state: State, facts: dict[str, Any], only_best: bool = False
+    ) -> None:
         """Returns as soon as the state may be donated."""
         self.wait()
         step = int(state.step)

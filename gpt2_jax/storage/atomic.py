@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,12 @@ PARTIAL = ".partial-"
 
 def partial_name(name: str) -> str:
     return f".{name}{PARTIAL}{uuid.uuid4().hex[:8]}"
+
+
+def final_name(name: str) -> str:
+    """What `partial_name` made this name of; empty for any other name."""
+    match = re.fullmatch(rf"\.(.+){re.escape(PARTIAL)}[0-9a-f]{{8}}", name)
+    return match[1] if match else ""
 
 
 def flush(path: Path) -> None:

@@ -11,9 +11,12 @@ from etils import epath
 from gpt2_jax import hosts
 from gpt2_jax.errors import Damaged, Diverged
 from gpt2_jax.model.shape import is_stacked
-from gpt2_jax.storage import checksums, orbax_io, records
+from gpt2_jax.storage import atomic, checksums, files, orbax_io, records
 
 Manifest = dict[str, Any]  # ["tensors"][item][name] holds dtype, shape and checksums
+
+ITEMS = ("weights", "optimizer")
+_NAMES = {*ITEMS, *orbax_io.OWN_FILES}
 
 
 def _entry(tensor: Any, sums: list[int]) -> dict[str, Any]:
@@ -93,3 +96,38 @@ def verify(folder: epath.Path, items: tuple[str, ...] = ("weights", "optimizer")
     for item in items:
         for name in tensors[item]:
             read(folder, item, name)
+
+
+def is_committed(folder: epath.Path) -> bool:
+    """Whether a folder with a step's name is a checkpoint, whole or damaged."""
+    if files.is_remote(folder):  # it has its name from the first byte on
+        return files.exists(folder / orbax_io.COMMIT_MARK)
+    inside = files.names(folder)
+    return bool(_NAMES.intersection(inside)) if inside else files.is_folder(folder)
+
+
+def is_ours(folder: epath.Path) -> bool:
+    """Whether it is no link, and holds nothing but a checkpoint's parts."""
+    parts = {name.split(".orbax-")[0] for name in files.names(folder)}
+    return parts <= _NAMES and not files.is_link(folder)
+
+
+def remove(folder: epath.Path) -> None:
+    """It stops being a checkpoint at once, so that a kill leaves no half of one."""
+    if files.is_remote(folder):
+        files.discard(folder / orbax_io.COMMIT_MARK)
+    else:
+        folder = folder.rename(folder.parent / atomic.partial_name(folder.name))
+    files.discard(folder)
+
+
+def commit_or_remove(folder: epath.Path) -> None:
+    """Settles what a kill left in a bucket, where only a mark tells that a save has ended."""
+    if is_committed(folder) or not is_ours(folder):
+        return
+    try:
+        verify(folder)
+    except Damaged:
+        files.discard(folder)
+    else:
+        records.write_bytes(folder / orbax_io.COMMIT_MARK, b"Verified.")

@@ -10,7 +10,9 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 MANIFEST = "manifest/manifest.json"
-UNFINISHED = ".orbax-checkpoint-tmp"
+COMMIT_MARK = "commit_success.txt"
+OWN_FILES = (COMMIT_MARK, "_CHECKPOINT_METADATA", "manifest")  # beside a checkpoint's items
+UNFINISHED = r"\.orbax-checkpoint-tmp(-[0-9]+)?"  # a pattern, for the end of a name
 _CHUNK_BYTES = 2**25
 _SAVE_TIMEOUT = 4 * 3600
 

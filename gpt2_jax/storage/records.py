@@ -8,18 +8,13 @@ from typing import Any
 from etils import epath
 
 from gpt2_jax.errors import Damaged, UserError
-from gpt2_jax.storage import atomic
+from gpt2_jax.storage import atomic, files
+from gpt2_jax.storage.files import is_remote as is_remote
+from gpt2_jax.storage.files import locate as locate
 
-FORMAT = 1
+Record = dict[str, Any]
 
-
-def is_remote(path: Any) -> bool:
-    return str(path).startswith("gs://")
-
-
-def locate(path: Any) -> epath.Path:
-    """Orbax wants absolute paths."""
-    return epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())
+FORMAT = 2  # the newest that this version reads
 
 
 def write_bytes(path: epath.Path, content: bytes) -> None:
@@ -30,23 +25,25 @@ def write_bytes(path: epath.Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def _crc(record: dict[str, Any]) -> int:
+def _crc(record: Record) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
-def sealed(record: dict[str, Any]) -> dict[str, Any]:
-    record = {"format": FORMAT, **record}
+def sealed(record: Record, format: int = 1) -> Record:
+    record = {"format": format, **record}
     return record | {"crc32": _crc(record)}
 
 
-def write(path: epath.Path, record: dict[str, Any]) -> None:
-    write_bytes(path, json.dumps(sealed(record), indent=1).encode())
+def write(path: epath.Path, record: Record, format: int = 1) -> None:
+    """`format` is 1 unless the record holds something that a reader of format 1 does not know."""
+    write_bytes(path, json.dumps(sealed(record, format), indent=1).encode())
 
 
-def read(path: epath.Path) -> dict[str, Any]:
+def read(path: epath.Path) -> Record:
+    """The record without its format and checksum. Raises `Damaged`, or `files.Unreadable`."""
     try:
-        record = dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError) as error:
+        record = dict(json.loads(files.read(path) or b""))
+    except (ValueError, TypeError, RecursionError) as error:
         raise Damaged(f"{path} is missing or cut short") from error
     whole = record.pop("crc32", None) == _crc(record)
     # A flipped bit can raise a manifest's version; its run's own record tells a newer format.
@@ -61,5 +58,5 @@ def read(path: epath.Path) -> dict[str, Any]:
     return record
 
 
-def _is_newer(version: Any) -> bool:
+def _is_newer(version: object) -> bool:
     return isinstance(version, int) and version > FORMAT

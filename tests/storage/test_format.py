@@ -44,8 +44,8 @@ def test_a_newer_format_is_refused(tmp_path, record):
     file = shutil.copytree(FIXTURES, tmp_path / "copy") / record
     fields = json.loads(file.read_text())
     assert fields.pop("crc32") == zlib.crc32(json.dumps(fields, sort_keys=True).encode())
-    file.write_text(json.dumps({"format": 2}))
-    with pytest.raises(gpt2_jax.UserError, match="has format 2.*Upgrade"):
+    file.write_text(json.dumps({"format": 3}))
+    with pytest.raises(gpt2_jax.UserError, match="has format 3.*Upgrade"):
         gpt2_jax.load(file.parent)
 
 

@@ -1,0 +1,185 @@
+"""Reading, moving and deleting, on a disk or in a bucket.
+
+An error in reading is never taken for absence or damage, and no deletion follows a link.
+"""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from etils import epath
+
+from gpt2_jax.errors import UserError
+
+T = TypeVar("T")
+PathLike = os.PathLike[str] | str
+
+PAUSES = (0.1, 0.5, 2.0)  # seconds, before each further try of a read
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+class Unreadable(UserError):
+    """The system cannot read something, which may well be whole."""
+
+    def __init__(self, path: PathLike, cause: str = "") -> None:
+        super().__init__(
+            f"Cannot read {path}: {cause}. That is no sign of damage, so it is left as it is. "
+            "Check the disk, its mount and the permissions, then run the same command again."
+            if cause
+            else str(path)
+        )
+
+
+def is_remote(path: object) -> bool:
+    return str(path).startswith("gs://")
+
+
+def locate(path: PathLike) -> epath.Path:
+    """The absolute path, which Orbax wants."""
+    if not is_remote(path):
+        return epath.Path(os.path.realpath(os.path.expanduser(path)))
+    if not all(map(_installed, ("gcsfs", "google.cloud.storage"))):
+        raise UserError(f"{path} is in a bucket, which needs: pip install 'gpt2_jax[gcs]'")
+    return epath.Path(path)
+
+
+def _installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def retried(path: PathLike, read: Callable[[], T]) -> T:
+    """Tries `read` a few times, then raises `Unreadable`. An error of `ABSENT` passes at once."""
+    pauses = list(PAUSES)
+    while True:
+        try:
+            return read()
+        except ABSENT:
+            raise
+        except Exception as error:
+            if not (isinstance(error, OSError) or is_remote(path)):  # a bucket's are of any kind
+                raise
+            if not pauses:
+                raise Unreadable(path, cause(error)) from error
+        time.sleep(pauses.pop(0))
+
+
+def cause(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or str(error).split(" [")[0][:300] or repr(error)
+
+
+def exists(path: epath.Path) -> bool:
+    """Unlike the usual one, which answers no when it cannot tell."""
+    try:
+        return bool(retried(path, path.exists if is_remote(path) else lambda: os.stat(path)))
+    except ABSENT:
+        return False
+
+
+def is_link(path: epath.Path) -> bool:
+    return not is_remote(path) and retried(path, Path(path).is_symlink)
+
+
+def is_folder(path: epath.Path) -> bool:
+    return retried(path, path.is_dir if is_remote(path) else Path(path).is_dir)
+
+
+def names(folder: epath.Path) -> list[str]:
+    """What a folder holds; nothing if there is no such folder."""
+
+    def listed() -> list[str]:
+        if not is_remote(folder):
+            return os.listdir(folder)
+        return [child.name for child in folder.iterdir() if child != folder]
+
+    try:
+        return sorted(retried(folder, listed))
+    except ABSENT:
+        return []
+
+
+def below(folder: epath.Path) -> list[str]:
+    """The relative paths of all files in a folder, at any depth."""
+    found = []
+    for name in names(folder):
+        inside = is_folder(folder / name)
+        found += [f"{name}/{rest}" for rest in below(folder / name)] if inside else [name]
+    return found
+
+
+def read(path: epath.Path) -> bytes | None:
+    """None if there is no such file."""
+    try:
+        return retried(path, path.read_bytes)
+    except ABSENT:
+        return None
+
+
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """Copies a file of any size. Only an error in writing is an `OSError`."""
+    if not is_remote(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with retried(source, lambda: source.open("rb")) as reader, target.open("wb") as writer:
+
+        def block(start: int) -> bytes:
+            reader.seek(start)
+            return reader.read(2**24)
+
+        done = 0
+        while content := retried(source, lambda: block(done)):  # noqa: B023
+            writer.write(content)
+            done += len(content)
+
+
+def move(source: epath.Path, target: epath.Path) -> None:
+    """A bucket cannot rename, so there the source goes once all of it is copied."""
+    if not is_remote(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+        return
+    for name in below(source) if is_folder(source) else [""]:
+        copy(source / name, target / name)
+    discard(source)
+
+
+def discard(path: epath.Path) -> None:
+    """Deletes a file, a folder with all in it, or a link but not what it leads to."""
+    if is_remote(path):
+        with contextlib.suppress(FileNotFoundError):
+            path.rmtree()
+    elif is_link(path) or not is_folder(path):
+        _empty(Path(path))
+        Path(path).unlink(missing_ok=True)
+    else:
+        for parent, _, inside in os.walk(path):
+            for name in inside:
+                _empty(Path(parent, name))
+        shutil.rmtree(path)
+
+
+def _empty(file: Path) -> None:
+    """Drive's trash counts against its quota, so a file should be empty when it gets there."""
+    with contextlib.suppress(OSError):
+        if not file.is_symlink() and file.stat().st_nlink == 1:  # or it is somebody's copy too
+            os.truncate(file, 0)
+
+
+def check_mounted(path: PathLike) -> None:
+    """Refuses a path in Google Drive while that is not mounted: it would be on the local disk."""
+    folder = Path(os.path.abspath(path))
+    for top in (folder, *folder.parents):
+        if top.name in ("MyDrive", "My Drive", "Shareddrives") and (
+            not os.path.isdir(top)
+            or (top.parent == Path("/content/drive") and not os.path.ismount(top.parent))
+        ):
+            raise UserError(
+                f"{path} is in Google Drive, which is not mounted. Mount it first: "
+                f"drive.mount({str(top.parent)!r})"
+            )

@@ -1,0 +1,31 @@
+"""The names in a run folder. Whatever has another name is the user's. See docs/format.md."""
+
+import os
+from pathlib import Path
+
+RECORD = "run.json"
+TOKENIZER = "tokenizer"
+CHECKPOINTS = "checkpoints"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples"
+EVENTS = "tensorboard"
+PLOT = "loss.png"
+EXTRAS = "extras"  # further small files, which go to the backup and come back from it
+DAMAGED = "damaged"
+EARLIER = "earlier"  # what each restart set aside
+FORKS = "forks"  # in a backup: other continuations of its run
+LOCK = ".lock"
+SAVED = ".saved"  # there from the first checkpoint on
+
+# What training adds to a folder, in the order in which a restart sets it aside.
+PROGRESS = (CHECKPOINTS, FORKS, DAMAGED, METRICS, SAMPLES, EVENTS, PLOT, EXTRAS, SAVED)
+RUN_NAMES = (RECORD, TOKENIZER, EARLIER, LOCK, "best", *PROGRESS)
+
+
+def looks_like_run(folder: Path) -> bool:
+    """Errs towards yes: also for a run that is only starting, or has lost its record."""
+    if os.path.lexists(folder / SAVED):
+        return True
+    if os.path.isfile(folder / RECORD):
+        return any(os.path.lexists(folder / name) for name in (CHECKPOINTS, TOKENIZER, LOCK))
+    return os.path.isfile(folder / LOCK) and os.listdir(folder) == [LOCK]
