@@ -21,6 +21,7 @@ setup(
         "etils[epath]>=1.13",
         "filelock>=3.13",
         "flax>=0.11.2",
+        "gguf>=0.17",
         "google-crc32c>=1.7",
         "huggingface_hub>=1.27",
         "importlib_resources",  # tensorflow-datasets needs it and does not say so
@@ -29,7 +30,9 @@ setup(
         "matplotlib>=3.10",
         "ml-collections>=1.1",
         "ml_dtypes>=0.5",
+        "msgpack>=1.0",
         "numpy>=2.1",
+        "openpyxl>=3.1",
         "optax>=0.2.8",
         "orbax-checkpoint>=0.12.4",
         "protobuf>=5",
@@ -45,7 +48,16 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "ipykernel", "nbclient", "ruff", "mypy"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            "ipykernel",
+            "nbclient",
+            "pandas",
+            "ruff",
+            "mypy",
+        ],
         "oracles": ["torch", "transformers", "tensorflow"],
     },
 )

@@ -222,3 +222,22 @@ def in_order(pieces: Iterator[Piece]) -> Iterator[Piece]:
             ready = waiting.pop(turn)
             yield from ready
             turn += ready[-1].last
+
+
+def compiled_bytes(
+    setup: Setup, weights: Any, samples: int, length: int, room: int, peak: Any
+) -> int:
+    """What generating needs beside the weights. `peak(compiled)` gives that of one program."""
+    rows = padded_rows(setup, samples)
+
+    def array(dtype: Any, *dims: int) -> Any:
+        return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding.replicated(setup.mesh))
+
+    ids = jax.ShapeDtypeStruct((rows, length), np.int32, sharding=sharding.by_rows(setup.mesh))
+    prefill = decoding.prefill.lower(setup, room, weights, ids).compile()
+    whole, row = array(np.int32), array(np.int32, rows)
+    seen = array(np.bool_, rows, setup.shape.n_vocab)
+    cursor = decoding.Cursor(row, row, seen, array(np.uint32, rows), whole)
+    filters = Options().filters
+    decode = decoding.decode.lower(setup, weights, prefill.out_info, cursor, filters, whole, whole)
+    return max(peak(prefill), peak(decode.compile()))
