@@ -1,17 +1,21 @@
 """The prompt of a chat, by the template that a model was tuned with here or by its own."""
 
+import bisect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt2_jax.data import dialogue
 from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.tokenizer import Tokenizer, chat_template, sandbox
 
 Message = Mapping[str, Any]  # with a "role" and a "content"
 
+_ROLES = {"persona": "system", "user": "user", "reply": "assistant"}
+
 
 def can_chat(template: Mapping[str, str] | None, tokenizer: Tokenizer) -> bool:
-    return "reply" in (template or {}) or bool(tokenizer.settings.chat_template)
+    return chat_template.is_dialogue(template) or bool(tokenizer.settings.chat_template)
 
 
 def check(name: str, template: Mapping[str, str] | None, tokenizer: Tokenizer) -> None:
@@ -36,13 +40,55 @@ def prompt(
     messages: Sequence[Message],
     max_tokens: int,
 ) -> list[int]:
-    """The ids that the assistant's next reply follows."""
+    """The ids that the assistant's next reply follows.
+
+    Args:
+        template: what the model was tuned with here, if anything. A dialogue's template counts
+            before the tokenizer's `chat_template`, which is older than that tuning.
+        tokenizer: the model's.
+        messages: the chat so far.
+        max_tokens: a longer prompt loses its oldest exchanges, and then its start.
+    """
     check("This model", template, tokenizer)
     turns = dialogue.from_messages(list(messages), "The chat")
-    persona = [text for speaker, text in turns if speaker == "persona"]
+    if not chat_template.is_dialogue(template):
+        return _by_chat_template(tokenizer, turns, max_tokens)
+    persona = [text for speaker, text, *_ in turns if speaker == "persona"]
     talk: list[str] = []
-    for speaker, text in turns:
+    for speaker, text, *_ in turns:
         if speaker != "persona":  # an empty turn is left out, so it can stand between two of a kind
             talk += [text] if (speaker == "user") == (len(talk) % 2 == 0) else ["", text]
     talk += [""] * (len(talk) % 2 == 0)
     return dialogue.chat_prompt(template or {}, tokenizer, persona, talk, max_tokens)
+
+
+def _by_chat_template(
+    tokenizer: Tokenizer, turns: Sequence[dialogue.Turn], max_tokens: int
+) -> list[int]:
+    if not turns:
+        raise UserError("The chat has no messages. Give at least one.")
+
+    def since(start: int) -> list[int]:
+        kept = [t for i, t in enumerate(turns) if i >= start or t.speaker == "persona"]
+        variables = {
+            **tokenizer.special_tokens(),
+            "messages": [{"role": _ROLES[t.speaker], "content": t.text} for t in kept],
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+        # A template writes its own start token, if it wants one.
+        return tokenizer.encode(sandbox.render(tokenizer.settings.chat_template or "", variables))
+
+    ids = since(0)
+    if len(ids) > max_tokens and (starts := _later_exchanges(turns)):
+        first = bisect.bisect_left(starts[:-1], True, key=lambda i: len(since(i)) <= max_tokens)
+        ids = since(starts[first])
+    return ids[-max_tokens:] or [tokenizer.start_id]
+
+
+def _later_exchanges(turns: Sequence[dialogue.Turn]) -> list[int]:
+    """Where the user speaks after a reply."""
+    spoken = [(i, turn.speaker) for i, turn in enumerate(turns) if turn.speaker != "persona"]
+    pairs = itertools.pairwise(spoken)
+    return [i for (_, before), (i, speaker) in pairs if (before, speaker) == ("reply", "user")]

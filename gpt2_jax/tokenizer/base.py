@@ -6,13 +6,13 @@ import functools
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import tokenizers
-
 from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer.settings import Settings
+from gpt2_jax.tokenizer import chat_template
+from gpt2_jax.tokenizer.settings import OTHER_NAMES, Json, Settings
 
 END_OF_TEXT = "<|endoftext|>"
 MANIFEST = "gpt2_jax_tokenizer.json"
@@ -40,6 +40,7 @@ class Tokenizer(abc.ABC):
     vocab_size: int
     eot_id: int
     added_tokens: tuple[str, ...]
+    markers: dict[int, str]  # the tokens that are matched whole, wherever a text spells them
     settings: Settings = Settings()
 
     @property
@@ -64,12 +65,16 @@ class Tokenizer(abc.ABC):
     @property
     def silent_ids(self) -> frozenset[int]:
         """The ids that stand for no text in a sample."""
-        return frozenset((*self.end_ids, self.start_id, self.pad_id, *self.prefix))
+        others = filter(self.is_marker, (self.start_id, self.pad_id, *self.prefix))
+        return frozenset((*self.end_ids, *others))
+
+    def is_marker(self, i: int) -> bool:
+        return i in self.markers or looks_like_marker(self.token(i))
 
     @property
     def format(self) -> int:
         """The oldest format of a run or an export that holds all of this tokenizer."""
-        return 2 if self.settings.to_record() else 1
+        return 1 if self.settings == Settings() else 2
 
     def prompt(self, ids: Sequence[int]) -> list[int]:
         """What the model reads to continue a text of these ids. It is never empty."""
@@ -87,6 +92,21 @@ class Tokenizer(abc.ABC):
         ends = list(self.end_ids) if len(self.end_ids) > 1 else self.eot_id
         pad = {} if self.settings.pad_id is None else {"pad_token_id": self.pad_id}
         return {"bos_token_id": self.start_id, "eos_token_id": ends, **pad}
+
+    def special_tokens(self) -> Json:
+        """By transformers' names for their roles, such as "eos_token"."""
+        end = self.markers[self.eot_id]
+        assumed = {"bos_token": self.markers.get(self.start_id, end), "eos_token": end}
+        if END_OF_TEXT in self.markers.values():
+            assumed["unk_token"] = END_OF_TEXT
+        return assumed | self.settings.names
+
+    def chat_template(self, dialogue: Mapping[str, str] | None = None) -> str | None:
+        """The Jinja template for an export: of the `dialogue` tuned on, or else the model's own."""
+        if dialogue is None or not chat_template.is_dialogue(dialogue):
+            return self.settings.chat_template
+        prefix = "".join(map(self.token, self.prefix))
+        return chat_template.from_dialogue(dialogue, self.encode, prefix, self.token(self.eot_id))
 
     def byte_pairs(self, format: str) -> BytePairs:
         """Refuses any other kind of vocabulary, in the name of `format`."""
@@ -110,7 +130,20 @@ class Tokenizer(abc.ABC):
         """Equal for tokenizers that give the same ids, whichever files they came from."""
         probes = [_PROBE, *(f"a {token} b{token}c" for token in self.added_tokens)]
         meaning = [self._vocabulary(), self.eot_id, self.encode_batch(probes)]
+        # Nothing is added where the settings change no id, so older fingerprints stand.
+        if self.prefix or self.settings.keeps_endoftext or self._inner_markers():
+            meaning += [self.prefix, self.settings.keeps_endoftext, self._inner_markers()]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()
+
+    def _inner_markers(self) -> list[str]:
+        """The special tokens that the settings name and that are not `added_tokens`."""
+        names = dict(self.settings.names)
+        others = names.pop(OTHER_NAMES, [])
+        return sorted({*names.values(), *others} - {*self.added_tokens, self.markers[self.eot_id]})
+
+    @abc.abstractmethod
+    def token(self, i: int) -> str:
+        """How the vocabulary spells an id; "" if it has no such id."""
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
@@ -128,11 +161,16 @@ class Tokenizer(abc.ABC):
     def huggingface_files(
         self, context: int | None = None, dialogue: Mapping[str, str] | None = None
     ) -> dict[str, bytes]:
-        """What `AutoTokenizer.from_pretrained` needs to give the same ids."""
+        """What transformers needs for the same ids, special tokens, chats and generation.
+
+        Args:
+            context: the model's, which becomes `model_max_length`.
+            dialogue: the template that the model was tuned with, which becomes `chat_template`.
+        """
 
     @abc.abstractmethod
     def openai_files(self) -> dict[str, bytes]:
-        """`encoder.json` and `vocab.bpe`."""
+        """`encoder.json` and `vocab.bpe`, with our own files if those two do not say all."""
 
     @abc.abstractmethod
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
@@ -142,8 +180,9 @@ class Tokenizer(abc.ABC):
         """The tokens in the order of their ids, and what ranks them."""
 
     def _manifest(self) -> dict[str, bytes]:
-        fields = {"kind": self.kind, "eot_id": self.eot_id, "added_tokens": self.added_tokens}
-        return {MANIFEST: json.dumps({"format": 1, **fields}, indent=2).encode()}
+        fields: Json = {"kind": self.kind, "eot_id": self.eot_id, "added_tokens": self.added_tokens}
+        fields |= {"settings": self.settings.to_record()} if self.format == 2 else {}
+        return {MANIFEST: json.dumps({"format": self.format, **fields}, indent=2).encode()}
 
 
 def decode_around(
@@ -163,15 +202,5 @@ def not_for_openai(what: str) -> UserError:
     return cannot_hold("OpenAI's format", what)
 
 
-def transformers_files(backend: tokenizers.Tokenizer, end: str, name: str) -> dict[str, bytes]:
-    config = {
-        "tokenizer_class": name,
-        "bos_token": end,
-        "eos_token": end,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    return {
-        "tokenizer.json": backend.to_str().encode(),
-        "tokenizer_config.json": json.dumps(config, indent=2).encode(),
-    }
+def looks_like_marker(token: str) -> bool:
+    return re.fullmatch(r"<.+>|\[.+\]", token) is not None and not token.startswith("<0x")

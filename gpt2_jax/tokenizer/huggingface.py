@@ -15,8 +15,8 @@ from gpt2_jax.tokenizer.base import (
     cannot_hold,
     decode_around,
     not_for_openai,
-    transformers_files,
 )
+from gpt2_jax.tokenizer.exporting import transformers_files
 
 
 class HuggingFace(Tokenizer):
@@ -31,23 +31,27 @@ class HuggingFace(Tokenizer):
         if end not in {token.content for token in backend.get_added_tokens_decoder().values()}:
             backend.add_special_tokens([end])
         self._backend, self._end = backend, end
-        self._markers = {i: t.content for i, t in backend.get_added_tokens_decoder().items()}
+        self.markers = {i: t.content for i, t in backend.get_added_tokens_decoder().items()}
         ids = backend.get_vocab()
         self.eot_id, self.vocab_size = ids[end], max(ids.values()) + 1
         base = backend.get_vocab_size(with_added_tokens=False)
         self.added_tokens = tuple(
-            token for i, token in sorted(self._markers.items()) if i >= base and token != end
+            token for i, token in sorted(self.markers.items()) if i >= base and token != end
         )
 
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        texts = [text.replace(END_OF_TEXT, self._end) for text in texts]
+        if not self.settings.keeps_endoftext:
+            texts = [text.replace(END_OF_TEXT, self._end) for text in texts]
         return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def token(self, i: int) -> str:
+        return self._backend.id_to_token(i) or ""
 
     def decode(self, ids: Iterable[int]) -> str:
         decode = functools.partial(self._backend.decode, skip_special_tokens=False)
         # The byte-level decoder would take the accented letters of an added token for bytes.
         by_bytes = isinstance(self._backend.decoder, decoders.ByteLevel)
-        return decode_around(self._markers if by_bytes else {}, decode, ids, self.vocab_size)
+        return decode_around(self.markers if by_bytes else {}, decode, ids, self.vocab_size)
 
     def with_added(self, tokens: Iterable[str]) -> Tokenizer:
         new = [t for t in tokens if t != END_OF_TEXT and self._backend.token_to_id(t) is None]
@@ -55,7 +59,7 @@ class HuggingFace(Tokenizer):
             return self
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.add_tokens([AddedToken(token, normalized=False) for token in new])
-        return HuggingFace(backend, self._end)
+        return HuggingFace(backend, self._end).with_settings(self.settings)
 
     def _vocabulary(self) -> list[Any]:
         model = json.loads(self._backend.to_str())["model"]
@@ -69,21 +73,24 @@ class HuggingFace(Tokenizer):
     def huggingface_files(
         self, context: int | None = None, dialogue: Mapping[str, str] | None = None
     ) -> dict[str, bytes]:
-        if not self._is_like_gpt2():
-            return transformers_files(self._backend, self._end, "PreTrainedTokenizerFast")
-        vocab, merges = self._gpt2_files()
-        files = transformers_files(self._backend, self._end, "GPT2Tokenizer")
-        return files | {"vocab.json": vocab, "merges.txt": merges}
+        like_gpt2 = self._is_like_gpt2()
+        name = "GPT2Tokenizer" if like_gpt2 else "PreTrainedTokenizerFast"
+        files = transformers_files(self, self._backend, name, context, dialogue)
+        if like_gpt2:
+            files["vocab.json"], files["merges.txt"] = self._gpt2_files()
+        return files
 
     def openai_files(self) -> dict[str, bytes]:
         if self.added_tokens:
             raise not_for_openai(f"added tokens ({', '.join(self.added_tokens[:5])})")
         if not self._is_like_gpt2():
             raise not_for_openai("a tokenizer that splits or ends text otherwise than GPT-2's")
-        return dict(zip(("encoder.json", "vocab.bpe"), self._gpt2_files(), strict=True))
+        vocab, merges = self._gpt2_files()
+        ours = self.files() if self.format > 1 or len(self.markers) > 1 else {}
+        return ours | {"encoder.json": vocab, "vocab.bpe": merges}
 
     def byte_pairs(self, format: str) -> BytePairs:
-        if not self._is_like_gpt2():
+        if not self._splits_like_gpt2():
             raise cannot_hold(format, "a tokenizer that splits text otherwise than GPT-2's")
         added = self._backend.get_added_tokens_decoder()
         control = frozenset(i for i, token in added.items() if token.special) | {self.eot_id}
@@ -92,11 +99,14 @@ class HuggingFace(Tokenizer):
         return BytePairs(tokens, [" ".join(m) for m in merges], control, frozenset(added) - control)
 
     def _is_like_gpt2(self) -> bool:
+        ends_alike = self._backend.model.token_to_id(END_OF_TEXT) == self.eot_id
+        return ends_alike and self._splits_like_gpt2()
+
+    def _splits_like_gpt2(self) -> bool:
         backend, splitter = self._backend, self._backend.pre_tokenizer
         return (
             isinstance(backend.model, models.BPE)
             and not backend.model.ignore_merges
-            and backend.model.token_to_id(END_OF_TEXT) == self.eot_id
             and backend.normalizer is None
             and isinstance(splitter, pre_tokenizers.ByteLevel)
             and splitter.use_regex

@@ -1,143 +1,169 @@
 """Finds a tokenizer among the files of any format, and reads it."""
 
-import json
-import re
+import contextlib
 from pathlib import Path
-from typing import Any
 
 import tokenizers
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import backends, conversion, description, roles
 from gpt2_jax.tokenizer.base import END_OF_TEXT, MANIFEST, Tokenizer
+from gpt2_jax.tokenizer.description import Description
+from gpt2_jax.tokenizer.files import read_bytes, read_json, read_text, reading
 from gpt2_jax.tokenizer.huggingface import HuggingFace
 from gpt2_jax.tokenizer.pieces import PIECES_FILE, SentencePiece
-
-MAX_FILE_BYTES = 256 << 20
+from gpt2_jax.tokenizer.settings import Settings
 
 # transformers' files beside a vocabulary, each of which a model may lack.
 SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "generation_config.json",
-    "chat_template.jinja",
+    description.GENERATION,
+    description.CHAT_TEMPLATE,
 )
 # The files that make a vocabulary, best first.
 VOCABULARIES = (
+    (MANIFEST,),
     ("tokenizer.json",),
     ("vocab.json", "merges.txt"),
     ("encoder.json", "vocab.bpe"),
+    ("aitextgen.tokenizer.json",),
+    ("aitextgen-vocab.json", "aitextgen-merges.txt"),
     ("spiece.model",),
     ("tokenizer.model",),
+    (PIECES_FILE,),
+    ("vocab.txt",),
 )
-FILES = (MANIFEST, *SETTINGS_FILES, *(name for names in VOCABULARIES for name in names))
+FILES = (*SETTINGS_FILES, *(name for names in VOCABULARIES for name in names))
 
-_MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
-_END_NAMES = (END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
+# aitextgen puts a name of the user's choice before these.
+_PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
 
 
 def present(folder: Path) -> bool:
     return _main_file(folder) is not None
 
 
-def load(path: Path, eot_id: int | None = None) -> Tokenizer:
-    """The tokenizer in a folder or file. `eot_id` is what a model's config says, if anything."""
+def load(
+    path: Path, eot_id: int | None = None, model: Path | None = None, alone: bool = False
+) -> Tokenizer:
+    """Reads a tokenizer, with what the files beside it say.
+
+    Args:
+        path: a folder, or one of a vocabulary's files.
+        eot_id: the end-of-text id, where no config.json gives it.
+        model: the folder whose config.json and generation_config.json count, if it is another.
+        alone: whether to read only the vocabulary.
+    """
     file = _main_file(path) if path.is_dir() else path
+    if is_empty(file or path / "tokenizer.json"):
+        raise UserError(
+            f"The tokenizer in {path} is empty: transformers saves such a one for a model that "
+            "came without its vocabulary. Give the tokenizer that the model was trained with."
+        )
     if file is None or not file.is_file():
         raise UserError(
-            f"There is no tokenizer at {path}. Give a tokenizer.json, a SentencePiece .model, or a "
-            "folder with one of them, with vocab.json and merges.txt, or with encoder.json and "
-            "vocab.bpe."
+            f"There is no tokenizer at {path}. Give a tokenizer.json, a SentencePiece .model, a "
+            "vocab.txt, or a folder with one of them, with vocab.json and merges.txt, or with "
+            "encoder.json and vocab.bpe."
         )
-    for vocab, merges in _MERGES_OF.items():
-        file = file.with_name(vocab) if file.name == merges else file
-    try:
-        return _load_file(file, eot_id)
-    except UserError:
-        raise
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise UserError(
-            f"Cannot read the tokenizer {file}: {str(error)[:200]}. It or a file beside it is "
-            "damaged or is no tokenizer; copy or download it again."
-        ) from error
+    for vocab, merges in _PAIRS:
+        if file.name.endswith(merges):
+            file = file.with_name(file.name.removesuffix(merges) + vocab)
+    with reading(file, "It or a file beside it"):
+        if file.name == MANIFEST:
+            return _load_own(file)
+        described = description.undescribed() if alone else description.describe(file, model)
+        return _load_described(file, described, eot_id)
+
+
+def is_empty(file: Path) -> bool:
+    """Whether this is a tokenizer.json of nothing but special tokens."""
+    with contextlib.suppress(OSError, UserError, LookupError, TypeError):
+        if file.name.endswith("tokenizer.json") and file.stat().st_size < 1 << 16:
+            stored = read_json(file)
+            names = {n if isinstance(n, str) else n[0] for n in stored["model"]["vocab"]}
+            special = {token["content"] for token in stored["added_tokens"] if token["special"]}
+            return names <= {*special, conversion.SPACE}
+    return False
 
 
 def _main_file(folder: Path) -> Path | None:
-    files = [folder / MANIFEST, folder / "tokenizer.json"]
-    files += [folder / name for name, merges in _MERGES_OF.items() if (folder / merges).is_file()]
-    return next(filter(Path.is_file, [*files, *sorted(folder.glob("*.model"))]), None)
+    whole = (names for names in VOCABULARIES if all((folder / n).is_file() for n in names))
+    files = [folder / names[0] for names in whole if names[0] != "vocab.txt"]
+    files += sorted(folder.glob("[!.]*.tokenizer.json")) + sorted(folder.glob("[!.]*-vocab.json"))
+    # SentencePiece's own listing of its pieces may be called vocab.txt too, so that comes last.
+    files += [*sorted(folder.glob("[!.]*.model")), folder / "vocab.txt"]
+    # Half of a pair is found too, so that its message names the other half.
+    files.append(folder / "vocab.json")
+    return next((file for file in files if file.is_file() and not is_empty(file)), None)
 
 
-def _load_file(file: Path, eot_id: int | None) -> Tokenizer:
-    if file.name == MANIFEST:
-        return _load_own(file)
-    if file.suffix.lower() == ".model":
-        return _load_pieces(file, eot_id, _added_beside(file))
-    if file.name in _MERGES_OF:
-        lines = _text(file.with_name(_MERGES_OF[file.name])).splitlines()
-        merges = [tuple(line.split(" ")) for line in lines if line and line[:8] != "#version"]
-        backend = tokenizers.Tokenizer(models.BPE(json.loads(_text(file)), merges))  # type: ignore
-        prefix = bool(_beside(file, "tokenizer_config.json").get("add_prefix_space"))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
-        backend.decoder = decoders.ByteLevel()
-        backend.add_tokens(_added_beside(file))
-    else:
-        backend = tokenizers.Tokenizer.from_str(_text(file))
-    return HuggingFace(backend, _end_token(backend.get_vocab(), file, eot_id))
+def _merges_of(file: Path) -> Path | None:
+    for vocab, merges in _PAIRS:
+        if file.name.endswith(vocab):
+            return file.with_name(file.name.removesuffix(vocab) + merges)
+    return None
 
 
 def _load_own(file: Path) -> Tokenizer:
-    fields = json.loads(_text(file))
-    if fields["format"] != 1:
+    fields = read_json(file)
+    if fields["format"] not in (1, 2):
         raise UserError(f"{file} was written by a newer gpt2_jax. Upgrade to read it.")
+    settings = Settings.from_record(fields["settings"]) if fields["format"] == 2 else Settings()
     if fields["kind"] == SentencePiece.kind:
-        model = _bytes(file.with_name(PIECES_FILE))
-        names = [*(piece.piece for piece in ModelProto.FromString(model).pieces), END_OF_TEXT]
-        return SentencePiece(model, names[fields["eot_id"]], fields["added_tokens"])
-    backend = tokenizers.Tokenizer.from_str(_text(file.with_name("tokenizer.json")))
-    return HuggingFace(backend, backend.get_added_tokens_decoder()[fields["eot_id"]].content)
+        model = read_bytes(file.with_name(PIECES_FILE))
+        names = [*(piece.piece for piece in conversion.parse(model).pieces), END_OF_TEXT]
+        found = SentencePiece(model, names[fields["eot_id"]], fields["added_tokens"])
+        return found.with_settings(settings)
+    backend = tokenizers.Tokenizer.from_str(read_text(file.with_name("tokenizer.json")))
+    end = backend.get_added_tokens_decoder()[fields["eot_id"]].content
+    return HuggingFace(backend, end).with_settings(settings)
 
 
-def _load_pieces(file: Path, eot_id: int | None, added: list[AddedToken]) -> Tokenizer:
-    model = _bytes(file)
-    ids = {piece.piece: i for i, piece in enumerate(ModelProto.FromString(model).pieces)}
-    if not ids:
-        raise ValueError("it holds no pieces")
-    return SentencePiece(model, _end_token(ids, file, eot_id), [t.content for t in added])
+def _load_described(file: Path, described: Description, eot_id: int | None) -> Tokenizer:
+    suffix, merges = file.suffix.lower(), _merges_of(file)
+    if suffix == ".model" and not (described.family or described.options):
+        model = read_bytes(file)  # no class of transformers stands between it and the text
+        ids = {piece.piece: i for i, piece in enumerate(conversion.parse(model).pieces)}
+        added = [token.content for token in described.listed]
+        pieces = SentencePiece(model, roles.end_token(ids, described, eot_id), added)
+        return roles.settled(pieces, described, ())
+    if suffix == ".model":
+        backend = backends.from_pieces(file, described)
+    elif suffix == ".txt":
+        backend = backends.from_word_pieces(file, described)
+    elif merges:
+        if not merges.is_file():
+            raise UserError(
+                f"{file} is there without its {merges.name}. Download or copy it again."
+            )
+        backend = backends.from_merges(file, merges, described)
+    else:
+        backend = backends.from_json(file, described)
+    if not backend.get_vocab_size(with_added_tokens=False):
+        raise ValueError("it holds no tokens")
+    backends.add_tokens(backend, described)
+    prefix = _prefix(backend, described, is_whole=suffix == ".json" and not merges)
+    end = roles.end_token(backend.get_vocab(), described, eot_id)
+    return roles.settled(HuggingFace(backend, end), described, prefix)
 
 
-def _end_token(ids: dict[str, int], file: Path, eot_id: int | None) -> str:
-    # Models with their own vocabulary often keep GPT-2's 50256 in their config, where it is an
-    # ordinary word. So the id counts only if it names something that looks like a marker.
-    names = [name for name, i in ids.items() if i == eot_id and re.fullmatch(r"<.+>|\[.+\]", name)]
-    for config in ("tokenizer_config.json", "special_tokens_map.json"):
-        token = _beside(file, config).get("eos_token")
-        names.append(token["content"] if isinstance(token, dict) else token or END_OF_TEXT)
-    return next((name for name in [*names, *_END_NAMES] if name in ids), END_OF_TEXT)
-
-
-def _added_beside(file: Path) -> list[AddedToken]:
-    """The added tokens that transformers lists outside a vocabulary, in the order of their ids."""
-    listed = {i: {"content": name} for name, i in _beside(file, "added_tokens.json").items()}
-    described = _beside(file, "tokenizer_config.json").get("added_tokens_decoder", {})
-    listed |= {int(i): fields for i, fields in described.items()}
-    return [AddedToken(**listed[i]) for i in sorted(listed)]
-
-
-def _beside(file: Path, name: str) -> dict[str, Any]:
-    return json.loads(_text(file.with_name(name))) if file.with_name(name).is_file() else {}
-
-
-def _text(file: Path) -> str:
-    return _bytes(file).decode("utf-8-sig")
-
-
-def _bytes(file: Path) -> bytes:
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(
-            f"{file} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a tokenizer. "
-            "Check that it is the right file."
-        )
-    return file.read_bytes()
+def _prefix(
+    backend: tokenizers.Tokenizer, described: Description, is_whole: bool
+) -> tuple[int, ...]:
+    """The ids that transformers puts before a text. Only a tokenizer.json says so itself."""
+    role = "cls_token" if described.family in ("Bert", "Roberta") else None
+    if role is None and is_whole:
+        backend.no_padding()
+        backend.no_truncation()
+        marker = next((t.content for t in backend.get_added_tokens_decoder().values()), "a")
+        probe = backend.encode(marker)
+        ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        return tuple(ids)
+    if role is None and described.options.get("add_bos_token"):
+        role = "bos_token"
+    token = described.named.get(role or "")
+    i = None if token is None else backend.token_to_id(token.content)
+    return () if i is None else (i,)

@@ -1,9 +1,13 @@
 """What a model says about its tokens, beyond the ids that a text gets."""
 
 import dataclasses
+import json
+import zlib
 from typing import Any
 
 Json = dict[str, Any]
+
+OTHER_NAMES = "additional_special_tokens"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Settings:
     other_end_ids: tuple[int, ...] = ()
     # Every text begins with these, as BERT's does with [CLS].
     prefix: tuple[int, ...] = ()
+    # `<|endoftext|>` has an id of its own, though another token ends a document.
+    keeps_endoftext: bool = False
     chat_template: str | None = None
     # The rest is only handed on to exports: transformers' names for tokens (`unk_token`,
     # `additional_special_tokens`), its limit on a text, and its sampling settings.
@@ -24,10 +30,18 @@ class Settings:
     generation: Json = dataclasses.field(default_factory=dict)
 
     def to_record(self) -> Json:
-        """Only what differs from the defaults."""
+        """Only what differs from the defaults, with a checksum if anything does."""
         default = dataclasses.asdict(Settings())
-        return {k: v for k, v in dataclasses.asdict(self).items() if v != default[k]}
+        record = {k: v for k, v in dataclasses.asdict(self).items() if v != default[k]}
+        return record and record | {"crc32": _checksum(record)}
 
     @classmethod
     def from_record(cls, record: Json) -> "Settings":
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in record.items()})
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
+        if fields.pop("crc32") != _checksum(fields):
+            raise ValueError("its settings fail their checksum")
+        return cls(**fields)
+
+
+def _checksum(fields: Json) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

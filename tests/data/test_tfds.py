@@ -1,5 +1,7 @@
 """Data sets that the tests build with TensorFlow Datasets, in a folder of their own."""
 
+import errno
+
 import pytest
 import tensorflow_datasets as tfds
 
@@ -7,6 +9,8 @@ from gpt2_jax.data.dataset import open_dataset
 from gpt2_jax.errors import UserError
 from tests.data.helpers import EOT, byte_tokenizer, data_config, documents_of
 from tests.support import oracle
+
+pytestmark = pytest.mark.slow
 
 SPLITS = {"train": ["one", "two, é", "three\nlines", "007"], "test": ["held out"]}
 
@@ -52,9 +56,32 @@ def test_splits(prepared_as):
     [
         ("tfds:local_verse", {}, "Did you mean.*local_verses"),
         ("tfds:local_verses:dev", {}, "dev.*train"),
+        ("tfds:local_verses:train[2", {}, "is no split.*train, test"),
+        ("tfds:huggingface:some__poems/en:train", {}, "hf download some/poems --repo-type"),
         ("tfds:local_verses", {"column": "body"}, "no column 'body'.*'text'"),
     ],
 )
 def test_mistakes(path, keys, message):
     with pytest.raises(UserError, match=f"{path}.*{message}"):
         documents_of(path, **keys)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda manager: __import__("absent_parser"), "needs the module absent_parser"),
+        (lambda manager: manager.manual_dir, "by hand.*Ask the poet"),
+        (tfds.download.DownloadError("HTTP code: 404"), "download failed.*404.*network"),
+        (OSError(errno.ENOSPC, "No space left on device"), "No space.*TFDS_DATA_DIR"),
+    ],
+)
+def test_a_failure_to_prepare_has_its_cause_and_fix(monkeypatch, prepare, message):
+    def failing(self, manager):
+        if isinstance(prepare, Exception):
+            raise prepare
+        prepare(manager)
+
+    monkeypatch.setattr(LocalVerses, "_split_generators", failing)
+    monkeypatch.setattr(LocalVerses, "MANUAL_DOWNLOAD_INSTRUCTIONS", "Ask the poet.")
+    with pytest.raises(UserError, match=message):
+        documents_of("tfds:local_verses")

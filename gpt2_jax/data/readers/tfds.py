@@ -1,6 +1,7 @@
 """`tfds:NAME[:SPLIT]`, through TensorFlow Datasets. Reading needs no TensorFlow."""
 
 import contextlib
+import errno
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -12,10 +13,12 @@ import numpy as np
 from gpt2_jax.data import files
 from gpt2_jax.data.parts import Options
 from gpt2_jax.data.readers import parquet, tfrecord
-from gpt2_jax.data.rows import Row, columns
+from gpt2_jax.data.rows import Row
 from gpt2_jax.errors import UserError, notice
 
 PREFIX = "tfds:"
+
+_HUGGING_FACE = f"{PREFIX}huggingface:"
 
 
 class Found(NamedTuple):
@@ -25,19 +28,20 @@ class Found(NamedTuple):
 
 
 def locate(path: str, options: Options) -> Found:
+    if path.lower().startswith(_HUGGING_FACE):
+        raise _not_from_the_hub(path)
     # A version, as in NAME:1.0.0, starts with a digit. A split starts with a letter.
     name, *asked = re.split(r":(?=[A-Za-z])", path.removeprefix(PREFIX), maxsplit=1)
     with _reported(path):
         builder = _prepared(name)
         split = asked[0] if asked else _usual_split(path, list(builder.info.splits), options)
-        shards = builder.info.splits[split].file_instructions
+        shards = _shards(path, builder, split)
     identity = str([(shard.skip, shard.take) for shard in shards])
 
     def rows() -> Iterator[Row]:
         with _reported(path):
-            names = columns(list(builder.info.features.keys()), options, path)
             for number, example in enumerate(_examples(builder, split, shards), 1):
-                yield f"{path}, row {number}", {name: _plain(example[name]) for name in names}
+                yield f"{path}, row {number}", _plain(example)
 
     return Found([Path(shard.filename) for shard in shards], identity, rows)
 
@@ -49,11 +53,65 @@ def _reported(path: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # a builder's own code may raise anything
-        lines = str(error).strip().splitlines() or [repr(error)]
-        reason = " ".join([lines[0][:300], *(line for line in lines if "Did you mean" in line)])
+        raise UserError(f"Cannot read {path}: {_explained(error)}") from error
+
+
+def _explained(error: Exception) -> str:
+    """The cause and the fix. TFDS wraps errors, and lists all that it knows in some."""
+    import tensorflow_datasets as tfds
+
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    text = str(error).strip()
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [repr(error)]
+    reason = lines[0][:300].rstrip(".:")
+    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    if isinstance(error, tfds.core.DatasetNotFoundError):
+        guess = [line for line in lines if "Did you mean" in line]
+        return " ".join(
+            [f"{reason}.", *guess, "Check the name, or set TFDS_DATA_DIR to its place."]
+        )
+    if missing := next((e.name for e in chain if isinstance(e, ImportError) and e.name), None):
+        return f"preparing it needs the module {missing}. Install that with pip, then try again."
+    if "manual" in reason.lower():
+        return f"it must be downloaded by hand. {' '.join(lines)[:900]}"
+    if "NonMatchingChecksumError" in kinds:
+        return (
+            "the download is not the file that TFDS expects, so its source has changed or moved. "
+            "Upgrade tensorflow-datasets, or get the data yourself and name its files."
+        )
+    full = "Not enough disk space" in text or getattr(error, "errno", None) == errno.ENOSPC
+    if full or "PermissionError" in kinds:
+        return f"{reason}. Set TFDS_DATA_DIR to a folder with room that you may write to."
+    if kinds & {"DownloadError", "RequestException", "URLError", "ConnectionError", "TimeoutError"}:
+        return (
+            f"its download failed ({reason}). Check the network; if it is prepared already, set "
+            "TFDS_DATA_DIR to its place."
+        )
+    return (
+        f"{reason}. Check the name (tfds:NAME/CONFIG:VERSION:SPLIT); if it was prepared before, "
+        "delete its folder in TFDS_DATA_DIR and try again."
+    )
+
+
+def _not_from_the_hub(path: str) -> UserError:
+    # TFDS spells OWNER/NAME as OWNER__NAME, and needs `datasets` to copy it into its own format.
+    name = path[len(_HUGGING_FACE) :].partition(":")[0]
+    name = name.partition("/")[0].replace("__", "/") if "__" in name else name
+    return UserError(
+        f"{path}: a data set of the Hugging Face Hub is not read through TFDS. Download it with "
+        f"`hf download {name or 'NAME'} --repo-type dataset --local-dir FOLDER`, then name FOLDER."
+    )
+
+
+def _shards(path: str, builder: Any, split: str) -> list[Any]:
+    try:
+        return builder.info.splits[split].file_instructions
+    except (LookupError, ValueError, AssertionError) as error:
         raise UserError(
-            f"Cannot read {path}: {reason} Check the name and the split (tfds:NAME:SPLIT), the "
-            "network, and TFDS_DATA_DIR if it is prepared already."
+            f"{path}: {split!r} is no split of it. Choose from {', '.join(builder.info.splits)}, "
+            "or a slice such as train[:10%]."
         ) from error
 
 
@@ -96,4 +154,6 @@ def _examples(builder: Any, split: str, shards: list[Any]) -> Iterator[dict[str,
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, dict):
+        return {name: _plain(part) for name, part in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -125,6 +125,7 @@ def test_added_tokens_survive_saving(any_tokenizer, tmp_path):
         assert loaded.fingerprint == grown.fingerprint
 
 
+@pytest.mark.slow
 def test_transformers_gives_the_same_ids(any_tokenizer, tmp_path):
     tok = any_tokenizer.with_added(["<Zoë>"])
     folder = saved(tmp_path / "export", tok.huggingface_files())

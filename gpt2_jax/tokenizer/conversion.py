@@ -1,0 +1,84 @@
+"""A SentencePiece model as the `tokenizers` library runs it."""
+
+import re
+from typing import Any
+
+import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from gpt2_jax.errors import UserError
+
+SPACE = "\u2581"  # how SentencePiece writes a space
+
+Proto = Any  # a ModelProto, whose class is made when it is imported
+_Piece = ModelProto.SentencePiece
+
+
+def parse(model: bytes) -> Proto:
+    proto = ModelProto.FromString(model)
+    if not proto.pieces:
+        raise ValueError("it holds no pieces")
+    return proto
+
+
+def control_pieces(proto: Proto) -> list[str]:
+    return [piece.piece for piece in proto.pieces if piece.type == _Piece.CONTROL]
+
+
+def own_pieces(proto: Proto) -> list[str]:
+    """Those that the model's maker chose. They are never split or merged."""
+    return [piece.piece for piece in proto.pieces if piece.type == _Piece.USER_DEFINED]
+
+
+def model(proto: Proto, space: str) -> models.Model:
+    """The vocabulary alone, with `space` for the spaces in its pieces."""
+    trainer = proto.trainer_spec
+    pieces = {piece.piece.replace(SPACE, space): piece for piece in proto.pieces}
+    ids = {name: i for i, name in enumerate(pieces)}
+    scores = {name: piece.score for name, piece in pieces.items() if piece.type == _Piece.NORMAL}
+    unknown = next(name for name, piece in pieces.items() if piece.type == _Piece.UNKNOWN)
+    own = [name.replace(SPACE, space) for name in own_pieces(proto)]
+    if trainer.model_type == trainer.BPE:
+        merges = [
+            (name[:i], name[i:])
+            for name in sorted(scores, key=lambda name: -scores[name])
+            for i in range(1, len(name))
+            if name[:i] in scores and name[i:] in scores
+        ]
+        return models.BPE(
+            ids,
+            merges,
+            unk_token=unknown,
+            fuse_unk=True,
+            byte_fallback=trainer.byte_fallback,
+            ignore_merges=bool(own) and space == " ",  # `backend` sets those pieces apart
+        )
+    if trainer.model_type == trainer.UNIGRAM:
+        scores |= dict.fromkeys(own, 0.0)
+        # The low score keeps a control piece from matching text that spells it.
+        scored = [(name, scores.get(name, -1e4)) for name in pieces]
+        return models.Unigram(scored, ids[unknown], trainer.byte_fallback)
+    raise UserError("transformers runs only BPE and unigram SentencePiece models. Choose orbax.")
+
+
+def backend(proto: Proto, keeps_space_sign: bool) -> tokenizers.Tokenizer:
+    """Gives SentencePiece's own ids. Its pieces have real spaces."""
+    spec = proto.normalizer_spec
+    edits: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        edits.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if not keeps_space_sign:
+        edits.append(normalizers.Replace(SPACE, " "))
+    if spec.remove_extra_whitespaces:
+        edits.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    steps: list[decoders.Decoder] = [decoders.ByteFallback(), decoders.Fuse()]
+    if spec.add_dummy_prefix:
+        edits.append(normalizers.Prepend(" "))
+        steps.append(decoders.Strip(" ", left=1))
+    result = tokenizers.Tokenizer(model(proto, " "))
+    result.normalizer, result.decoder = normalizers.Sequence(edits), decoders.Sequence(steps)
+    if own := sorted(own_pieces(proto), key=len, reverse=True):
+        pattern = "|".join(re.escape(name.replace(SPACE, " ")) for name in own)
+        result.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return result

@@ -1,0 +1,133 @@
+"""What transformers' small files beside a vocabulary say, read in its order of precedence."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken
+
+from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer.base import END_OF_TEXT
+from gpt2_jax.tokenizer.files import optional_json, read_text
+from gpt2_jax.tokenizer.settings import OTHER_NAMES, Json
+
+CHAT_TEMPLATE = "chat_template.jinja"
+GENERATION = "generation_config.json"
+
+# The order in which transformers gives ids to those that a vocabulary lacks.
+_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Classes of transformers that split text alike. "" runs its files as they are.
+_FAMILIES = {
+    **dict.fromkeys(("", "PreTrained", "TokenizersBackend", "Auto"), ""),
+    **dict.fromkeys(("GPT2", "CodeGen"), "GPT2"),
+    **dict.fromkeys(("Roberta", "Bart", "Longformer"), "Roberta"),
+    **dict.fromkeys(("Bert", "DistilBert", "Electra"), "Bert"),
+}
+# The tokens that a class has unless its files name others.
+_DEFAULTS = {
+    "GPT2": dict.fromkeys(("bos", "eos", "unk"), END_OF_TEXT),
+    "Roberta": {"bos": "<s>", "eos": "</s>", "sep": "</s>", "cls": "<s>"}
+    | {role: f"<{role}>" for role in ("unk", "pad", "mask")},
+    "Bert": {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    "T5": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
+    "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "GPTSw3": {"bos": "<s>", "eos": END_OF_TEXT, "unk": "<unk>", "pad": "<pad>"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    family: str  # of transformers' class, such as "GPT2" or "Bert"
+    options: Json  # tokenizer_config.json
+    config: Json  # the model's config.json
+    generation: Json
+    listed: list[AddedToken]  # added tokens, in the order of their ids
+    named: dict[str, AddedToken]  # by role, such as "pad_token"
+    others: list[AddedToken]  # special tokens without a role
+    chat_template: str | None
+
+    @property
+    def rows(self) -> int | None:
+        """Of the model's embedding, if there is a model."""
+        rows = self.config.get("vocab_size")
+        return rows if isinstance(rows, int) else None
+
+
+def describe(vocabulary: Path, model: Path | None) -> Description:
+    """`model` is the folder of the weights, where that is not the vocabulary's."""
+    folder = vocabulary.parent
+    options, config = optional_json(folder / "tokenizer_config.json"), _model_config(folder)
+    family = _family(vocabulary, options, config)
+    if "added_tokens_decoder" in options:  # then the two older files are only copies
+        listed = {int(i): _token(t, False) for i, t in options["added_tokens_decoder"].items()}
+    else:
+        options |= optional_json(folder / "special_tokens_map.json")
+        listed = None
+    named, others = _special_tokens(family, options)
+    if listed is None:
+        special = {token.content for token in named.values()}
+        added = optional_json(folder / "added_tokens.json")
+        listed = {int(i): _token(name, name in special) for name, i in added.items()}
+    return Description(
+        family=family,
+        options=options,
+        config=_model_config(model) if model else config,
+        generation=optional_json((model or folder) / GENERATION),
+        listed=[listed[i] for i in sorted(listed)],
+        named=named,
+        others=others,
+        chat_template=_chat_template(folder, options),
+    )
+
+
+def undescribed() -> Description:
+    return Description("", {}, {}, {}, [], {}, [], None)
+
+
+def _model_config(folder: Path) -> Json:
+    # Many programs call a file config.json. If this is a model's and damaged, its reader says so.
+    with contextlib.suppress(UserError):
+        config = optional_json(folder / "config.json")
+        if config.keys() & {"model_type", "n_layer", "tokenizer_class"}:
+            return config
+    return {}
+
+
+def _family(vocabulary: Path, options: Json, config: Json) -> str:
+    name = options.get("tokenizer_class") or config.get("tokenizer_class")
+    if name is None and vocabulary.suffix == ".txt":
+        return "Bert"
+    if name is None and vocabulary.suffix == ".json" and config:
+        return "GPT2"
+    name = (name or "").removesuffix("Fast").removesuffix("Tokenizer")
+    return _FAMILIES.get(name, name)
+
+
+def _special_tokens(family: str, options: Json) -> tuple[dict[str, AddedToken], list[AddedToken]]:
+    given = {f"{role}_token": name for role, name in _DEFAULTS.get(family, {}).items()} | options
+    others = given.get("extra_special_tokens") or given.get(OTHER_NAMES) or []
+    if isinstance(others, dict):
+        given, others = given | others, given.get(OTHER_NAMES) or []
+    roles = dict.fromkeys([*_ROLES, *(key for key in given if key.endswith("_token"))])
+    named = {r: _token(given[r], True) for r in roles if isinstance(given.get(r), str | dict)}
+    return {r: t for r, t in named.items() if t.content}, [_token(t, True) for t in others]
+
+
+def _token(value: Any, special: bool) -> AddedToken:
+    fields = {"content": value} if isinstance(value, str) else value
+    flags = {flag: bool(fields[flag]) for flag in _FLAGS if flag in fields}
+    special = special or flags.get("special", False)
+    return AddedToken(fields["content"], **{"normalized": not special, **flags, "special": special})
+
+
+def _chat_template(folder: Path, options: Json) -> str | None:
+    if (folder / CHAT_TEMPLATE).is_file():
+        return read_text(folder / CHAT_TEMPLATE)
+    template = options.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) else None
