@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,8 @@ def prompt(
     turns = dialogue.from_messages(list(messages), "The chat")
     if not chat_template.is_dialogue(template):
         return _by_chat_template(tokenizer, turns, max_tokens)
+    # As the readers of training data do.
+    turns = [turn._replace(text=re.sub(r"\r\n?", "\n", turn.text)) for turn in turns]
     persona = [text for speaker, text, *_ in turns if speaker == "persona"]
     talk: list[str] = []
     for speaker, text, *_ in turns:

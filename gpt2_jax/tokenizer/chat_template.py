@@ -18,6 +18,7 @@ _TEMPLATE = """\
   {%- if content is not string -%}
     {%- set content = content | map(attribute='text') | join('') -%}
   {%- endif -%}
+  {%- set content = content.replace('\\r\\n', '\\n').replace('\\r', '\\n') -%}
   {%- set text = content.replace('<|endoftext|>', '') | trim -%}
   {%- if not text -%}
   {%- elif message['role'] in ['system', 'developer'] -%}

@@ -26,6 +26,12 @@ def control_pieces(proto: Proto) -> list[str]:
     return [piece.piece for piece in proto.pieces if piece.type == _Piece.CONTROL]
 
 
+def named_pieces(proto: Proto) -> dict[str, str]:
+    """By transformers' names for their roles."""
+    ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in ("bos", "eos", "unk")}
+    return {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
+
+
 def own_pieces(proto: Proto) -> list[str]:
     """Those that the model's maker chose. They are never split or merged."""
     return [piece.piece for piece in proto.pieces if piece.type == _Piece.USER_DEFINED]

@@ -8,8 +8,9 @@ from typing import Any
 from tokenizers import AddedToken
 
 from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import conversion
 from gpt2_jax.tokenizer.base import END_OF_TEXT
-from gpt2_jax.tokenizer.files import optional_json, read_text
+from gpt2_jax.tokenizer.files import optional_json, read_bytes, read_text
 from gpt2_jax.tokenizer.settings import OTHER_NAMES, Json
 
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -60,6 +61,8 @@ def describe(vocabulary: Path, model: Path | None) -> Description:
     folder = vocabulary.parent
     options, config = optional_json(folder / "tokenizer_config.json"), _model_config(folder)
     family = _family(vocabulary, options, config)
+    if options and not family and vocabulary.suffix == ".model":
+        options = conversion.named_pieces(conversion.parse(read_bytes(vocabulary))) | options
     if "added_tokens_decoder" in options:  # then the two older files are only copies
         listed = {int(i): _token(t, False) for i, t in options["added_tokens_decoder"].items()}
     else:

@@ -1,6 +1,7 @@
 """Data sets that the tests build with TensorFlow Datasets, in a folder of their own."""
 
 import errno
+import re
 
 import pytest
 import tensorflow_datasets as tfds
@@ -62,7 +63,7 @@ def test_splits(prepared_as):
     ],
 )
 def test_mistakes(path, keys, message):
-    with pytest.raises(UserError, match=f"{path}.*{message}"):
+    with pytest.raises(UserError, match=f"{re.escape(path)}.*{message}"):
         documents_of(path, **keys)
 
 
