@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ from jax.experimental import multihost_utils
 from gpt2_jax.errors import UserError
 
 HEARTBEAT_SECONDS = 40  # after this long without a sign of one host, the others end
+
+T = TypeVar("T")
 
 
 def join(automatically: bool = False) -> None:
@@ -31,10 +33,21 @@ def join(automatically: bool = False) -> None:
             ) from None
     elif not automatically and "," not in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
         return
+    if _has_its_devices_alone() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        options["local_device_ids"] = []  # all; JAX would take the one of the task's local rank
     try:
         jax.distributed.initialize(**options)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} See docs/scaling.md.") from error
+
+
+def _has_its_devices_alone() -> bool:
+    """Whether Slurm or Open MPI starts one task a host, or shows each task a single GPU."""
+    variable = os.environ.get
+    alone = variable("SLURM_NTASKS", "no tasks") == variable("SLURM_STEP_NUM_NODES")
+    visible = variable("CUDA_VISIBLE_DEVICES", "")
+    single = visible != "" and "," not in visible
+    return alone or single or variable("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
 
 
 def is_leader() -> bool:
@@ -49,7 +62,7 @@ def largest(*values: int) -> list[int]:
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
 
 
-def together(action: Callable[[], Any], kind: type[UserError] = UserError) -> Any:
+def together(action: Callable[[], T], kind: type[UserError] = UserError) -> T:
     """Runs `action` on each host. If it raises `kind` on one, it does on all."""
     try:
         result = action()

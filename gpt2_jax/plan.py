@@ -1,6 +1,7 @@
 """Says what a run would use and whether it fits. Needs no weights and no corpus.
 
-python -m gpt2_jax.plan --config=1558m --device=v5e-1
+gpt2-jax plan --model=774M --device=t4
+gpt2-jax plan --config=1558m --device=v5e-1
 """
 
 import json
@@ -10,23 +11,25 @@ from absl import flags
 
 from gpt2_jax import cli
 from gpt2_jax.errors import DoesNotFit, notice
-from gpt2_jax.planning import fit
 
 
-def define_flags() -> flags.FlagValues:
-    values = flags.FlagValues()
+def define_flags() -> cli.Flags:
+    values = cli.Flags()
     cli.define_config(values)
-    devices = "t4, t4-2, l4, a100, h100, or a TPU such as v5e-1; by default those present."
-    flags.DEFINE_string("device", None, devices, flag_values=values)
-    flags.DEFINE_string("hlo", None, "A file for the chosen step, as compiled.", flag_values=values)
-    flags.DEFINE_float(
-        "memory_gib", None, "A device's memory. Alone, it means a GPU.", flag_values=values
-    )
+    cli.define_path(values, "workdir", None, "A run whose settings stand for --config.")
+    text = "t4, t4-2, l4, a100, h100, or a TPU such as v5e-1; by default those present."
+    flags.DEFINE_string("device", None, text, flag_values=values)
+    text = "A device's memory. Alone, it means a GPU."
+    flags.DEFINE_float("memory_gib", None, text, flag_values=values)
+    cli.define_path(values, "hlo", None, "A file for the chosen step, as compiled.")
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
+    cli.define_distributed(values)
     return values
 
 
-def main(values: flags.FlagValues) -> None:
+def main(values: cli.Flags) -> None:
+    from gpt2_jax.planning import fit
+
     fields = fit.check(values.config, values.device, values.memory_gib, values.hlo)
     if values.json:
         print(json.dumps(fields))

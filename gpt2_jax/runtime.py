@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import os
+import resource
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import psutil
@@ -17,12 +18,14 @@ GIB = 2**30
 GPU_SHARE = 0.92  # of a GPU's memory that JAX may take; its own default is 0.75
 
 
-def start(compile_cache: Path) -> None:
-    """Sets what the user has not set, and opens the devices."""
+def start(compile_cache: Path | None = None) -> None:
+    """Sets what the user has not set, and opens the devices. A GPU's share is fixed from then on.
+
+    Args:
+        compile_cache: A folder for compiled programs, unless JAX has been given one.
+    """
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(compile_cache))
     try:
         jax.devices()
     except RuntimeError as error:
@@ -32,6 +35,12 @@ def start(compile_cache: Path) -> None:
         ) from error
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("This is one host of several. Start every host with --distributed.")
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        # Only the first host writes the cache. GPUs tune their kernels together as they compile,
+        # so the others would wait for ever on one that has found its program there.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif compile_cache and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(compile_cache))
 
 
 def unused_accelerator() -> str | None:
@@ -59,13 +68,23 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def free_memory(device: Any) -> int:
+def free_memory(device: jax.Device) -> int:
     if device.platform == "cpu":
         return psutil.virtual_memory().available // jax.local_device_count()
     stats = device.memory_stats()
     if not stats:  # JAX's platform allocator keeps no count
         raise UserError("JAX reports no memory size. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
     return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def peak_memory(device: jax.Device) -> int | None:
+    """The most that this process has held on the device, if the runtime keeps count."""
+    if device.platform == "cpu":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+    stats = device.memory_stats() or {}
+    # A TPU counts a program's temporaries apart, as reserved.
+    return stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0) or None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from gpt2_jax.errors import UserError
+from gpt2_jax.model import kernel_check
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
 
@@ -37,15 +37,16 @@ class Hardware:
     platform: str  # cpu, gpu or tpu
     kind: str
     fast_type: str
+    present: bool = False  # so that a kernel can be tried on it
 
     @classmethod
-    def of(cls, device: Any) -> "Hardware":
+    def of(cls, device: jax.Device) -> "Hardware":
         if device.platform == "gpu":
             major = str(getattr(device, "compute_capability", "")).partition(".")[0]
             fast = "bfloat16" if major.isdecimal() and int(major) >= 8 else "float16"
         else:
             fast = "bfloat16" if device.platform == "tpu" or _cpu_likes_bfloat16() else "float32"
-        return cls(device.platform, device.device_kind, fast)
+        return cls(device.platform, device.device_kind, fast, present=True)
 
     @property
     def peak_flops(self) -> float | None:
@@ -58,7 +59,21 @@ class Hardware:
         return self.fast_type if asked == "auto" else asked
 
     def kernel(self, shape: Shape, length: int, compute: str, dropout: float) -> tuple[str, str]:
-        """The attention kernel, and the reason for it."""
+        """The attention kernel, and the reason for it.
+
+        On a device that is present a fused kernel is tried first, so all hosts must ask together.
+        """
+        name, reason = self.offered_kernel(shape, length, compute, dropout)
+        if name != "xla" and self.present:
+            head = shape.n_embd // shape.n_head
+            if fault := kernel_check.fault(name, head, length, compute):
+                return "xla", f"{name} failed its check: {fault}"
+        return name, reason
+
+    def offered_kernel(
+        self, shape: Shape, length: int, compute: str, dropout: float
+    ) -> tuple[str, str]:
+        """What `kernel` gives if the fused kernel works."""
         head = shape.n_embd // shape.n_head
         tpu, gpu = self.platform == "tpu", self.platform == "gpu"
         for hindrance, reason in [

@@ -1,11 +1,13 @@
 """The TPU's attention kernel. The only module that imports Pallas."""
 
 import jax
+from jax._src import xla_bridge
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Array:
     """All are [rows, heads, length, head size], with a length that 128 divides."""
+    _lower_as_for_export()
     _, heads, length, _ = q.shape
     block = next(size for size in (512, 256, 128) if length % size == 0)
     kernel = splash.make_splash_mha_single_device(
@@ -26,3 +28,12 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Arr
         interpret=interpret,
     )
     return jax.vmap(kernel)(q, k, v)
+
+
+def _lower_as_for_export() -> None:
+    """JAX 0.7.2 writes kernels in Mosaic's version 8, and the libtpu that Colab pairs it with
+    reads only 7. `jax.export` writes 7, and this switch does the same for every program.
+
+    Later releases lack the switch. If one of them meets too old a libtpu, `kernel_check` notices.
+    """
+    getattr(xla_bridge, "FORCE_FORWARD_COMPAT_LOWERING_PLATFORMS", set()).add("tpu")

@@ -3,18 +3,25 @@
 import dataclasses
 import functools
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import jax.export
+from jax.stages import Compiled, Wrapped
 
 from gpt2_jax import runtime, sharding
 from gpt2_jax.data.dataset import Batch
-from gpt2_jax.inference import decoding, generation, scoring
+from gpt2_jax.inference import generation, scoring
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.planning import estimate
 from gpt2_jax.step import steps
 from gpt2_jax.step.state import Recipe, abstract_state, shardings
+
+
+class Step(NamedTuple):
+    need: int | None  # bytes beside the state; None if the compiler gives no figure
+    program: Compiled | None  # None if the compiler refuses it for its size
 
 
 def inference_setup(recipe: Recipe, any_length: bool = False) -> Setup:
@@ -22,7 +29,7 @@ def inference_setup(recipe: Recipe, any_length: bool = False) -> Setup:
     return dataclasses.replace(recipe.setup, dropout=0.0, remat="full", kernel=kernel)
 
 
-def _compiled(setup: Setup, jitted: Any, arguments: tuple, **options: Any) -> Any:
+def _compiled(setup: Setup, jitted: Wrapped, arguments: Sequence[Any], **options: Any) -> Compiled:
     if setup.platform == "tpu" != jax.default_backend() and setup.kernel == "splash":
         # Without a chip, JAX would write a Pallas kernel in a version newer than libtpu reads.
         exported = jax.export.export(jitted, platforms=["tpu"])(*arguments)
@@ -30,25 +37,30 @@ def _compiled(setup: Setup, jitted: Any, arguments: tuple, **options: Any) -> An
     return jitted.lower(*arguments).compile()
 
 
-def compiled_step(recipe: Recipe) -> Any:
+def compiled_step(recipe: Recipe) -> Compiled:
     arguments = steps.abstract_arguments(recipe)
     results = shardings((arguments[0], arguments[2]))
     step = steps.jitted_step(recipe)
     return _compiled(recipe.setup, step, arguments, donate_argnums=0, out_shardings=results)
 
 
-def _beyond(setup: Setup, compiled: Any, resident: Any) -> int:
-    """A program's peak, less those of its arguments that are always there."""
-    memory = compiled.memory_analysis()
-    peak = memory.peak_memory_in_bytes
-    if setup.platform != "tpu":  # elsewhere that figure may leave out the temporaries
-        results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
-    return max(0, peak - estimate.device_bytes(resident))
+def _beyond(setup: Setup, compiled: Compiled, resident: Any) -> int | None:
+    """A program's peak, less those of its arguments that are always there.
+
+    An old libtpu reports zeros. A figure that does not even cover the arguments is no figure.
+    """
+    memory, held = compiled.memory_analysis(), estimate.device_bytes(resident)
+    if memory is None:
+        return None
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peaks = [memory.argument_size_in_bytes + memory.temp_size_in_bytes + results]
+    if setup.platform == "tpu":  # elsewhere this one may leave out the temporaries
+        peaks.insert(0, memory.peak_memory_in_bytes)
+    return next((peak - held for peak in peaks if peak > held), None)
 
 
-def step(recipe: Recipe, limit: int) -> tuple[int, Any]:
-    """What an update needs beside the state, and the program, unless the compiler refuses it."""
+def step(recipe: Recipe, limit: int) -> Step:
+    """Compiles an update for devices of `limit` bytes."""
     state = abstract_state(recipe)
     try:
         compiled = compiled_step(recipe)
@@ -58,11 +70,11 @@ def step(recipe: Recipe, limit: int) -> tuple[int, Any]:
         used = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
         held = estimate.device_bytes(state)  # the TPU compiler's figure counts it
         peak = int(float(used[1]) * runtime.GIB) if used else held + estimate.step(recipe)
-        return max(peak, limit + 1) - held, None
-    return _beyond(recipe.setup, compiled, state), compiled
+        return Step(max(peak, limit + 1) - held, None)
+    return Step(_beyond(recipe.setup, compiled, state), compiled)
 
 
-def validation(recipe: Recipe) -> int:
+def validation(recipe: Recipe) -> int | None:
     setup, weights = inference_setup(recipe), abstract_state(recipe).weights
     where, dims = sharding.by_rows(setup.mesh), (recipe.pass_rows, recipe.seq_len)
     batch = Batch(
@@ -72,22 +84,13 @@ def validation(recipe: Recipe) -> int:
     return _beyond(setup, _compiled(setup, score, (weights, batch)), weights)
 
 
-def sampling(recipe: Recipe, length: int, room: int) -> int:
+def sampling(recipe: Recipe, length: int, room: int) -> int | None:
     setup = inference_setup(recipe, any_length=True)
     return decoding_bytes(setup, abstract_state(recipe).weights, 1, length, room)
 
 
-def decoding_bytes(setup: Setup, weights: Any, samples: int, length: int, room: int) -> int:
-    rows = generation.padded_rows(setup, samples)
+def decoding_bytes(setup: Setup, weights: Any, samples: int, length: int, room: int) -> int | None:
+    def peak(program: Compiled) -> int:
+        return _beyond(setup, program, weights) or 0
 
-    def array(dtype: Any, *dims: int) -> Any:
-        return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding.replicated(setup.mesh))
-
-    ids = jax.ShapeDtypeStruct((rows, length), jnp.int32, sharding=sharding.by_rows(setup.mesh))
-    prefill = decoding.prefill.lower(setup, room, weights, ids).compile()
-    whole, row = array(jnp.int32), array(jnp.int32, rows)
-    seen = array(jnp.bool_, rows, setup.shape.n_vocab)
-    cursor = decoding.Cursor(row, row, seen, array(jnp.uint32, rows), whole)
-    filters = generation.Options().filters
-    decode = decoding.decode.lower(setup, weights, prefill.out_info, cursor, filters, whole, whole)
-    return max(_beyond(setup, program, weights) for program in (prefill, decode.compile()))
+    return generation.compiled_bytes(setup, weights, samples, length, room, peak) or None

@@ -1,22 +1,21 @@
 """Finds the fastest recipe that fits, from shapes alone."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
+from jax.stages import Compiled
 from ml_collections import ConfigDict
 
+from gpt2_jax import hosts
 from gpt2_jax.inference import generation
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import candidates, estimate, measure
+from gpt2_jax.planning import candidates, estimate, host_memory, measure
 from gpt2_jax.planning.targets import Target
-from gpt2_jax.runtime import GIB
 from gpt2_jax.step.state import Recipe, abstract_state
 
 SPARE = 0.05
 MOST_TRIES = 4
-# Python, JAX, the compiler and a tokenizer; an accelerator's runtime takes more.
-_PROCESS = {"cpu": 1 * GIB, "gpu": 3 * GIB, "tpu": 3 * GIB}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Plan:
     passing: dict[str, int]  # and beside those, during each activity
     host: int  # bytes of the host's own memory
     saves_in_background: bool
-    step: Any = None  # compiled
+    step: Compiled | None = None
 
     @property
     def peak(self) -> int:
@@ -48,44 +47,72 @@ def make_plan(config: ConfigDict, shape: Shape, target: Target, tries: int = MOS
     resident = _resident(options[0], target)
     room = (1 - SPARE) * target.limit - sum(resident.values())
     compile = tries > 0 and target.method == "compiler"
-    measured: dict[Recipe, tuple[int, Any]] = {}
+    measured: dict[Recipe, measure.Step] = {}
+    exact = compile
+
+    def trusted(figure: int | None, estimated: int) -> int:
+        nonlocal exact
+        exact = exact and figure is not None
+        return _agreed(estimated if figure is None else figure, target)
+
+    def update(recipe: Recipe) -> int:
+        measured[recipe] = measure.step(recipe, target.limit)
+        return trusted(measured[recipe].need, estimate.step(recipe))
+
     if compile:
-        recipe = _search(options, room, target.limit, tries, measured)
+        recipe, need = _search(options, room, tries, update)
     else:
         recipe = next((r for r in options if estimate.step(r) <= room), None) or _leanest(options)
-    need, step = measured.get(recipe, (estimate.step(recipe), None))
+        need = estimate.step(recipe)
     passing = {"update": need}
     if need + sum(resident.values()) <= target.limit:
-        passing |= _between_updates(config, recipe, measure if compile else estimate)
-    host, background, passing["saving"] = _saving(config, recipe, target)
-    method = "compiler" if compile else "estimate"
+        for name, sizes in _between_updates(config, recipe).items():
+            passing[name] = getattr(estimate, name)(recipe, *sizes)
+            if compile:
+                passing[name] = trusted(getattr(measure, name)(recipe, *sizes), passing[name])
+    host, passing["saving"], background = host_memory.saving(config, recipe, target)
+    method, step = (
+        "compiler" if exact else "estimate",
+        measured[recipe].program if compile else None,
+    )
     plan = Plan(target, recipe, method, resident, passing, host, background, step)
     if target.hardware.platform == "cpu":
         return dataclasses.replace(plan, host=plan.peak * jax.local_device_count())
     return plan
 
 
+def _agreed(size: int, target: Target) -> int:
+    """Hosts compile apart, and must still come to the same plan."""
+    if not target.present or jax.process_count() == 1:
+        return size
+    return hosts.largest(-(-size >> 20))[0] << 20
+
+
 def _leanest(options: list[Recipe]) -> Recipe:
     return min(options, key=estimate.step)
 
 
-def _search(options: list[Recipe], room: float, limit: int, tries: int, measured: dict) -> Recipe:
+def _search(
+    options: list[Recipe], room: float, tries: int, compiled_need: Callable[[Recipe], int]
+) -> tuple[Recipe, int]:
     """Compiles the best guess, corrects the estimates by the result, and guesses again."""
     best, leanest, correction = None, _leanest(options), 1.0
+    needs: dict[Recipe, int] = {}
     for tries_left in reversed(range(tries)):
         faster = options[: options.index(best)] if best else options
-        too_large = [estimate.step(r) for r, (need, _) in measured.items() if need > room]
+        too_large = [estimate.step(r) for r, need in needs.items() if need > room]
         hope = 1.15 if best else 1  # once one fits, a guess that fails costs only time
         most = min([hope * room / correction, *(size - 1 for size in too_large)])
-        guess = next((r for r in faster if r not in measured and estimate.step(r) <= most), None)
+        guess = next((r for r in faster if r not in needs and estimate.step(r) <= most), None)
         if best is None and (guess is None or not tries_left):
             guess = leanest
-        if guess is None or guess in measured:
+        if guess is None or guess in needs:
             break
-        measured[guess] = measure.step(guess, limit)
-        correction = max(measured[guess][0], 1) / estimate.step(guess)
-        best = guess if measured[guess][0] <= room else best
-    return best or min(measured, key=lambda recipe: measured[recipe][0])
+        needs[guess] = compiled_need(guess)
+        correction = needs[guess] / estimate.step(guess)
+        best = guess if needs[guess] <= room else best
+    best = best or min(needs, key=needs.__getitem__)
+    return best, needs[best]
 
 
 def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
@@ -95,7 +122,7 @@ def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
         "optimizer": estimate.device_bytes(state.optimizer),
     }
     if target.hardware.platform == "cpu":
-        parts["process"] = _PROCESS["cpu"] // jax.local_device_count()
+        parts["process"] = host_memory.PROCESS["cpu"] // jax.local_device_count()
     return parts
 
 
@@ -105,27 +132,12 @@ def validates(config: ConfigDict) -> bool:
     )
 
 
-def _between_updates(config: ConfigDict, recipe: Recipe, sizer: Any) -> dict[str, int]:
-    parts = {}
-    if validates(config):
-        parts["validation"] = sizer.validation(recipe)
+def _between_updates(config: ConfigDict, recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    """The run's other programs: their functions in `estimate` and `measure`, and the sizes."""
+    programs: dict[str, tuple[int, ...]] = {"validation": ()} if validates(config) else {}
     if config.train.sample_every:
-        prompt = len(config.train.sample_prompt.encode())  # no token is less than a byte
-        sizes = generation.largest_sizes(recipe.setup, prompt, config.train.sample_tokens)
-        parts["sampling"] = sizer.sampling(recipe, *sizes)
-    return parts
-
-
-def _saving(config: ConfigDict, recipe: Recipe, target: Target) -> tuple[int, bool, int]:
-    """The host's need, whether saves run in the background, and a device's need for them."""
-    state, platform = abstract_state(recipe), target.hardware.platform
-    here = len([d for d in target.devices if d.process_index == target.devices[0].process_index])
-    size = estimate.device_bytes(state)
-    largest = max(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    checked = 2 * largest * bool(config.train.backup_dir)  # a backup is read back, stack by stack
-    checksum = 8 * recipe.setup.shape.n_vocab * recipe.setup.shape.n_embd // recipe.setup.mesh.size
-    if platform != "cpu":  # the state is copied to the host, and written from there
-        return _PROCESS[platform] + size * here + checked, True, checksum
-    # On a CPU, training on during a save would hold the state twice.
-    background = size * here < GIB
-    return 0, background, size * background + checked + checksum
+        new, context = config.train.sample_tokens, recipe.setup.shape.n_ctx
+        # No token is less than a byte. Without a prompt, a held-out example may give one.
+        prompt = len(config.train.sample_prompt.encode()) or min(recipe.seq_len, context - new)
+        programs["sampling"] = generation.largest_sizes(recipe.setup, max(prompt, 1), new)
+    return programs

@@ -10,6 +10,7 @@ from jax.experimental import topologies
 
 from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError
+from gpt2_jax.model import kernel_check
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import gpus
 from gpt2_jax.runtime import GIB
@@ -45,6 +46,8 @@ class Target:
 
 
 def present() -> Target:
+    """The devices of this process and its fellow hosts. All must call this together."""
+    kernel_check.forget()  # every run tries its kernel anew
     device, count = jax.local_devices()[0], jax.device_count()
     host = runtime.host_memory()
     on_cpu = device.platform == "cpu"

@@ -1,0 +1,52 @@
+"""What a run needs of the host's own memory, by arithmetic."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from gpt2_jax.planning import estimate
+from gpt2_jax.planning.targets import Target
+from gpt2_jax.runtime import GIB
+from gpt2_jax.step.state import Recipe, abstract_state
+
+# Python, JAX, the compiler and a tokenizer; an accelerator's runtime takes more.
+PROCESS = {"cpu": 1 * GIB, "gpu": 3 * GIB, "tpu": 3 * GIB}
+
+
+class Saving(NamedTuple):
+    host: int  # bytes, the process included; on a CPU the device's figure counts instead
+    device: int
+    in_background: bool
+
+
+def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
+    tensors, platform = jax.tree.leaves(abstract_state(recipe)), target.hardware.platform
+    here = sum(d.process_index == target.devices[0].process_index for d in target.devices)
+    parts = [estimate.device_bytes(x) for x in tensors for _ in range(here)]
+    largest = max(x.size * x.dtype.itemsize for x in tensors)
+    checked = 2 * largest * bool(config.train.backup_dir)  # a backup is read back, stack by stack
+    checksum = 8 * recipe.setup.shape.n_vocab * recipe.setup.shape.n_embd // recipe.setup.mesh.size
+    if platform != "cpu":  # the state is copied to the host, and written from there
+        copy = pinned_pool(parts) if platform == "gpu" else sum(parts)
+        return Saving(PROCESS[platform] + copy + checked, checksum, True)
+    # On a CPU, training on during a save would hold the state twice.
+    background = sum(parts) < GIB
+    return Saving(0, sum(parts) // here * background + checked + checksum, background)
+
+
+def pinned_pool(sizes: Iterable[int]) -> int:
+    """The pinned memory in which a GPU's runtime holds arrays of these sizes at once.
+
+    XLA's allocator takes regions whose sizes are powers of two, and never gives one back.
+    """
+    total, region, gaps = 0, 2 * 2**20, [0]
+    for size in sizes:
+        if size > max(gaps):
+            taken = max(region, 1 << (size - 1).bit_length())
+            region = taken if taken > region else 2 * region
+            total += taken
+            gaps.append(taken)
+        gaps[gaps.index(min(gap for gap in gaps if gap >= size))] -= size
+    return total
