@@ -1,29 +1,38 @@
-"""Saves the training state in the background, prunes old checkpoints, and keeps the mirror."""
+"""Saves the training state in the background, prunes old checkpoints, and has them backed up."""
 
+import collections
 import concurrent.futures
+import contextlib
+import math
 import shutil
-import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from gpt2_jax import hosts
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.errors import UserError
+from gpt2_jax.run.backups import Backups
 from gpt2_jax.runtime import GIB, return_freed_memory
 from gpt2_jax.step.state import Recipe, State, abstract_state
-from gpt2_jax.storage import checkpoint, records
-from gpt2_jax.storage import mirror as mirrors
+from gpt2_jax.storage import atomic, checkpoint, files, lineage, orbax_io
+from gpt2_jax.storage.checkpoint import Manifest
 from gpt2_jax.storage.run_folder import RunFolder
+
+Items = dict[str, dict[str, jax.Array]]
+
+_ROOM_FOR_COPIES = 2.5  # one being written, one waiting, and a margin
 
 
 def check_room(run: RunFolder, recipe: Recipe, copies: int, advice: str) -> None:
     """`copies` is the most checkpoints that the folder will hold at once."""
-    if records.is_remote(run.path):
+    if files.is_remote(run.path):
         return
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(abstract_state(recipe)))
-    need, free = size * max(1, copies - len(run.steps())), shutil.disk_usage(run.path).free
+    tensors = jax.tree.leaves(_items(abstract_state(recipe)))
+    size = sum(x.size * x.dtype.itemsize for x in tensors)
+    with atomic.writing(run.path):
+        need, free = size * max(1, copies - len(run.steps())), shutil.disk_usage(run.path).free
     if free < need:
         raise UserError(
             f"{run.path} has {free / GIB:.3g} GiB free, but the checkpoints need {need / GIB:.3g} "
@@ -31,87 +40,126 @@ def check_room(run: RunFolder, recipe: Recipe, copies: int, advice: str) -> None
         )
 
 
+def _items(state: State) -> Items:
+    """The tensors that a checkpoint holds."""
+    return {"weights": dict(state.weights), "optimizer": flatten_dict(state.optimizer, sep="/")}
+
+
+def _bytes_on_a_device(items: Items) -> int:
+    tensors = jax.tree.leaves(items)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in tensors)
+
+
+@jax.jit
+def _copied(items: Items) -> Items:
+    return jax.tree.map(jnp.copy, items)
+
+
 class Saver:
+    """Keeps the `keep` newest checkpoints and the best. `spare_bytes` are free on each device."""
+
     def __init__(
         self, run: RunFolder, mirror: RunFolder | None, keep: int, spare_bytes: int = 0
     ) -> None:
-        self._run, self._mirror, self._keep = run, mirror, keep
-        # Apart, so that a slow mirror delays no save.
+        self._run, self._keep, self._spare_bytes = run, keep, spare_bytes
         self._saves = concurrent.futures.ThreadPoolExecutor(1)
-        self._backups = concurrent.futures.ThreadPoolExecutor(1)
-        self._saving: concurrent.futures.Future | None = None
-        self._guard, self._being_copied = threading.Lock(), set[int]()
+        self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._backups = Backups(run, mirror) if mirror and hosts.is_leader() else None
+        self._opened: int | None = None  # the newest step that we saved and read again
 
-    def save(
-        self, recipe: Recipe, state: State, facts: dict[str, Any], only_best: bool = False
-    ) -> None:
-        """Returns as soon as the state may be donated."""
-        self.wait()
-        step = int(state.step)
-        items = {"weights": state.weights, "optimizer": flatten_dict(state.optimizer, sep="/")}
+    def save(self, recipe: Recipe, state: State, facts: Manifest, only_best: bool = False) -> None:
+        """Returns as soon as the state may be donated.
+
+        `only_best` says that nothing but a new best asks for this save. Given room for a copy on
+        the devices, it then waits neither for the transfer to the host nor for an earlier save.
+        """
+        step, items = int(state.step), _items(state)
         facts = facts | {
             "step": step,
             "loss_scale": float(state.loss_scale),
             "steady_steps": int(state.steady_steps),
             "optimizer": recipe.optimizer.name,
+            "tensors": checkpoint.describe(items),
         }
-        try:
-            finish = checkpoint.start_save(self._run.checkpoint(step), items, facts)
-        except (OSError, ValueError) as error:
-            raise self._failure(step, error) from error
-        self._saving = self._saves.submit(self._finish, step, finish)
+        fits = _ROOM_FOR_COPIES * _bytes_on_a_device(items) <= self._spare_bytes
+        # Several hosts must begin a save in step with their updates, so not in a thread.
+        if only_best and fits and jax.process_count() == 1:
+            if len(self._pending) > 1 and self._pending[-1].cancel():
+                self._pending.pop()  # a best that still waited, and is the best no longer
+            self._pending.append(self._saves.submit(self._save_copy, _copied(items), facts))
+        else:
+            self.wait()
+            finish = self._start(items, facts)
+            self._pending.append(self._saves.submit(self._finish, step, finish, only_best))
 
-    def _finish(self, step: int, finish: Callable[[], None]) -> None:
-        try:
+    def _save_copy(self, items: Items, facts: Manifest) -> None:
+        self._finish(facts["step"], self._start(items, facts), only_best=True)
+
+    def _start(self, items: Items, facts: Manifest) -> Callable[[], None]:
+        step = facts["step"]
+        with self._reporting(step):
+            facts = facts | {"ancestors": lineage.ancestors(self._run, step)}
+            return checkpoint.start_save(self._run.checkpoints / str(step), items, facts)
+
+    def _finish(self, step: int, finish: Callable[[], None], only_best: bool) -> None:
+        with self._reporting(step):
             finish()
             return_freed_memory()
             if hosts.is_leader():
-                with self._guard:
-                    self._run.prune(self._keep, self._being_copied)
-        except Exception as error:  # Orbax raises many kinds
-            raise self._failure(step, error) from error
-        self.back_up()
+                checkpoint.check_opens(self._run.checkpoint(step))
+                self._opened = step
+                if step:
+                    self._run.mark_saved()
+        if self._backups:
+            self._backups.request(only_best)
+        self._prune()
 
-    def _failure(self, step: int, error: Exception) -> UserError:
-        full = any(sign in str(error) for sign in ("No space", "ENOSPC", "quota"))
-        cause = "the disk is full" if full else str(error).split(" [")[0][:300]
-        return UserError(
-            f"Cannot save step {step} in {self._run.path}: {cause}. Earlier checkpoints are whole. "
-            "Make room there, then run the same command again."
-        )
+    def _prune(self) -> None:
+        """No older checkpoint goes until the newest has been opened."""
+        guard = self._backups.guard if self._backups else contextlib.nullcontext()
+        with guard, atomic.writing(self._run.checkpoints):
+            if self._opened is not None and self._run.steps()[:1] == [self._opened]:
+                self._run.prune(self._keep, self._backups.in_use if self._backups else ())
 
-    def back_up(self) -> None:
-        if self._mirror and hosts.is_leader():
-            self._backups.submit(self._copy_newest, self._mirror)
-
-    def _copy_newest(self, mirror: RunFolder) -> None:
+    @contextlib.contextmanager
+    def _reporting(self, step: int) -> Iterator[None]:
         try:
-            with self._guard:
-                step = self._run.steps()[0]
-                self._being_copied.add(step)
-            mirrors.back_up(self._run, mirror, step)
-        except Exception as error:  # the run goes on without it
-            notice(
-                f"Warning: the backup to {mirror.path} failed, and its older copy stays: {error}"
-            )
-        finally:
-            self._being_copied.clear()
+            yield
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax raises many kinds
+            cause = orbax_io.system_failure(error) or files.cause(error).rstrip(".")
+            full = any(sign in cause for sign in ("No space", "ENOSPC", "quota"))
+            raise UserError(
+                f"Cannot save step {step} in {self._run.path}: "
+                f"{'the disk is full' if full else cause}. Earlier checkpoints are whole. "
+                f"{'Make room there' if full else 'Mend that'}, then run the same command again."
+            ) from error
+
+    def back_up(self, verified: int | None = None) -> None:
+        """Brings the backup up to date. `verified` is a step that the caller has just read."""
+        if verified is not None and hosts.is_leader():
+            self._opened = verified
+        if self._backups:
+            self._backups.request()
 
     def check(self) -> None:
         """Raises what a finished background save raised."""
-        if self._saving and self._saving.done():
-            self.wait()
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
+        while self._pending:
+            self._pending.popleft().result()
 
     def close(self) -> None:
+        """Ends the saves, and makes the last backup at once."""
         try:
             self.wait()
         finally:
             self._saves.shutdown()
-            self._backups.shutdown()
-        if hosts.is_leader():  # one that was being copied has been spared
-            self._run.prune(self._keep, ())
+            self._pending.clear()
+            if self._backups:
+                self._backups.close()
+        if self._opened is not None:  # one that was being copied has been spared
+            self._prune()

@@ -4,11 +4,12 @@ An error in reading is never taken for absence or damage, and no deletion follow
 """
 
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,12 +28,12 @@ class Unreadable(UserError):
     """The system cannot read something, which may well be whole."""
 
     def __init__(self, path: PathLike, cause: str = "") -> None:
-        super().__init__(
-            f"Cannot read {path}: {cause}. That is no sign of damage, so it is left as it is. "
-            "Check the disk, its mount and the permissions, then run the same command again."
-            if cause
-            else str(path)
+        advice = (
+            "That is no sign of damage, so it is left as it is. Check the disk, its mount and the "
+            "permissions, then run the same command again."
         )
+        # Without a cause, it is being copied or unpickled from its message.
+        super().__init__(f"Cannot read {path}: {cause}. {advice}" if cause else str(path))
 
 
 def is_remote(path: object) -> bool:
@@ -43,7 +44,13 @@ def locate(path: PathLike) -> epath.Path:
     """The absolute path, which Orbax wants."""
     if not is_remote(path):
         return epath.Path(os.path.realpath(os.path.expanduser(path)))
-    if not all(map(_installed, ("gcsfs", "google.cloud.storage"))):
+    if _installed("gcsfs") and _installed("google.cloud.storage"):
+        import fsspec.config
+
+        os.environ.setdefault("EPATH_USE_TF", "0")  # which would load TensorFlow for this
+        # TensorStore and other hosts write behind gcsfs's back, so it must not remember listings.
+        fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    elif not _installed("tensorflow"):
         raise UserError(f"{path} is in a bucket, which needs: pip install 'gpt2_jax[gcs]'")
     return epath.Path(path)
 
@@ -122,20 +129,34 @@ def read(path: epath.Path) -> bytes | None:
         return None
 
 
-def copy(source: epath.Path, target: epath.Path) -> None:
-    """Copies a file of any size. Only an error in writing is an `OSError`."""
-    if not is_remote(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-    with retried(source, lambda: source.open("rb")) as reader, target.open("wb") as writer:
+def _blocks(path: epath.Path) -> Iterator[bytes]:
+    with retried(path, lambda: path.open("rb")) as file:
 
         def block(start: int) -> bytes:
-            reader.seek(start)
-            return reader.read(2**24)
+            file.seek(start)
+            return file.read(2**24)
 
         done = 0
-        while content := retried(source, lambda: block(done)):  # noqa: B023
-            writer.write(content)
+        while content := retried(path, functools.partial(block, done)):
+            yield content
             done += len(content)
+
+
+def check_readable(folder: epath.Path) -> None:
+    """Raises `Unreadable` unless the system can read every byte in a folder."""
+    for name in below(folder):
+        with contextlib.suppress(*ABSENT):
+            for _ in _blocks(folder / name):
+                pass
+
+
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """Copies a file of any size. An error in reading it is `Unreadable`, or one of `ABSENT`."""
+    if not is_remote(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as file:
+        for content in _blocks(source):
+            file.write(content)
 
 
 def move(source: epath.Path, target: epath.Path) -> None:

@@ -1,13 +1,27 @@
-"""Named arrays in and out of Orbax. The only module that imports it."""
+"""Named arrays in and out of Orbax.
 
+The only module that imports it, or relies on what it does not promise: the names of its files,
+the characters that it misreads, the text of its errors, and the insides of its NumPy handler.
+tests/storage/test_orbax_io.py checks each of these.
+"""
+
+import errno
 import logging
-from collections.abc import Callable, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Sharding
+
+from gpt2_jax.errors import UserError
+
+Tensor = jax.Array | np.ndarray
 
 MANIFEST = "manifest/manifest.json"
 COMMIT_MARK = "commit_success.txt"
@@ -20,20 +34,55 @@ _SAVE_TIMEOUT = 4 * 3600
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
 
 
-def _handler(**options: Any) -> Any:
+# Orbax turns a backslash into a slash, and TensorStore takes only UTF-8. When it saves, Orbax
+# finds its own files again by a glob that begins with the path.
+_UNREADABLE = re.compile(r"[\\\ud800-\udfff]")
+_UNWRITABLE = re.compile(r"[\\\ud800-\udfff[]")
+_OS_ERROR = re.compile(r"(?:OS error |os_error_code=')([0-9]+)")
+_NO_SERVICE = re.compile(r"\b(UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED):")
+
+
+def check_path(folder: os.PathLike[str], saving: bool = True) -> None:
+    """Refuses a folder in which Orbax would lose its way."""
+    if found := (_UNWRITABLE if saving else _UNREADABLE).search(path := os.fspath(folder)):
+        what = {"[": "a [", "\\": "a backslash"}.get(found[0], "bytes that are not UTF-8")
+        raise UserError(
+            f"The path {path.encode(errors='replace').decode()} holds {what}, and Orbax cannot "
+            "keep checkpoints in such a place. Choose another folder, or rename this one."
+        )
+
+
+def system_failure(error: BaseException | None) -> str:
+    """The cause, if it lies with the system or the network and not with what is stored."""
+    absent = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, None)
+    while error:
+        codes = [int(code) for code in _OS_ERROR.findall(str(error))]
+        for code in [error.errno] if isinstance(error, OSError) else codes:
+            if code not in absent:
+                return os.strerror(code or 0)
+        if isinstance(error, PermissionError | TimeoutError | ConnectionError):
+            return repr(error)
+        if _NO_SERVICE.search(str(error)):
+            return str(error).split(" [")[0][:300]
+        error = error.__cause__
+    return ""
+
+
+def _handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     # Weights hardly compress, and compressing them holds a second copy in memory.
     return ocp.PyTreeCheckpointHandler(use_compression=False, use_zarr3=True, **options)
 
 
-def _save_args(arrays: dict[str, Any]) -> Any:
+def _save_args(arrays: Mapping[str, object]) -> ocp.args.PyTreeSave:
     chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    return ocp.args.PyTreeSave(unflatten_dict(arrays, "/"), unflatten_dict(chunked, "/"))
+    return ocp.args.PyTreeSave(unflatten_dict(dict(arrays), "/"), unflatten_dict(chunked, "/"))
 
 
 def start_save(
-    folder: epath.Path, items: dict[str, dict[str, Any]], manifest: dict[str, Any]
+    folder: epath.Path, items: Mapping[str, Mapping[str, jax.Array]], manifest: dict[str, Any]
 ) -> Callable[[], None]:
     """Returns, once the arrays may be donated, a function that waits for `folder` to appear."""
+    check_path(folder)
     items = {name: arrays for name, arrays in items.items() if arrays}
     item, file = MANIFEST.split("/")
     handlers = {name: _handler() for name in items} | {item: ocp.JsonCheckpointHandler(file)}
@@ -75,13 +124,15 @@ class _Uncopied(np.ndarray):
 
 
 def save_one_by_one(folder: epath.Path, arrays: dict[str, Deferred]) -> None:
+    check_path(folder)
     registry = ocp.type_handlers.create_type_handler_registry((Deferred, _DeferredHandler()))
     with ocp.Checkpointer(_handler(type_handler_registry=registry)) as saver:
         saver.save(folder, _save_args(arrays))
 
 
-def restore(folder: epath.Path, targets: dict[str, Any]) -> dict[str, Any]:
+def restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[str, Tensor]:
     """Reads some arrays of an item: to a target's sharding, or to the host for None."""
+    check_path(folder, saving=False)
     args = {
         name: ocp.RestoreArgs(np.ndarray) if where is None else ocp.ArrayRestoreArgs(sharding=where)
         for name, where in targets.items()

@@ -1,26 +1,30 @@
-"""Claims a run folder, and its mirror, for one trainer."""
+"""Claims a run folder, and its backup, for one trainer; and mends each from the other."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
-from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage import atomic, records
+from gpt2_jax.errors import Damaged, UserError, notice
+from gpt2_jax.storage import atomic, files, layout, lineage, records
 from gpt2_jax.storage import mirror as mirrors
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.storage.run_folder import RunFolder, read_tokenizer
+from gpt2_jax.tokenizer.base import MANIFEST as TOKENIZER_MANIFEST
+
+_OF_A_MODEL = ("export.json", "model.safetensors", "checkpoint")
 
 
 @contextlib.contextmanager
 def locked(run: RunFolder) -> Iterator[None]:
     """The system holds the lock, so it ends with the process. A bucket has none."""
-    if records.is_remote(run.path):
+    if files.is_remote(run.path):
         yield
         return
     folder = Path(run.path)
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    made = [Path(path) for path in (run.path, *run.path.parents) if not files.exists(path)]
+    lock = filelock.FileLock(folder / layout.LOCK, blocking=False)
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -32,38 +36,97 @@ def locked(run: RunFolder) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release()
-        if not run.exists():  # a refused start leaves nothing behind
-            with contextlib.suppress(OSError):
-                (folder / ".lock").unlink(missing_ok=True)
+        with contextlib.suppress(OSError, files.Unreadable):
+            lock.release()
+            if not run.exists():  # a refused start leaves nothing behind
+                (folder / layout.LOCK).unlink(missing_ok=True)
                 for path in made:
                     path.rmdir()
 
 
+def _has_whole_record(run: RunFolder) -> bool:
+    try:
+        return bool(run.record())
+    except Damaged:
+        return False
+
+
+def _is_ours(run: RunFolder) -> bool:
+    """Whether something other than its record shows it to be a run."""
+    has_tokenizer = files.exists(run.path / layout.TOKENIZER / TOKENIZER_MANIFEST)
+    return bool(lineage.of(run)) or (has_tokenizer and (run.exists() or run.has_saved()))
+
+
 def check_free(run: RunFolder) -> None:
     """A folder that is no run must hold nothing that a run would replace or hide."""
-    if run.exists():
+    if _has_whole_record(run) or _is_ours(run):
         return
-    ours = [run.metrics, run.samples, run.plot, run.checkpoints, run.events]
-    models = [
-        run.path / name for name in ("tokenizer", "export.json", "model.safetensors", "checkpoint")
-    ]
-    if taken := [path.name for path in ours + models if path.exists()]:
+    if run.exists():
         raise UserError(
-            f"{run.path} is not a run folder (it has no run.json), but it holds {taken[0]}. "
-            "Give a new or empty folder."
+            f"{run.path} holds a {layout.RECORD} that is another program's, or is damaged. Give "
+            "a new or empty folder."
+        )
+    reserved = {*layout.RUN_NAMES, *_OF_A_MODEL}
+    if not files.read(run.path / layout.LOCK):  # ours is empty
+        reserved.remove(layout.LOCK)
+    if taken := sorted(reserved.intersection(files.names(run.path))):
+        raise UserError(
+            f"{run.path} is not a run folder (it has no {layout.RECORD}), but it holds "
+            f"{taken[0]}. Give a new or empty folder."
         )
 
 
 def pair(run: RunFolder, mirror: RunFolder) -> None:
-    """Checks that both are one run. On a new machine, takes the run's record from the mirror."""
-    if not (mirror.exists() and mirror.steps()):
+    """Checks that both are one run, and gives the run what only the backup still has."""
+    _mend_record(run, mirror)
+    _mend_record(mirror, run)
+    if not mirror.steps():
+        if not run.has_saved():
+            _check_renamed(mirror)
         return
-    if not (run.exists() and run.steps()):
-        notice(f"Found a backup in {mirror.path}.")
-        mirrors.copy_record(mirror, run)
-    elif run.record()["id"] != mirror.record()["id"]:
+    if run.has_saved() and run.record()["id"] != mirror.record()["id"]:
         raise UserError(
             f"{mirror.path} is the backup of another run than {run.path}. Give another "
             "train.backup_dir, or a new --workdir to continue from that backup."
         )
+    own, newest = mirrors.own_backup(run, mirror), max(run.steps(), default=-1)
+    if newest < 0:
+        notice(f"Found a backup in {mirror.path}.")
+        if files.names(forks := mirror.path / layout.FORKS):
+            notice(f"Other machines went on from it too; their runs are kept in {forks}.")
+    if max(own.steps(), default=-1) > newest:
+        mirrors.copy_record(own, run)
+    elif own.steps():
+        mirrors.copy_logs(own, run, newest, only_missing=True)
+    fingerprint = run.record()["tokenizer"]
+    try:
+        read_tokenizer(run.path, fingerprint)
+    except Damaged:
+        mirrors.copy_tokenizer(mirror, run, fingerprint)
+
+
+def _mend_record(folder: RunFolder, other: RunFolder) -> None:
+    """Takes the other's, unless their checkpoints show them to be different runs."""
+    if _has_whole_record(folder) or not (_is_ours(folder) and _has_whole_record(other)):
+        return
+    own = lineage.of(folder)
+    if own and not lineage.have_met(own, lineage.of(other)):
+        return
+    file = folder.path / layout.RECORD
+    if damaged := files.read(file):
+        records.write_bytes(folder.unused(layout.DAMAGED, layout.RECORD), damaged)
+    mirrors.copy_record(other, folder)
+    notice(f"Warning: {file} was missing or damaged. It is restored from {other.path}.")
+
+
+def _check_renamed(mirror: RunFolder) -> None:
+    """Drive renames a folder that collides, so the backup may be beside the empty one."""
+    if files.is_remote(mirror.path):
+        return
+    for name in filter(re.compile(r".+ \([0-9]+\)").fullmatch, files.names(mirror.path.parent)):
+        other = RunFolder(mirror.path.parent / name)
+        if name.rpartition(" (")[0] == mirror.path.name and other.exists() and other.steps():
+            raise UserError(
+                f"{mirror.path} holds no checkpoint, but {other.path} does: Drive renames a "
+                "folder that collides. Name that one as train.backup_dir, or add --restart."
+            )

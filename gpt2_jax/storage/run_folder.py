@@ -71,8 +71,8 @@ class RunFolder:
     def _scores(self) -> dict[str, dict[int, float]]:
         scores: dict[str, dict[int, float]] = {}
         for step, facts in self.manifests():
-            if facts["val_loss"] is not None:
-                scores.setdefault(facts["validation"], {})[step] = facts["val_loss"]
+            if score(facts) is not None:
+                scores.setdefault(facts["validation"], {})[step] = score(facts)
         return scores
 
     def val_losses(self, validation: str) -> dict[int, float]:
@@ -87,7 +87,8 @@ class RunFolder:
     def rescore(self, step: int, val_loss: float | None, validation: str) -> None:
         """Replaces a checkpoint's validation loss. Its backup follows with the next one."""
         file = self.checkpoint(step) / orbax_io.MANIFEST
-        records.write(file, records.read(file) | {"val_loss": val_loss, "validation": validation})
+        facts = {key: x for key, x in records.read(file).items() if key != "score"}
+        records.write(file, facts | {"val_loss": val_loss, "validation": validation})
 
     def best(self) -> int | None:
         """The step of the lowest validation loss; by earlier held-out data if it must be."""
@@ -106,11 +107,13 @@ class RunFolder:
         """Leaves a checkpoint that is linked or renamed, or in which the user keeps something."""
         folder = self.checkpoints / str(step)
         if files.exists(folder) and checkpoint.is_ours(folder):
-            checkpoint.remove(folder)
+            discard(checkpoint.withdraw(folder))
 
     def set_aside(self, step: int, folder: epath.Path | None = None) -> epath.Path:
         """Moves a step's checkpoint, or that one of them in `folder`. Returns where it is now."""
         target = self.unused(layout.DAMAGED, str(step))
+        if self.steps() != [0]:
+            self.mark_saved()
         files.move(folder or self.checkpoint(step), target)
         return target
 
@@ -124,21 +127,22 @@ class RunFolder:
             records.write_bytes(self.path / layout.SAVED, b"This run has had checkpoints.\n")
 
     def has_saved(self) -> bool:
-        """Whether it has ever had a checkpoint."""
-        aside = files.names(self.path / layout.DAMAGED)
-        marked = files.exists(self.path / layout.SAVED)
-        return marked or any(name[0].isdecimal() for name in aside) or bool(self.saved())
+        """Whether it has ever had a checkpoint after step 0."""
+        if files.exists(self.path / layout.SAVED) or any(self.steps()):
+            return True
+        return any(name[0] in "123456789" for name in files.names(self.path / layout.DAMAGED))
 
     def begin_anew(self) -> epath.Path | None:
         """Moves all progress into a run folder of its own, which is returned if there was any."""
         present = files.names(self.path)
-        if not (self.exists() and (moved := [x for x in layout.PROGRESS if x in present])):
+        if not (moved := [name for name in layout.PROGRESS if name in present]):
             return None
         taken = files.names(self.path / layout.EARLIER)
         number = next(str(n) for n in itertools.count(1) if str(n) not in taken)
         target = self.path / layout.EARLIER / number
         for name in (RECORD, *tokenizer_files(self.path)):  # these stay, and mark the folder ours
-            files.copy(self.path / name, target / name)
+            if content := files.read(self.path / name):
+                records.write_bytes(target / name, content)
         for name in moved:
             files.move(self.path / name, target / name)
         return target
@@ -161,6 +165,11 @@ class RunFolder:
                 discard(self.checkpoints / name)
             elif files.is_remote(self.path) and re.fullmatch(_NUMBER, name):
                 checkpoint.commit_or_remove(self.checkpoints / name)
+
+
+def score(facts: Record) -> float:
+    """What the best checkpoint has least of. None if it was not measured."""
+    return facts.get("score", facts["val_loss"])
 
 
 def _lowest(losses: dict[int, float]) -> int:
