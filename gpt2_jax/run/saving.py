@@ -56,12 +56,22 @@ def _copied(items: Items) -> Items:
 
 
 class Saver:
-    """Keeps the `keep` newest checkpoints and the best. `spare_bytes` are free on each device."""
+    """Keeps the `keep` newest checkpoints and the best.
+
+    `spare_bytes` are free on each device. Without `background`, the host has no room for a whole
+    state, so a save passes through it in pieces while the caller waits.
+    """
 
     def __init__(
-        self, run: RunFolder, mirror: RunFolder | None, keep: int, spare_bytes: int = 0
+        self,
+        run: RunFolder,
+        mirror: RunFolder | None,
+        keep: int,
+        spare_bytes: int = 0,
+        background: bool = True,
     ) -> None:
         self._run, self._keep, self._spare_bytes = run, keep, spare_bytes
+        self._in_pieces = not background
         self._saves = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._backups = Backups(run, mirror) if mirror and hosts.is_leader() else None
@@ -99,7 +109,9 @@ class Saver:
         step = facts["step"]
         with self._reporting(step):
             facts = facts | {"ancestors": lineage.ancestors(self._run, step)}
-            return checkpoint.start_save(self._run.checkpoints / str(step), items, facts)
+            return checkpoint.start_save(
+                self._run.checkpoints / str(step), items, facts, self._in_pieces
+            )
 
     def _finish(self, step: int, finish: Callable[[], None], only_best: bool) -> None:
         with self._reporting(step):

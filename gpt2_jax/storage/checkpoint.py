@@ -61,11 +61,16 @@ def describe(items: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str
 
 
 def start_save(
-    folder: epath.Path, items: Mapping[str, Mapping[str, jax.Array]], facts: Manifest
+    folder: epath.Path,
+    items: Mapping[str, Mapping[str, jax.Array]],
+    facts: Manifest,
+    in_pieces: bool = False,
 ) -> Callable[[], None]:
-    """Saves in the background. Returns a function that waits until `folder` is whole."""
+    """Returns a function that waits until `folder` is whole. See `orbax_io.start_save`."""
     tensors = facts.get("tensors") or describe(items)
-    return orbax_io.start_save(folder, items, records.sealed(facts | {"tensors": tensors}))
+    return orbax_io.start_save(
+        folder, items, records.sealed(facts | {"tensors": tensors}), in_pieces
+    )
 
 
 def manifest(folder: epath.Path) -> Manifest:

@@ -29,6 +29,7 @@ OWN_FILES = (COMMIT_MARK, "_CHECKPOINT_METADATA", "manifest")  # beside a checkp
 UNFINISHED = r"\.orbax-checkpoint-tmp(-[0-9]+)?"  # a pattern, for the end of a name
 _CHUNK_BYTES = 2**25
 _SAVE_TIMEOUT = 4 * 3600
+_IN_PIECES = {"save_device_host_concurrent_gb": 1, "is_prioritized_key_fn": lambda key: False}
 
 # We report failures ourselves, in one message; Orbax would log each with its traceback.
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
@@ -79,13 +80,23 @@ def _save_args(arrays: Mapping[str, object]) -> ocp.args.PyTreeSave:
 
 
 def start_save(
-    folder: epath.Path, items: Mapping[str, Mapping[str, jax.Array]], manifest: dict[str, Any]
+    folder: epath.Path,
+    items: Mapping[str, Mapping[str, jax.Array]],
+    manifest: dict[str, Any],
+    in_pieces: bool = False,
 ) -> Callable[[], None]:
-    """Returns, once the arrays may be donated, a function that waits for `folder` to appear."""
+    """Returns, once the arrays may be donated, a function that waits for `folder` to appear.
+
+    With `in_pieces`, the host holds a gigabyte of them at a time, or one larger array. They are
+    then free only when all is written.
+    """
     check_path(folder)
     items = {name: arrays for name, arrays in items.items() if arrays}
     item, file = MANIFEST.split("/")
-    handlers = {name: _handler() for name in items} | {item: ocp.JsonCheckpointHandler(file)}
+    options = _IN_PIECES if in_pieces else {}
+    handlers = {name: _handler(**options) for name in items} | {
+        item: ocp.JsonCheckpointHandler(file)
+    }
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     args = {name: _save_args(arrays) for name, arrays in items.items()}
     args[item] = ocp.args.JsonSave(manifest)
@@ -95,7 +106,10 @@ def start_save(
         ocp.CompositeCheckpointHandler(handler_registry=registry), timeout_secs=_SAVE_TIMEOUT
     )
     saver.save(folder, ocp.args.Composite(**args))
-    return saver.close
+    if not in_pieces:
+        return saver.close
+    saver.close()
+    return lambda: None
 
 
 class Deferred:

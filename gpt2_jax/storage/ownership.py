@@ -84,7 +84,7 @@ def pair(run: RunFolder, mirror: RunFolder) -> None:
         if not run.has_saved():
             _check_renamed(mirror)
         return
-    if run.has_saved() and run.record()["id"] != mirror.record()["id"]:
+    if (run.steps() or run.has_saved()) and run.record()["id"] != mirror.record()["id"]:
         raise UserError(
             f"{mirror.path} is the backup of another run than {run.path}. Give another "
             "train.backup_dir, or a new --workdir to continue from that backup."
