@@ -31,7 +31,9 @@ def theirs_in(folder):
 def assert_same_ids(ours, theirs, edit=str):
     for text in awkward_texts():
         # Where the vocabulary lacks it, that marker stands for the model's own end.
-        spelled = text if EOT in theirs.get_vocab() else text.replace(EOT, ours.token(ours.eot_id))
+        spelled = (
+            text if EOT in theirs.get_added_vocab() else text.replace(EOT, ours.token(ours.eot_id))
+        )
         assert ours.encode(text) == theirs.encode(edit(spelled), add_special_tokens=False), text
 
 
