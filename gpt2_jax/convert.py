@@ -1,6 +1,7 @@
 """Writes a model as a self-contained folder in another format.
 
-python -m gpt2_jax.convert --model=runs/poems --format=huggingface --output=poems
+gpt2-jax convert --model=runs/poems --format=huggingface --output=poems
+gpt2-jax convert --model=runs/poems --format=gguf --dtype=q8_0 --output=poems-gguf
 """
 
 import signal
@@ -11,47 +12,40 @@ from typing import NoReturn
 from absl import flags
 
 from gpt2_jax import cli
-from gpt2_jax.weights.export import DTYPES, FORMATS, export
-from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.errors import UserError
 
 
-def define_flags() -> flags.FlagValues:
-    values = flags.FlagValues()
-    flags.DEFINE_string(
-        "model",
-        None,
-        "A size such as 124M, a Hub id, or a model's folder, checkpoint or .tar.",
-        flag_values=values,
-        required=True,
+def define_flags() -> cli.Flags:
+    values = cli.Flags()
+    cli.define_model(values)
+    text = "What to write: huggingface, gguf, openai or orbax."
+    flags.DEFINE_string("format", None, text, flag_values=values)
+    cli.define_path(values, "output", None, "The folder to create.")
+    text = (
+        "float32, bfloat16 or float16; for gguf, float32, float16 or q8_0. By default no "
+        "precision is lost. openai is always float32."
     )
-    flags.DEFINE_string(
-        "tokenizer", None, "For a model that lacks one: its file or folder.", flag_values=values
-    )
-    flags.DEFINE_enum("format", None, FORMATS, "What to write.", flag_values=values, required=True)
-    flags.DEFINE_string("output", None, "The folder to create.", flag_values=values, required=True)
-    flags.DEFINE_enum(
-        "dtype",
-        None,
-        list(DTYPES),
-        "The precision to store; by default, that of the model. openai is always float32.",
-        flag_values=values,
-    )
-    flags.DEFINE_bool(
-        "overwrite", False, "Replace the output folder and all that is in it.", flag_values=values
-    )
+    flags.DEFINE_string("dtype", None, text, flag_values=values)
+    text = "Replace the output folder and all that is in it."
+    flags.DEFINE_bool("overwrite", False, text, flag_values=values)
     return values
 
 
-def convert(values: flags.FlagValues) -> None:
+def convert(values: cli.Flags) -> None:
+    if missing := [f"--{name}" for name in ("model", "format", "output") if not values[name].value]:
+        raise UserError(f"Give {' and '.join(missing)}. See --help.")
+    from gpt2_jax.weights.export import check_format, export
+
+    # Ending by an exception removes the unfinished folder, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    format, dtype = values.format.lower(), values.dtype.lower() if values.dtype else None
+    check_format(format, dtype)
     output = Path(values.output)
-    source = resolve(values.model, values.tokenizer)
-    export(source, output, values.format, values.dtype, values.overwrite)
+    export(cli.source(values), output, format, dtype, values.overwrite)
     print(output)
 
 
 def main() -> NoReturn:
-    # Ending by an exception removes the unfinished folder, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cli.run(convert, define_flags(), __doc__)
 
 

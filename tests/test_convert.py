@@ -8,6 +8,8 @@ from gpt2_jax.weights.export import export
 from tests.support import ROOT, command_line, environment, run
 from tests.weights.models import assert_identical, flip_byte, random_tensors, source_of, tensors_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def model(tmp_path):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from gpt2_jax.errors import Damaged, UserError
 from gpt2_jax.model.shape import Shape
@@ -15,6 +14,8 @@ LIMITS = {
     "n_ctx": 1 << 20,
     "n_vocab": 1 << 21,
 }
+MAX_INNER = 1 << 20
+_DIALOGUE = ("persona", "user", "before_reply", "reply")
 
 
 def check_limits(where: str, sizes: Mapping[str, int]) -> None:
@@ -27,20 +28,27 @@ def check_limits(where: str, sizes: Mapping[str, int]) -> None:
             )
 
 
-def checked_shape(where: str, sizes: Mapping[str, Any], keys: Mapping[str, str]) -> Shape:
-    """`sizes` has the fields of a Shape; `keys` gives those that `where` spells another way."""
-    for field, limit in LIMITS.items():
-        value = sizes.get(field)
-        if (
-            not (match := re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(value)))
-            or int(match[1]) > limit
-        ):
-            found = "is missing" if value is None else f"is {value!r:.40}"
-            raise UserError(
-                f"In {where}, {keys.get(field, field)} {found}. Set it to the model's own value, "
-                f"a whole number from 1 to {limit:,}."
-            )
-    shape = Shape(**{field: int(float(sizes[field])) for field in LIMITS})
+def checked_size(where: str, key: str, value: object, limit: int) -> int:
+    # What comes from a pickle may be too deep or too large to print.
+    small = isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 64)
+    match = re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(value)) if small else None
+    if not match or int(match[1]) > limit:
+        found = f"{value!r:.40}" if small else "missing" if value is None else "no such number"
+        raise UserError(
+            f"In {where}, {key} is {found}. Set it to the model's own value, "
+            f"a whole number from 1 to {limit:,}."
+        )
+    return int(match[1])
+
+
+def checked_shape(where: str, sizes: Mapping[str, object], keys: Mapping[str, str]) -> Shape:
+    """`sizes` has the sizes of a Shape; `keys` gives those that `where` spells another way."""
+    shape = Shape.from_record(
+        {
+            field: checked_size(where, keys.get(field, field), sizes.get(field), limit)
+            for field, limit in LIMITS.items()
+        }
+    )
     if shape.n_embd % shape.n_head:
         raise UserError(
             f"In {where}, n_head ({shape.n_head}) does not divide n_embd ({shape.n_embd}). "
@@ -81,12 +89,26 @@ def checked_tokenizer(where: str, tokenizer: Tokenizer, shape: Shape) -> Tokeniz
     return tokenizer
 
 
-def checked_template(where: str, template: Any) -> dict[str, str] | None:
-    if template is None or (
-        isinstance(template, dict) and all(isinstance(part, str) for part in template.values())
-    ):
-        return template
-    raise UserError(f"The dialogue template in {where} must be an object of strings, or absent.")
+def checked_template(where: str, template: object) -> dict[str, str] | None:
+    """That of rows, or all parts of that of dialogues."""
+    if template is None:
+        return None
+    if not (isinstance(template, dict) and all(isinstance(x, str) for x in template.values())):
+        raise UserError(f"The template in {where} must be an object of strings, or absent.")
+    if not template or "row" in template:
+        return template or None
+    faults = [f"lacks {part}" for part in _DIALOGUE if part not in template]
+    faults += [
+        f"has no {{text}} in {part}"
+        for part in ("persona", "user", "reply")
+        if "{text}" not in template.get(part, "{text}")
+    ]
+    if faults:
+        raise UserError(
+            f"The dialogue template in {where} {' and '.join(faults)}. Restore it from a copy of "
+            "the model, or remove it."
+        )
+    return template
 
 
 def _some(names: list[str]) -> str:

@@ -1,51 +1,45 @@
 """Writes any Source as a self-contained folder."""
 
-import contextlib
-import dataclasses
-import functools
-from collections.abc import Iterator
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-
 from gpt2_jax.errors import UserError
-from gpt2_jax.storage import atomic
-from gpt2_jax.weights.formats import huggingface, native, openai
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.storage import atomic, outputs
+from gpt2_jax.weights import files
+from gpt2_jax.weights.format import all_formats
+from gpt2_jax.weights.source import Source
 
-FORMATS = ("openai", "huggingface", "orbax")
-DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+FORMATS = {format.name: format for format in all_formats() if format.write}
+DTYPES = tuple(dict.fromkeys(dtype for format in FORMATS.values() for dtype in format.dtypes))
 
 
 def export(
     source: Source, output: Path, format: str, dtype: str | None = None, overwrite: bool = False
 ) -> None:
-    """`dtype=None` keeps what is stored. The folder appears whole or not at all."""
-    _check_format(format, dtype)
-    output = output.expanduser()
+    """Writes the folder `output`, which appears whole or not at all.
+
+    Args:
+        source: the model.
+        output: a new or empty folder, unless `overwrite` is set.
+        format: one of FORMATS.
+        dtype: one of that format's. None loses no precision.
+        overwrite: replace what `output` holds.
+    """
+    check_format(format, dtype)
+    write, output = FORMATS[format].write, files.expanded(output)
+    assert write
     _check_output(source, output, overwrite)
     source.tokenizer()  # fails sooner than the weights would arrive
-    if dtype:
-        source = _cast(source, dtype)
     with atomic.new_folder(output) as folder:
-        if format == "openai":
-            openai.write(source, folder)
-        elif format == "huggingface":
-            huggingface.write(source, folder)
-        else:
-            native.write(source, folder, dtype)
+        write(source, folder, dtype)
         _check_output(source, output, overwrite)  # files may have come meanwhile
 
 
-def _check_format(format: str, dtype: str | None) -> None:
+def check_format(format: str, dtype: str | None) -> None:
     if format not in FORMATS:
-        raise UserError(f"There is no format {format!r}. Choose from: {', '.join(FORMATS)}.")
-    if dtype is not None and dtype not in DTYPES:
-        raise UserError(f"There is no dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
-    if format == "openai" and dtype not in (None, "float32"):
+        raise UserError(f"There is no format {format!r:.40}. Choose from: {', '.join(FORMATS)}.")
+    if dtype not in (None, *(dtypes := FORMATS[format].dtypes)):
         raise UserError(
-            f"OpenAI's format is float32: its tools cannot load {dtype}. Leave the dtype out."
+            f"The format {format} has no dtype {dtype!r:.40}. Choose from: {', '.join(dtypes)}."
         )
 
 
@@ -58,34 +52,13 @@ def _check_output(source: Source, output: Path, overwrite: bool) -> None:
             raise UserError(
                 f"{output} is, or holds, the current folder. Name a new folder as the output."
             )
-        if not target.exists():
-            return
-        if not target.is_dir():
+        if target.exists() and not target.is_dir():
             raise UserError(f"{output} is a file. Name a new folder as the output.")
-        if not any(target.iterdir()):
+        outputs.check_output(output, [source.name, *source.inputs])
+        if not (target.exists() and any(target.iterdir())):
             return
-        if Path(source.name).resolve().is_relative_to(target):
-            raise UserError(f"{output} holds the model being read. Name another output folder.")
     if not overwrite:
         raise UserError(
             f"{output} is not empty. Name another folder, or replace all that is in it with "
             "--overwrite (in Python, overwrite=True)."
         )
-
-
-def _cast(source: Source, dtype: str) -> Source:
-    @contextlib.contextmanager
-    def opened() -> Iterator[ReadTensor]:
-        with source.open() as read:
-            yield functools.partial(_read_as, read, dtype)
-
-    return dataclasses.replace(source, open=opened)
-
-
-def _read_as(read: ReadTensor, dtype: str, name: str) -> np.ndarray:
-    tensor = read(name)
-    with np.errstate(over="ignore"):
-        result = tensor.astype(DTYPES[dtype], copy=False)
-    if dtype == "float16" and (np.isinf(result) & np.isfinite(tensor)).any():
-        raise UserError(f"{name} has values too large for float16. Choose bfloat16 or float32.")
-    return result

@@ -25,6 +25,18 @@ def reading(name: object) -> Iterator[None]:
         raise UserError(f"Cannot read {name}: {error.strerror or error}.") from error
 
 
+def expanded(name: str | Path) -> Path:
+    """With its `~` replaced."""
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        if Path(name).exists():
+            return Path(name)
+        raise UserError(
+            f"In {name}, {Path(name).parts[0]} is no user's home folder. Write ~/ for your own."
+        ) from None
+
+
 @dataclasses.dataclass(frozen=True)
 class File:
     """A range of bytes in `path`. Messages call it `label`."""

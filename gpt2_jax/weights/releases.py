@@ -1,4 +1,4 @@
-"""The four models that OpenAI released."""
+"""The models that OpenAI and EleutherAI released, whose shapes are known without a download."""
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import UserError, notice
@@ -18,17 +18,36 @@ FIRST_NAMES = {"117M": "124M", "345M": "355M"}
 GPT2_ROWS = (50257, 50304)
 
 
+def _neo(n_layer: int, n_head: int, n_embd: int) -> Shape:
+    windows = (0, 256) * (n_layer // 2)
+    return Shape(
+        n_layer, n_head, n_embd, 2048, scale_by_head=False, qkv_bias=False, windows=windows
+    )
+
+
+NEO = {
+    "neo-125m": ("EleutherAI/gpt-neo-125m", _neo(12, 12, 768)),
+    "neo-1.3b": ("EleutherAI/gpt-neo-1.3B", _neo(24, 16, 2048)),
+    "neo-2.7b": ("EleutherAI/gpt-neo-2.7B", _neo(32, 20, 2560)),
+}
+_ALL = {size: (f"{OWNER}/{model}", shape) for size, (model, shape) in SIZES.items()} | NEO
+
+
 def find(name: str) -> str | None:
-    """The key of SIZES that a size name or a Hub id means."""
+    """The key of SIZES or NEO that a short name or a Hub id means."""
     name = FIRST_NAMES.get(name.upper(), name).lower()
-    for size, (model, _) in SIZES.items():
-        if name in (size.lower(), model, f"{OWNER}/{model}"):
-            return size
+    for key, (hub_id, _) in _ALL.items():
+        if name in (key.lower(), hub_id.lower(), hub_id.lower().partition("/")[2]):
+            return key
     return None
 
 
-def repository(size: str) -> hub.Repository:
-    return hub.Repository(f"{OWNER}/{SIZES[size][0]}", unchanging=True)
+def shape(key: str) -> Shape:
+    return _ALL[key][1]
+
+
+def repository(key: str) -> hub.Repository:
+    return hub.Repository(_ALL[key][0], unchanging=True)
 
 
 def tokenizer(size: str = "124M") -> Tokenizer:

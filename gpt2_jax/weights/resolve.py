@@ -10,10 +10,13 @@ from gpt2_jax import tokenizer as tokenizers
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.storage import hub, records
 from gpt2_jax.weights import checks, files, releases
-from gpt2_jax.weights.formats import bundle, huggingface, native, openai
+from gpt2_jax.weights.format import Incomplete, all_formats
+from gpt2_jax.weights.formats import huggingface, native
 from gpt2_jax.weights.source import Source
 
-_CHOICES = f"Name a size ({', '.join(releases.SIZES)}), a Hub id or a model's folder."
+_CHOICES = (
+    f"Name a size ({', '.join([*releases.SIZES, *releases.NEO])}), a Hub id or a model's folder."
+)
 
 
 def resolve(
@@ -29,7 +32,8 @@ def resolve(
     if not tokenizer:
         return found
     given = functools.cache(functools.partial(_given_tokenizer, found, os.fspath(tokenizer)))
-    return dataclasses.replace(found, tokenizer=given, has_tokenizer=lambda: True)
+    inputs = (*found.inputs, files.expanded(os.fspath(tokenizer)))
+    return dataclasses.replace(found, tokenizer=given, has_tokenizer=lambda: True, inputs=inputs)
 
 
 def _given_tokenizer(source: Source, name: str) -> tokenizers.Tokenizer:
@@ -55,7 +59,7 @@ def _find(source: str | os.PathLike[str]) -> Source:
         raise UserError(f"No model is named. {_CHOICES}")
     if records.is_remote(name):
         return _in_bucket(name)
-    path = Path(os.path.expanduser(name))
+    path = files.expanded(name)
     with files.reading(name):
         if found := _on_disk(path):
             return found
@@ -76,7 +80,7 @@ def _find(source: str | os.PathLike[str]) -> Source:
 
 def resolve_tokenizer(name: str) -> tokenizers.Tokenizer:
     """From a tokenizer's own file or folder, or from any SOURCE."""
-    path = Path(os.path.expanduser(name))
+    path = files.expanded(name)
     if path.suffix.lower() in (".json", ".model") and path.is_file():
         return tokenizers.load(path)
     if tokenizers.present(path) and not (path / "config.json").is_file():
@@ -94,46 +98,32 @@ def _in_bucket(name: str) -> Source:
 
 
 def _on_disk(path: Path) -> Source | None:
-    if native.recognizes(path):
-        return native.read(path)
+    incomplete = None
+    for format in all_formats():
+        try:
+            if format.find and (found := format.find(path)):
+                return found
+        except Incomplete as error:
+            incomplete = incomplete or error
+    if incomplete:
+        raise incomplete
     if path.is_dir():
-        return _in_folder(path)
-    if path.is_file() and not openai.prefix_of(path.name):
-        return _in_file(path)
-    # A TensorFlow checkpoint is named by its prefix, which is no file, or by one of its files.
-    prefix = openai.prefix_of(path.name) if path.is_file() else path.name
-    if path.is_file() or (path.parent / f"{prefix}{bundle.INDEX}").is_file():
-        return openai.read(files.list_folder(path.parent), prefix)
+        raise _no_model_in(path)
+    if path.is_file():
+        if path.suffix.lower() in (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"):
+            raise UserError(f"{path} is compressed. Unpack it and name the model's folder.")
+        raise UserError(
+            f"{path} is one file. Name the model's folder, gpt-2-simple's .tar or nanoGPT's .pt."
+        )
     return None
 
 
-def _in_folder(path: Path) -> Source:
-    folder = files.list_folder(path)
-    has_config = huggingface.CONFIG in folder.files
-    has_safetensors = folder.files.keys() & {huggingface.WEIGHTS, huggingface.INDEX}
-    if openai.prefixes(folder) and not (has_config and has_safetensors):
-        return openai.read(folder)
-    if has_config or has_safetensors or folder.files.keys() & huggingface.PICKLES:
-        return huggingface.read_folder(path)
+def _no_model_in(path: Path) -> UserError:
     inside = sorted(child for child in path.iterdir() if child.is_dir() and child.name[0] != ".")
-    hint = (
-        f" If the model is in a folder inside it, such as {inside[0]}, name that." if inside else ""
-    )
-    raise UserError(
+    hint = inside and f"If the model is in a folder inside it, such as {inside[0]}, name that."
+    if any(path.glob("*.gguf")):
+        hint = "GGUF is written here and not read: name the model that it was made from."
+    return UserError(
         f"The folder {path} holds no model: no {huggingface.CONFIG}, no TensorFlow checkpoint "
-        f"(*{bundle.INDEX}), and no run or export of gpt2_jax.{hint or ' ' + _CHOICES}"
+        f"(*.index), no ckpt.pt, and no run or export of gpt2_jax. {hint or _CHOICES}"
     )
-
-
-def _in_file(path: Path) -> Source:
-    if path.suffix.lower() in (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"):
-        raise UserError(f"{path} is compressed. Unpack it and name the model's folder.")
-    if path.suffix.lower() != ".tar":
-        raise UserError(f"{path} is one file. Name the model's folder, or gpt-2-simple's .tar.")
-    runs = [folder for folder in files.list_archive(path) if openai.prefixes(folder)]
-    if len(runs) != 1:
-        raise UserError(
-            f"{path} holds {len(runs)} folders with a TensorFlow checkpoint, where one is "
-            "expected. Unpack it and name the model's folder."
-        )
-    return openai.read(runs[0])

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import numpy as np
 
@@ -15,14 +16,33 @@ ReadTensor = Callable[[str], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
+class Training:
+    """How gpt2_jax made a model, for its card."""
+
+    base: str  # the Hub id or the last name of what it started from; empty if from scratch
+    data: str  # its name, without the path
+    step: int
+    settings: dict[str, object]
+    losses: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
-    """A model that has been found. No weight is downloaded or read before `open`."""
+    """A model that has been found. No weight is downloaded or read before `open`.
+
+    Derive one from another with `dataclasses.replace`, which keeps the facts that are added here.
+    """
 
     name: str
     shape: Shape
     tokenizer: Callable[[], Tokenizer]
     open: Callable[[], AbstractContextManager[ReadTensor]]
-    # The dialogue template that the model was tuned with, if any.
+    # The template of dialogues or of rows that the model was tuned with, if any.
     template: dict[str, str] | None = None
     # False if it came without one. `tokenizer` then assumes GPT-2's or refuses.
     has_tokenizer: Callable[[], bool] = lambda: True
+    # Where its config.json is, whose ids count for a tokenizer from elsewhere too.
+    folder: Path | None = None
+    # Files and folders that it is read from besides `name`, which an export must not replace.
+    inputs: tuple[Path, ...] = ()
+    training: Callable[[], Training | None] = lambda: None

@@ -1,5 +1,7 @@
 import dataclasses
 import itertools
+import json
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -7,10 +9,12 @@ import numpy as np
 import pytest
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.weights.export import FORMATS, export
+from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
+from tests.support import ROOT
 from tests.weights.models import (
     SHAPE,
+    TEMPLATE,
     assert_identical,
     random_tensors,
     small_tokenizer,
@@ -18,10 +22,13 @@ from tests.weights.models import (
     tensors_of,
 )
 
+FORMATS = ("openai", "huggingface", "orbax")  # those that are read too
 
+
+@pytest.mark.slow
 def test_every_format_converts_to_every_other(tmp_path):
     shape = dataclasses.replace(SHAPE, n_vocab=320)  # a padded embedding
-    tensors, template = random_tensors(shape), {"user": "Question:\n", "assistant": "Réponse: "}
+    tensors, template = random_tensors(shape), TEMPLATE
     for format in FORMATS:
         export(source_of(tensors, shape, template=template), tmp_path / format, format)
     for first, second in itertools.product(FORMATS, FORMATS):
@@ -94,10 +101,11 @@ def test_content_is_replaced_only_when_asked_and_only_by_a_whole_export(tmp_path
     [
         (".", "current folder"),
         ("..", "current folder"),
-        ("models", "the model being read"),
-        ("models/one", "the model being read"),
+        ("models", "the input"),
+        ("models/one", "the input"),
         ("models/one/checkpoint", "is a file"),
         ("models/one/checkpoint/out", "Cannot write"),
+        ("~no-such-user/out", "home folder"),
         ("gs://bucket/out", "local folder"),
     ],
 )
@@ -108,3 +116,64 @@ def test_some_outputs_are_refused_even_with_overwrite(tmp_path, monkeypatch, out
     with pytest.raises(UserError, match=words):
         export(resolve("models/one"), Path(output), "huggingface", overwrite=True)
     assert_identical(tensors_of("models/one"), random_tensors())
+
+
+@pytest.mark.parametrize("output", ["runs", "runs/a", "runs/a/checkpoints", "runs/a/checkpoints/3"])
+def test_a_run_is_never_overwritten(tmp_path, output):
+    shutil.copytree(ROOT / "tests/fixtures/format1/run", tmp_path / "runs/a")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(UserError, match="run or"):
+        export(source_of(random_tensors()), tmp_path / output, "huggingface", overwrite=True)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_given_tokenizer_is_never_overwritten(tmp_path):
+    for name in ("model", "other"):
+        export(source_of(random_tensors()), tmp_path / name, "huggingface")
+    source = resolve(tmp_path / "model", tokenizer=tmp_path / "other")
+    with pytest.raises(UserError, match="the input"):
+        export(source, tmp_path / "other", "openai", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("variant", "template", "version"),
+    [
+        ({}, TEMPLATE, 1),
+        ({}, {"row": "[[{author}:]] {text}"}, 2),
+        ({"tied": False, "windows": (0, 4)}, None, 2),
+    ],
+)
+def test_an_export_is_in_format_1_unless_it_needs_more(tmp_path, variant, template, version):
+    shape = dataclasses.replace(SHAPE, n_layer=2, **variant)
+    export(source_of(random_tensors(shape), shape, template=template), tmp_path, "orbax")
+    record = json.loads((tmp_path / "export.json").read_text())
+    assert record["format"] == version
+    assert record.keys() == {"format", "shape", "tokenizer", "template", "crc32"}
+    assert (resolve(tmp_path).shape, resolve(tmp_path).template) == (shape, template)
+    assert_identical(tensors_of(tmp_path), random_tensors(shape))
+
+
+NEO = {"scale_by_head": False, "qkv_bias": False}
+
+
+@pytest.mark.parametrize(
+    ("format", "variant", "words"),
+    [
+        ("openai", {"activation": "gelu"}, "exact GELU"),
+        ("openai", {"n_inner": 12}, "n_inner"),
+        ("openai", {"epsilon": 1e-6}, "epsilon"),
+        ("openai", {"tied": False}, "untied lm_head"),
+        ("gguf", {"activation": "relu"}, "relu"),
+        ("gguf", {"scale_by_layer": True}, "layer's number"),
+        ("gguf", NEO | {"windows": (0, 4)}, "local attention"),
+        ("huggingface", {"windows": (0, 4)}, "local attention"),
+        ("huggingface", {"qkv_bias": False}, "no bias"),
+        ("huggingface", NEO | {"windows": (2, 4)}, "several sizes"),
+        ("huggingface", NEO | {"scale_by_layer": True}, "layer's number"),
+    ],
+)
+def test_a_variant_that_a_format_cannot_hold_is_refused_by_name(tmp_path, format, variant, words):
+    shape = dataclasses.replace(SHAPE, n_layer=2, **variant)
+    with pytest.raises(UserError, match=words):
+        export(source_of({}, shape), tmp_path / "out", format)
+    assert not any(tmp_path.iterdir())

@@ -1,8 +1,5 @@
 import dataclasses
 import json
-import shlex
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -12,13 +9,14 @@ from safetensors.numpy import load_file, save_file
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import is_matrix
 from gpt2_jax.weights.export import export
-from gpt2_jax.weights.formats.huggingface import tensor_name
 from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.weights.state_dict import tensor_name
 from tests.support import oracle
 from tests.weights.models import (
     HTML,
     LFS_POINTER,
     SHAPE,
+    TEMPLATE,
     assert_identical,
     assert_refused,
     edit_json,
@@ -61,6 +59,7 @@ def as_transformers_has_them(tensors):
     return {tensor_name(name): tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "shard_size"),
     [
@@ -80,6 +79,7 @@ def test_we_read_what_transformers_saves(tmp_path, kind, dtype, shard_size):
     assert_identical(as_transformers_has_them(tensors), weights_of(network))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_a_model_comes_back_from_orbax_with_identical_tensors(tmp_path, model, dtype):
     rewrite(model, {name: t.astype(dtype) for name, t in load_file(model / WEIGHTS).items()})
@@ -88,6 +88,7 @@ def test_a_model_comes_back_from_orbax_with_identical_tensors(tmp_path, model, d
     assert_identical(load_file(tmp_path / "back" / WEIGHTS), load_file(model / WEIGHTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [8, 7])  # an odd one leaves float32 tensors at odd offsets
 @pytest.mark.parametrize("matrices", [np.float32, ml_dtypes.bfloat16])
 def test_transformers_loads_what_we_write(tmp_path, matrices, width):
@@ -105,6 +106,7 @@ def test_transformers_loads_what_we_write(tmp_path, matrices, width):
     assert network.lm_head.weight is network.transformer.wte.weight
 
 
+@pytest.mark.slow
 def test_a_pipeline_runs_an_export_with_its_added_tokens(tmp_path):
     tokenizer = small_tokenizer().with_added(["<user>"])
     shape = dataclasses.replace(SHAPE, n_vocab=264)
@@ -126,6 +128,7 @@ def test_the_old_tokenizer_files_and_the_models_own_end_of_text(tmp_path, eos):
     write_vocabulary(tmp_path, ("vocab.json", "merges.txt"))
     (tmp_path / "added_tokens.json").write_text('{"<end>": 259}')
     edit_json(tmp_path / "config.json", eos_token_id=eos)
+    (tmp_path / "generation_config.json").unlink()
     tokenizer = resolve(tmp_path).tokenizer()
     assert (tokenizer.eot_id, tokenizer.encode("the<end>")) == (259, [257, 259])
     (tmp_path / "merges.txt").unlink()
@@ -166,13 +169,12 @@ def test_other_tensors_than_gpt2s_are_refused_before_any_is_returned(model, chan
     [
         ("model_type", "llama"),
         ("architectures", ["GPT2ForSequenceClassification"]),
-        ("activation_function", "gelu"),
-        ("layer_norm_epsilon", 1e-6),
-        ("n_inner", 16),
-        ("scale_attn_weights", False),
-        ("scale_attn_by_inverse_layer_idx", True),
+        ("activation_function", "silu"),
+        ("layer_norm_epsilon", 0),
+        ("layer_norm_epsilon", "small"),
+        ("n_inner", -1),
+        ("scale_attn_weights", "no"),
         ("add_cross_attention", True),
-        ("tie_word_embeddings", False),
         ("pruned_heads", {"0": [1]}),
         ("quantization_config", {"bits": 4}),
         ("auto_map", {"AutoModel": "modeling.Custom"}),
@@ -180,6 +182,8 @@ def test_other_tensors_than_gpt2s_are_refused_before_any_is_returned(model, chan
         ("vocab_size", None),
         ("n_head", 2.5),
         ("gpt2_jax_template", [1]),
+        ("gpt2_jax_template", {"user": "User: {text}"}),
+        ("gpt2_jax_template", TEMPLATE | {"reply": " "}),
     ],
 )
 def test_an_option_that_we_do_not_compute_is_refused_by_name(model, key, value):
@@ -189,6 +193,7 @@ def test_an_option_that_we_do_not_compute_is_refused_by_name(model, key, value):
     assert "config.json" in str(error.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"]
 )
@@ -235,16 +240,3 @@ def test_a_vocabulary_larger_than_the_embedding_is_refused(tmp_path):
     tokenizer = small_tokenizer().with_added(["<user>"])
     export(source_of(random_tensors(), tokenizer=tokenizer), tmp_path, "huggingface")
     assert_refused(tmp_path, tmp_path, "260 tokens", "259 rows")
-
-
-def test_a_pickle_gets_a_command_that_converts_it(model, tmp_path):
-    network = transformers_model()
-    oracle("torch").save(network.state_dict(), model / "pytorch_model.bin")
-    (model / WEIGHTS).unlink()
-    with pytest.raises(UserError, match="only as a pickle") as error:
-        resolve(model)
-    _, *arguments = shlex.split(str(error.value).splitlines()[-1])
-    subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
-    converted = tmp_path / "converted"
-    assert_identical(as_transformers_has_them(tensors_of(converted)), weights_of(network))
-    assert resolve(converted).tokenizer().encode("the") == [257]

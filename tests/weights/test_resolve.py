@@ -2,10 +2,18 @@ from pathlib import Path
 
 import pytest
 
+from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import weight_count
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
-from tests.weights.models import SHAPE, assert_refused, random_tensors, source_of
+from tests.weights.models import (
+    SHAPE,
+    assert_refused,
+    random_tensors,
+    small_tokenizer,
+    source_of,
+    write_vocabulary,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +28,9 @@ def empty_folder(tmp_path, monkeypatch):
         (["355M", "345m", "gpt2-medium"], 354_823_168),
         (["774M", "openai-community/gpt2-large"], 774_030_080),
         (["1558M", "GPT2-XL"], 1_557_611_200),
+        (["neo-125m", "EleutherAI/gpt-neo-125M"], 125_198_592),
+        (["neo-1.3b", "gpt-neo-1.3B"], 1_315_575_808),
+        (["neo-2.7B", "EleutherAI/gpt-neo-2.7B"], 2_651_307_520),
     ],
 )
 def test_the_names_of_the_released_sizes(names, weights):
@@ -45,6 +56,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         ("744M", "no GPT-2 of size 744M"),
         ("1.5B", "1558M"),
         ("./poems", "no folder"),
+        ("~no-such-user/x", "home folder"),
         ("a/b/c", "no folder"),
         (Path("poems"), "no folder"),
         ("x" * 5000, "x" * 50),
@@ -71,3 +83,33 @@ def test_a_file_that_is_no_model(file, words):
 def test_weights_without_their_config():
     Path("model.safetensors").write_text("anything")
     assert_refused(".", "has no config.json")
+
+
+def test_a_config_without_weights_hides_no_other_format():
+    export(source_of(random_tensors()), Path("model"), "openai")
+    Path("model/config.json").write_text("{}")
+    assert resolve("model").shape == SHAPE
+    Path("config.json").write_text("{}")
+    assert_refused(".", "has no weights", "pytorch_model.bin")
+
+
+@pytest.mark.parametrize("format", ["huggingface", "openai"])
+def test_a_tokenizer_is_given_to_a_model_that_lacks_one(format):
+    export(source_of(random_tensors()), Path("model"), format)
+    for pattern in ("*token*", "vocab.*", "merges.txt", "encoder.json"):
+        for file in Path("model").glob(pattern):
+            file.unlink()
+    assert_refused("model", "no vocabulary", "--tokenizer")
+    Path("words").mkdir()
+    write_vocabulary(Path("words"))
+    assert resolve("model", "words").tokenizer().fingerprint == small_tokenizer().fingerprint
+
+
+def test_a_given_tokenizer_never_replaces_the_models_own():
+    export(source_of(random_tensors()), Path("model"), "huggingface")
+    Path("words").mkdir()
+    write_vocabulary(Path("words"))
+    assert resolve("model", "words").tokenizer().encode("the") == [257]
+    Path("words/vocab.bpe").write_text("#version: 0.2\nt h\n")
+    with pytest.raises(UserError, match="other ids"):
+        resolve("model", "words").tokenizer()

@@ -1,22 +1,27 @@
 """Our own format as a SOURCE: a run, one of its checkpoints, its best one, or an export."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.model.shape import Shape, is_stacked, layer_name, split_name, stacked_shapes
-from gpt2_jax.storage import checkpoint, orbax_io, records, run_folder
+from gpt2_jax.model.shape import SIZES, Shape, is_stacked, layer_name, split_name, stacked_shapes
+from gpt2_jax.storage import checkpoint, files, orbax_io, records, run_folder
 from gpt2_jax.storage.run_folder import RunFolder
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights import casting, checks, provenance
+from gpt2_jax.weights.containers.stored import DTYPES
+from gpt2_jax.weights.format import Format
+from gpt2_jax.weights.source import ReadTensor, Source, Training
 
 EXPORT_RECORD = "export.json"
+# Apart from the record, so that an export can have it in format 1.
+TRAINING_RECORD = "training.json"
 
 
 def _run_of(path: epath.Path) -> RunFolder | None:
@@ -31,34 +36,56 @@ def recognizes(path: Path | str) -> bool:
     return (folder / EXPORT_RECORD).exists() or _run_of(folder) is not None
 
 
+def find(path: Path) -> Source | None:
+    return read(path) if recognizes(path) else None
+
+
 def read(path: Path | str) -> Source:
     folder = records.locate(path)
     run = None if (folder / EXPORT_RECORD).exists() else _run_of(folder)
     record = run.record() if run else run_folder.read_record(folder / EXPORT_RECORD)
     home = run.path if run else folder
+    steps = _candidates(run, folder) if run else {folder: 0}
+    chosen = functools.cache(lambda: _first_whole(list(steps)))
+
+    def training() -> Training | None:
+        return provenance.of_run(run, record, steps[chosen()]) if run else _training(folder)
+
     return Source(
         name=str(path),
         shape=Shape.from_record(record["shape"]),
         tokenizer=functools.cache(lambda: run_folder.read_tokenizer(home, record["tokenizer"])),
-        open=functools.partial(_open, _candidates(run, folder) if run else [folder]),
-        template=record["template"],
+        open=functools.partial(_open, chosen),
+        template=checks.checked_template(str(home), record["template"]),
+        training=training,
     )
 
 
-def _candidates(run: RunFolder, path: epath.Path) -> list[epath.Path]:
-    """The checkpoints that `path` may mean, in the order to try them."""
-    steps = run.steps()
-    if not steps:
+def _training(export: epath.Path) -> Training | None:
+    if not files.exists(export / TRAINING_RECORD):
+        return None
+    try:
+        return Training(**records.read(export / TRAINING_RECORD))
+    except Damaged as error:
+        notice(f"{error}, so it is not known how the model was trained.")
+        return None
+
+
+def _candidates(run: RunFolder, path: epath.Path) -> dict[epath.Path, int]:
+    """The checkpoints that `path` may mean, with their steps, in the order to try them."""
+    saved = {folder: step for step, folder in run.saved()}
+    if not saved:
         raise UserError(f"{run.path} has no checkpoint yet. Let its training reach a save.")
     if path == run.path:
-        return [run.checkpoint(step) for step in steps]
+        return saved
     if path.name == "best":
         if (best := run.best()) is None:
             raise UserError(f"No checkpoint of {run.path} has a validation loss. Leave /best off.")
-        return [run.checkpoint(best)]
-    if path.name not in map(str, steps):
-        raise UserError(f"There is no checkpoint {path}. Saved steps: {steps}.")
-    return [path]
+        return {run.checkpoint(best): best}
+    named = {f: step for f, step in saved.items() if path.name in (f.name, str(step))}
+    if not named:
+        raise UserError(f"There is no checkpoint {path}. Saved steps: {run.steps()}.")
+    return named
 
 
 def _first_whole(candidates: list[epath.Path]) -> epath.Path:
@@ -72,8 +99,8 @@ def _first_whole(candidates: list[epath.Path]) -> epath.Path:
 
 
 @contextlib.contextmanager
-def _open(candidates: list[epath.Path]) -> Iterator[ReadTensor]:
-    folder = _first_whole(candidates)
+def _open(chosen: Callable[[], epath.Path]) -> Iterator[ReadTensor]:
+    folder = chosen()
     held: dict[str, np.ndarray] = {}
 
     def read_tensor(name: str) -> np.ndarray:
@@ -92,13 +119,19 @@ def _open(candidates: list[epath.Path]) -> Iterator[ReadTensor]:
         held.clear()
 
 
-def describe(source: Source) -> dict[str, Any]:
+def describe(source: Source) -> records.Record:
     """What a run's and an export's records say of the model."""
     return {
         "shape": source.shape.to_record(),
         "tokenizer": source.tokenizer().fingerprint,
         "template": source.template,
     }
+
+
+def format_of(source: Source) -> int:
+    """The oldest format of a run or an export whose readers understand all of this model."""
+    variant = source.shape.to_record().keys() - SIZES
+    return 2 if variant or "row" in (source.template or {}) else source.tokenizer().format
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
@@ -113,7 +146,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         entries[name] = checkpoint.host_entry(name, layers.reshape(dims))
         return layers.reshape(dims)
 
-    with source.open() as read_tensor:
+    with casting.cast(source, dtype).open() as read_tensor:
         arrays = {
             name: orbax_io.Deferred(functools.partial(stack, read_tensor, name, dims))
             for name, dims in stacked_shapes(source.shape).items()
@@ -121,4 +154,9 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         orbax_io.save_one_by_one(home / "weights", arrays)
     records.write(home / orbax_io.MANIFEST, {"tensors": {"weights": entries}})
     run_folder.write_tokenizer(home, source.tokenizer())
-    records.write(home / EXPORT_RECORD, describe(source))
+    records.write(home / EXPORT_RECORD, describe(source), format_of(source))
+    if training := source.training():
+        records.write(home / TRAINING_RECORD, dataclasses.asdict(training))
+
+
+FORMAT = Format("orbax", find, rank=0, write=write, dtypes=tuple(DTYPES))

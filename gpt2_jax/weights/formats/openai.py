@@ -13,7 +13,8 @@ from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.model.shape import Shape, tensor_shapes
 from gpt2_jax.storage import atomic
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights import checks, releases
+from gpt2_jax.tokenizer.base import MANIFEST
+from gpt2_jax.weights import checks, files, format, releases
 from gpt2_jax.weights.files import COPY_AGAIN, Folder
 from gpt2_jax.weights.formats import bundle
 from gpt2_jax.weights.source import ReadTensor, Source
@@ -38,6 +39,29 @@ def prefix_of(file_name: str) -> str | None:
 
 def prefixes(folder: Folder) -> set[str]:
     return set(filter(None, map(prefix_of, folder.files)))
+
+
+def find(path: Path) -> Source | None:
+    """`path` is a folder, gpt-2-simple's archive, a checkpoint's prefix, or one of its files."""
+    if path.is_dir():
+        folder = files.list_folder(path)
+        return read(folder) if prefixes(folder) else None
+    if path.is_file() and path.suffix.lower() == ".tar":
+        return read(_run_in_archive(path))
+    prefix = prefix_of(path.name) if path.is_file() else path.name
+    if prefix and (path.is_file() or (path.parent / f"{prefix}{bundle.INDEX}").is_file()):
+        return read(files.list_folder(path.parent), prefix)
+    return None
+
+
+def _run_in_archive(path: Path) -> Folder:
+    runs = [folder for folder in files.list_archive(path) if prefixes(folder)]
+    if len(runs) != 1:
+        raise UserError(
+            f"{path} holds {len(runs)} folders with a TensorFlow checkpoint, where one is "
+            "expected. Unpack it and name the model's folder."
+        )
+    return runs[0]
 
 
 def read(folder: Folder, prefix: str | None = None) -> Source:
@@ -65,16 +89,19 @@ def read(folder: Folder, prefix: str | None = None) -> Source:
         open=lambda: _open(tensors, shape),
         template=checks.checked_template(f"{folder.label}/{TEMPLATE}", template),
         has_tokenizer=lambda: bool(folder.files.keys() & VOCABULARY),
+        inputs=(tensors.index.path,),
     )
 
 
-def write(source: Source, folder: Path) -> None:
+def write(source: Source, folder: Path, dtype: str | None) -> None:
+    """Always in float32, since the original tools load nothing else."""
+    format.require_plain(source.shape, "OpenAI's format", "Choose huggingface or orbax.")
     pointer = f'model_checkpoint_path: "{PREFIX}"\nall_model_checkpoint_paths: "{PREFIX}"\n'
     texts = {POINTER: pointer, HPARAMS: json.dumps(source.shape.to_record(), indent=2)}
     if source.template:
         texts[TEMPLATE] = json.dumps(source.template, indent=2)
-    files = source.tokenizer().openai_files() | {name: t.encode() for name, t in texts.items()}
-    for name, content in files.items():
+    contents = source.tokenizer().openai_files() | {name: t.encode() for name, t in texts.items()}
+    for name, content in contents.items():
         (folder / name).write_bytes(content)
     shapes = {_SCOPE + name: dims for name, dims in _stored_shapes(source.shape).items()}
     with source.open() as read:
@@ -164,10 +191,13 @@ def _tokenizer(folder: Folder, shape: Shape) -> Tokenizer:
         raise UserError(f"{folder.label} lacks {missing[0]}, half of its vocabulary. {COPY_AGAIN}")
     # The two may lie in an archive, or beside the tokenizer files of another model.
     with atomic.writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as scratch:
-        for name in VOCABULARY:
+        for name in folder.files.keys() & {*VOCABULARY, MANIFEST}:
             Path(scratch, name).write_bytes(folder.files[name].read_whole())
         try:
             tokenizer = tokenizer_lib.load(Path(scratch))
         except UserError as error:
             raise UserError(str(error).replace(scratch, folder.label)) from error
     return checks.checked_tokenizer(folder.label, tokenizer, shape)
+
+
+FORMAT = format.Format("openai", find, rank=20, write=write, dtypes=("float32",))

@@ -5,36 +5,42 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
+from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.files import File, reading
 
-DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_NAMES = {code: name for name, code in _CODES.items()}
 _ALIGNMENT = 64
 
 
+def index(file: File) -> dict[str, Stored]:
+    """Checks the header against the file's size. Unlike mapping, pread keeps nothing resident."""
+    with _errors_of(file):
+        handle = safetensors.safe_open(file.path, "np", backend="pread")
+
+    def read(name: str) -> np.ndarray:
+        with _errors_of(file):
+            return handle.get_tensor(name)
+
+    def stored(name: str) -> Stored:
+        entry = handle.get_slice(name)
+        dtype = _NAMES.get(entry.get_dtype(), entry.get_dtype())
+        return Stored(file.label, tuple(entry.get_shape()), dtype, lambda: read(name))
+
+    return {name: stored(name) for name in handle.keys()}  # noqa: SIM118, it is not a dict
+
+
 @contextlib.contextmanager
-def errors_of(path: Path) -> Iterator[None]:
+def _errors_of(file: File) -> Iterator[None]:
     try:
-        with reading(path):
+        with reading(file.label):
             yield
     except safetensors.SafetensorError as error:
-        raise File.at(path).damaged(f"is cut short or damaged ({error})") from None
-
-
-def open_file(path: Path) -> Any:
-    """Checks the header against the file's size. Unlike mapping, pread keeps nothing resident."""
-    with errors_of(path):
-        return safetensors.safe_open(path, "np", backend="pread")
+        raise file.damaged(f"is cut short or damaged ({error})") from None
 
 
 def write(
@@ -50,11 +56,11 @@ def write(
         file.seek(8 + room)
         for name, dims in shapes.items():
             tensor = read(name)
-            entries[name] = (_CODES[tensor.dtype], dims, end, end + tensor.nbytes)
+            entries[name] = (_CODES[tensor.dtype.name], dims, end, end + tensor.nbytes)
             end += file.write(tensor.tobytes())
         file.seek(0)
         file.write(room.to_bytes(8, "little") + _header(entries).ljust(room))
-    return {DTYPES[code] for code, *_ in entries.values()}
+    return {DTYPES[_NAMES[code]] for code, *_ in entries.values()}
 
 
 def _header(entries: Mapping[str, tuple[str, tuple[int, ...], int, int]]) -> bytes:

@@ -1,0 +1,97 @@
+"""The model card of a Hugging Face export. It is made to be published, so it holds no path."""
+
+import json
+import re
+
+from gpt2_jax.model.shape import SIZES, weight_count
+from gpt2_jax.storage import hub
+from gpt2_jax.weights import format, releases
+from gpt2_jax.weights.source import Source, Training
+
+_CAUTION = (
+    "A language model repeats the errors and the biases of its training text, and can quote "
+    "from it."
+)
+
+
+def text(source: Source, model_type: str) -> str:
+    """README.md for the model, which transformers knows as a `model_type`."""
+    shape, training = source.shape, source.training()
+    family = "GPT-Neo" if model_type == "gpt_neo" else "GPT-2"
+    base = training.base if training else public_name(source.name)
+    metadata = ["library_name: transformers", "pipeline_tag: text-generation"]
+    if "/" in base:
+        metadata.append(f"base_model: {json.dumps(base.partition('@')[0])}")
+    variants = [
+        format.describe(*item) for item in shape.to_record().items() if item[0] not in SIZES
+    ]
+    sections = [
+        "\n".join(["---", *metadata, "tags:", f"- {model_type}", "---"]),
+        f"# {family}, {weight_count(shape) / 1e6:,.1f}M weights",
+        f"{shape.n_layer} layers of width {shape.n_embd:,} with {shape.n_head} heads, a context "
+        f"of {shape.n_ctx:,} tokens and a vocabulary of {shape.n_vocab:,}. "
+        + (f"It has {', '.join(variants)}. " if variants else "")
+        + "Exported by gpt2_jax.",
+        "## Use",
+        *_example(source),
+        *(_training(training) if training else []),
+        "## Limits",
+        _CAUTION,
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def last_name(path: str) -> str:
+    """Of a file or folder. The rest of its path may tell who trained the model, and where."""
+    return path if path.startswith("tfds:") else re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def public_name(model: str) -> str:
+    """A SOURCE's Hub id if it has one, or else its last name."""
+    if release := releases.find(model):
+        return releases.repository(release).name
+    # `runs/poems` looks like an id too, but only a real one has been downloaded.
+    downloaded = hub.is_id(model) and hub.Repository(model).cached("config.json")
+    return model if downloaded else last_name(model)
+
+
+def _example(source: Source) -> list[str]:
+    row = (source.template or {}).get("row")
+    count = f"max_new_tokens={min(40, source.shape.n_ctx // 4)}"
+    if not row and source.tokenizer().chat_template(source.template):
+        lines = [
+            'messages = [{"role": "user", "content": "Hello!"}]',
+            f'print(generate(messages, {count})[0]["generated_text"][-1]["content"])',
+        ]
+    else:
+        given = re.match(r"\[\[(.*?)\]\]", row or "", re.DOTALL)
+        prompt = _quoted(given[1] if given else "Once upon a time")
+        lines = [f'print(generate({prompt}, {count})[0]["generated_text"])']
+    code = [
+        "```python",
+        "from transformers import pipeline",
+        "",
+        'generate = pipeline("text-generation", model=".")  # this folder, or its id on the Hub',
+        *lines,
+        "```",
+    ]
+    advice = f"It learned texts of the form `{_quoted(row)}`. Put your own values in the braces."
+    return [*([advice] if row else []), "\n".join(code)]
+
+
+def _training(training: Training) -> list[str]:
+    base = _quoted(training.base)
+    start = f"Fine-tuned from `{base}`" if training.base else "Trained from scratch"
+    losses = "".join(f"\n| {name} | {loss:.4f} |" for name, loss in training.losses.items())
+    return [
+        "## Training",
+        f"{start} on `{_quoted(training.data)}`, for {training.step:,} updates.",
+        *([f"| loss | nats for a token |\n|---|---|{losses}"] if losses else []),
+        f"```json\n{_quoted(training.settings, indent=2)}\n```",
+    ]
+
+
+def _quoted(value: object, indent: int | None = None) -> str:
+    """As JSON without a backtick, so that it cannot end the code that it stands in."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False).replace("`", r"\u0060")
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,61 @@
+"""The seam for formats: a module of formats/ that defines `FORMAT` is one, and is found here."""
+
+import dataclasses
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+
+from gpt2_jax.errors import UserError
+from gpt2_jax.model.shape import SIZES, Shape
+from gpt2_jax.weights import formats
+from gpt2_jax.weights.source import Source
+
+
+class Incomplete(UserError):
+    """A folder has only some files of a format. Shown unless another format reads the folder."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    name: str
+    # The model at a path, which need not exist, or None if that is not of this format.
+    find: Callable[[Path], Source | None] | None = None
+    # Where a path holds several formats, the lowest is read.
+    rank: int = 100
+    # Fills an empty folder. It refuses what the format cannot hold before it opens the weights.
+    write: Callable[[Source, Path, str | None], None] | None = None
+    dtypes: tuple[str, ...] = ()
+
+
+@functools.cache
+def all_formats() -> tuple[Format, ...]:
+    names = [
+        f"{formats.__name__}.{module.name}" for module in pkgutil.iter_modules(formats.__path__)
+    ]
+    modules = map(importlib.import_module, names)
+    found = [module.FORMAT for module in modules if hasattr(module, "FORMAT")]
+    return tuple(sorted(found, key=lambda format: (format.rank, format.name)))
+
+
+def require_plain(shape: Shape, format: str, fix: str, but: tuple[str, ...] = ()) -> None:
+    """Refuses a shape that differs from OpenAI's models in any field that `but` does not name."""
+    record = shape.to_record()
+    if variants := [describe(key, record[key]) for key in record if key not in (*SIZES, *but)]:
+        raise UserError(f"{format} cannot hold a model with {' and '.join(variants)}. {fix}")
+
+
+def describe(field: str, value: object) -> str:
+    """A field of a Shape that differs from OpenAI's models, in words."""
+    words = {
+        "n_inner": f"an MLP of width {value} (n_inner)",
+        "activation": "the exact GELU" if value == "gelu" else f"the activation {value}",
+        "epsilon": f"an epsilon of {value} in its norms",
+        "scale_by_head": "unscaled attention scores",
+        "scale_by_layer": "attention scores scaled by the layer's number",
+        "qkv_bias": "no bias for q, k and v",
+        "tied": "an untied lm_head",
+        "windows": "local attention",
+    }
+    return words.get(field, f"{field}={value}")
