@@ -62,7 +62,7 @@ def in_transformers(folder):
 
 
 def assert_same_logits(model, network):
-    ours = model.module.apply({"params": model.params}, IDS)
+    ours = np.stack([model.logits(row) for row in IDS])
     np.testing.assert_allclose(ours, logits_of(network), atol=1e-4, rtol=0)
 
 
