@@ -54,9 +54,9 @@ def tokenizer(size: str = "124M") -> Tokenizer:
     """All sizes have the same one, so a copy that came with another size serves offline."""
     for candidate in (size, *SIZES):
         if file := repository(candidate).cached("tokenizer.json"):
-            return tokenizer_lib.load(file.parent)
+            return tokenizer_lib.load(file, alone=True)
     if file := repository(size).fetch("tokenizer.json"):
-        return tokenizer_lib.load(file.parent)
+        return tokenizer_lib.load(file, alone=True)
     raise UserError(f"The Hub did not serve tokenizer.json of {size}. Check HF_ENDPOINT.")
 
 

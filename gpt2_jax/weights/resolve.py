@@ -37,7 +37,7 @@ def resolve(
 
 
 def _given_tokenizer(source: Source, name: str) -> tokenizers.Tokenizer:
-    given = resolve_tokenizer(name)
+    given = resolve_tokenizer(name, source.folder)
     try:
         own = source.tokenizer() if source.has_tokenizer() else None
     except UserError as error:
@@ -78,13 +78,13 @@ def _find(source: str | os.PathLike[str]) -> Source:
         raise UserError(f"There is no folder {name} here. {error}") from None
 
 
-def resolve_tokenizer(name: str) -> tokenizers.Tokenizer:
-    """From a tokenizer's own file or folder, or from any SOURCE."""
+def resolve_tokenizer(name: str, model: Path | None = None) -> tokenizers.Tokenizer:
+    """From a tokenizer's own file or folder, or from any SOURCE. `model` is `Source.folder`."""
     path = files.expanded(name)
-    if path.suffix.lower() in (".json", ".model") and path.is_file():
-        return tokenizers.load(path)
+    if path.suffix.lower() in (".json", ".model", ".txt") and path.is_file():
+        return tokenizers.load(path, model=model)
     if tokenizers.present(path) and not (path / "config.json").is_file():
-        return tokenizers.load(path)
+        return tokenizers.load(path, model=model)
     return resolve(name).tokenizer()
 
 
