@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import shutil
 import threading
 import types
 import urllib.parse
@@ -169,11 +170,15 @@ def test_a_mistyped_path_is_not_a_network_problem(server, tmp_path):
     assert "network" not in str(error.value)
 
 
-def test_a_pickle_is_not_downloaded(server):
+def test_a_pickle_is_downloaded_only_where_there_is_no_safetensors(server):
     folder = server.root / "someone/poems"
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert_refused("someone/poems", "has no model.safetensors", "save_pretrained")
+    (folder / "pytorch_model.bin").write_bytes(b"cbuiltins\nprint\n.")
+    shutil.copytree(
+        folder, server.root / "someone/pickled", ignore=shutil.ignore_patterns("model.*")
+    )
+    tensors_of("someone/poems")
     assert "pytorch_model.bin" not in server.downloads()
+    assert_refused("someone/pickled", "pytorch_model.bin names builtins.print")
 
 
 @pytest.mark.slow

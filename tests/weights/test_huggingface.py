@@ -237,6 +237,6 @@ def test_a_shard_that_is_not_there_is_named(model, shard, words):
 
 
 def test_a_vocabulary_larger_than_the_embedding_is_refused(tmp_path):
-    tokenizer = small_tokenizer().with_added(["<user>"])
-    export(source_of(random_tensors(), tokenizer=tokenizer), tmp_path, "huggingface")
-    assert_refused(tmp_path, tmp_path, "260 tokens", "259 rows")
+    shape = dataclasses.replace(SHAPE, n_vocab=257)
+    export(source_of(random_tensors(shape), shape), tmp_path, "huggingface")
+    assert_refused(tmp_path, tmp_path, "259 tokens", "257 rows")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpt2_jax import tokenizer as tokenizer_lib
-from gpt2_jax.errors import Damaged, UserError
+from gpt2_jax.errors import Damaged
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.storage import hub
 from gpt2_jax.tokenizer import Tokenizer
@@ -128,11 +128,7 @@ def _source(
     @functools.cache
     def with_vocabulary() -> Path | None:
         folder = tokenizer_folder()
-        if not folder or tokenizer_lib.present(folder):
-            return folder
-        if (folder / "vocab.json").is_file() and not (folder / "merges.txt").is_file():
-            raise UserError(f"{name} has vocab.json without its merges.txt. {COPY_AGAIN}")
-        return None
+        return folder if folder and tokenizer_lib.present(folder) else None
 
     def tokenizer() -> Tokenizer:
         if folder := with_vocabulary():
