@@ -6,6 +6,9 @@ import re
 import subprocess
 import sys
 
+import jax
+import pytest
+
 from tests import runs, support
 
 
@@ -20,6 +23,17 @@ def execute(folder, *uploads, **fields):
     return "".join("".join(output.get("text", "")) for output in outputs)
 
 
+def test_the_gpus_share_is_set_before_the_devices_open(monkeypatch):
+    cells = json.loads((support.ROOT / "colab/finetune_gpt2.ipynb").read_text("utf-8"))["cells"]
+    first = next(code for cell in cells if "import jax" in (code := "".join(cell["source"])))
+    name, shares, devices = "XLA_PYTHON_CLIENT_MEM_FRACTION", [], jax.devices()
+    monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(jax, "devices", lambda: shares.append(os.environ.get(name)) or devices)
+    exec(first, {})
+    assert shares[0] == "0.92"
+
+
+@pytest.mark.slow
 def test_the_notebook_trains_and_resumes_on_a_new_machine(small, tmp_path):
     fields = {"MODEL": str(small.model), "DATA": "upload", "SEQUENCE_LENGTH": 16, "LOOK_EVERY": 3}
     fields["PACKAGE"] = os.environ.get("GPT2_JAX_WHEEL", "")

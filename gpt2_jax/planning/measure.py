@@ -74,14 +74,19 @@ def step(recipe: Recipe, limit: int) -> Step:
     return Step(_beyond(recipe.setup, compiled, state), compiled)
 
 
-def validation(recipe: Recipe) -> int | None:
+def validation_program(recipe: Recipe) -> tuple[Wrapped, Sequence[Any]]:
+    """The function, and its abstract arguments, of which the weights come first."""
     setup, weights = inference_setup(recipe), abstract_state(recipe).weights
     where, dims = sharding.by_rows(setup.mesh), (recipe.pass_rows, recipe.seq_len)
     batch = Batch(
         *(jax.ShapeDtypeStruct(dims, x.dtype, sharding=where) for x in steps.abstract_batch(recipe))
     )
-    score = jax.jit(functools.partial(scoring.row_scores, setup))
-    return _beyond(setup, _compiled(setup, score, (weights, batch)), weights)
+    return jax.jit(functools.partial(scoring.row_scores, setup)), (weights, batch)
+
+
+def validation(recipe: Recipe) -> int | None:
+    score, arguments = validation_program(recipe)
+    return _beyond(recipe.setup, _compiled(recipe.setup, score, arguments), arguments[0])
 
 
 def sampling(recipe: Recipe, length: int, room: int) -> int | None:

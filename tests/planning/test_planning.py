@@ -1,12 +1,24 @@
 import dataclasses
 import json
+import types
 
 import pytest
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import advice, candidates, measure, plans, targets
+from gpt2_jax.planning import (
+    advice,
+    candidates,
+    estimate,
+    fit,
+    gpus,
+    host_memory,
+    measure,
+    plans,
+    targets,
+)
+from gpt2_jax.runtime import GIB
 from tests import support
 
 SHAPE = Shape(n_layer=9, n_head=2, n_embd=128, n_ctx=256, n_vocab=1000)
@@ -27,6 +39,7 @@ def with_limit(limit):
     return dataclasses.replace(targets.present(), limit=int(limit))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["standard", "layerwise"])
 def test_takes_the_largest_micro_batch_that_fits(one_device, monkeypatch, step):
     fixed = {"memory__step": step, "memory__remat": "full", "memory__keep_every": 1}
@@ -38,6 +51,7 @@ def test_takes_the_largest_micro_batch_that_fits(one_device, monkeypatch, step):
     assert chosen.recipe.micro_batch_size == 4 and chosen.fits and len(compiled) <= 4
 
 
+@pytest.mark.slow
 def test_a_large_batch_keeps_fewer_block_inputs(one_device):
     asked = config(memory__step="layerwise", train__batch_size=512, train__micro_batch_size=1)
     roomy = plans.make_plan(asked, SHAPE, targets.present())
@@ -45,18 +59,81 @@ def test_a_large_batch_keeps_fewer_block_inputs(one_device):
     assert roomy.recipe.keep_every == 1 < tight.recipe.keep_every and tight.peak < roomy.peak
 
 
-def test_the_peak_covers_validation_and_sampling(one_device, small, capsys):
-    fields = gpt2_jax.check_fit(small.config(eval_every=1, sample_every=1))
-    assert fields["fits"] and fields["method"] == "compiler" and "fits" in capsys.readouterr().out
-    assert set(fields["passing_gib"]) == {"update", "validation", "sampling", "saving"}
+@pytest.mark.slow
+def test_sampling_can_be_what_does_not_fit(one_device):
+    """Short rows, and samples that fill a long context."""
+    shape = Shape(n_layer=4, n_head=2, n_embd=64, n_ctx=4096, n_vocab=300)
+    short = {"data__seq_len": 16, "train__batch_size": 1, "memory__remat": "full"}
+    both = {"train__eval_every": 1, "train__sample_every": 1, "train__sample_tokens": 4000}
+    plan = plans.make_plan(config(**short, **both), shape, targets.present())
+    held, passing = sum(plan.resident.values()), plan.passing
+    assert passing["validation"] >= 16 * 300 * 4  # the logits
+    assert passing["sampling"] >= 2 * 4 * 4096 * 64 * 4 > passing["update"]  # the cache
+    assert plan.peak == held + passing["sampling"] and plan.fits
+    tight = with_limit(plan.peak - 1)
+    assert not dataclasses.replace(plan, target=tight).fits
+    assert plans.make_plan(config(**short), shape, tight, tries=1).fits
 
 
-@pytest.mark.parametrize("preset", ["774m", "1558m"])
-def test_the_presets_fit_a_t4_by_the_estimate(preset):
-    fields = gpt2_jax.check_fit(gpt2_jax.get_config(preset), device="T4")
+def test_validation_can_be_what_does_not_fit(monkeypatch):
+    target = targets.estimated_gpu("t4")
+    monkeypatch.setattr(estimate, "validation", lambda recipe: target.limit)
+    assert not plans.make_plan(config(train__eval_every=1), SHAPE, target).fits
+    assert plans.make_plan(config(train__eval_every=0), SHAPE, target).fits
+
+
+@pytest.mark.slow
+def test_without_the_gpu_compiler_it_estimates_and_says_so(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(gpus, "has_compiler", lambda: False)
+    fields = gpt2_jax.check_fit(gpt2_jax.get_config("1558m"), device="T4-2")
     assert (fields["fits"], fields["method"], fields["compute"]) == (True, "estimate", "float16")
+    assert "install the `cuda` extra" in capsys.readouterr().err
+    half = 1_557_611_200 * 2 / 2 / GIB  # bfloat16, over two cards
+    assert fields["resident_gib"]["weights"] == pytest.approx(half, rel=0.01)
+    assert half + 0.5 < fields["peak_gib"] < fields["limit_gib"] == pytest.approx(13.57, abs=0.01)
+    with pytest.raises(gpt2_jax.UserError, match="--hlo needs it"):
+        fit.check(config(), "t4", hlo=tmp_path / "step.txt")
 
 
+@pytest.mark.parametrize("preset, name", [("774m", "t4"), ("1558m", "t4"), ("124m", "h100")])
+def test_the_presets_fit_by_the_estimate(preset, name):
+    asked = gpt2_jax.get_config(preset)
+    shape = fit.starting_point.expected_shape(asked)
+    assert plans.make_plan(asked, shape, targets.estimated_gpu(name)).fits
+    assert not plans.make_plan(asked, shape, targets.estimated_gpu(name, gib=0.9)).fits
+
+
+@pytest.mark.slow
+def test_hlo_is_the_chosen_step(one_device, small, tmp_path):
+    fields = fit.check(small.config(micro_batch_size=2), hlo=tmp_path / "step.txt")
+    text = (tmp_path / "step.txt").read_text()
+    assert fields["passes"] == 2 and text.startswith("HloModule") and "s32[2,2,16]" in text
+    with pytest.raises(gpt2_jax.UserError, match="a folder that exists"):
+        fit.check(small.config(), hlo=tmp_path / "missing/step.txt")
+
+
+@pytest.mark.parametrize("temporaries, method", [(0, "estimate"), (20 * GIB, "compiler")])
+def test_a_peak_of_zero_does_not_fit(monkeypatch, temporaries, method):
+    sizes = dict.fromkeys(("peak_memory", "argument_size", "output_size", "alias_size"), 0)
+    memory = {f"{name}_in_bytes": x for name, x in (sizes | {"temp_size": temporaries}).items()}
+    program = types.SimpleNamespace(memory_analysis=lambda: types.SimpleNamespace(**memory))
+    monkeypatch.setattr(measure, "compiled_step", lambda recipe: program)
+    v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
+    target = dataclasses.replace(targets.estimated_gpu("v5e", 8), hardware=v5e, method="compiler")
+    plan = plans.make_plan(config(data__seq_len=1024), Shape(48, 25, 1600), target)
+    assert sum(plan.resident.values()) < target.limit < plan.peak
+    assert (plan.fits, plan.method) == (False, method)
+
+
+def test_pinned_memory_comes_in_regions_that_double():
+    mib = 2**20
+    assert host_memory.pinned_pool([]) == 0
+    assert host_memory.pinned_pool([700 * mib, 300 * mib]) == GIB
+    assert host_memory.pinned_pool([700 * mib] * 2) == 2 * GIB
+    assert host_memory.pinned_pool([700 * mib] * 3) == 4 * GIB
+
+
+@pytest.mark.slow
 def test_advice_is_the_least_drastic_that_fits():
     shape, asked = Shape(48, 25, 1600), config(data__seq_len=1024, optimizer__clip_norm=1.0)
     layerwise = ["--config.memory.step=layerwise", "--config.optimizer.clip_norm=0.0"]
@@ -74,6 +151,7 @@ def test_any_batch_is_covered_on_any_mesh():
             assert (recipe.passes - 1) * recipe.pass_rows < size <= recipe.passes * recipe.pass_rows
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_before_any_download(tmp_path):
     offline = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     flags = [
@@ -88,6 +166,7 @@ def test_a_run_that_cannot_fit_is_refused_before_any_download(tmp_path):
     assert json.loads(support.run("plan", *flags, *advised, "--json", env=offline).stdout)["fits"]
 
 
+@pytest.mark.slow
 def test_1558m_fits_a_v5e_by_the_tpu_compiler():
     support.oracle("libtpu")
     flags = ["--config=1558m", "--device=v5e-1", "--json"]

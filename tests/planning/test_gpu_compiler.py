@@ -1,0 +1,70 @@
+"""Needs the `cuda` extra's compiler, but no GPU."""
+
+import functools
+import json
+import re
+
+import pytest
+
+import gpt2_jax
+from gpt2_jax import config as config_lib
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.planning import candidates, estimate, gpus, measure, targets
+from tests import support
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compiler", "optimized")]
+
+SHAPE = Shape(n_layer=2, n_head=4, n_embd=256, n_ctx=512, n_vocab=5003)
+STEPS = ["standard", "layerwise"]
+
+
+@pytest.fixture
+def compiler():
+    if not gpus.has_compiler():
+        support.skip("the GPU compiler is not installed (pip install '.[cuda]')")
+
+
+@functools.cache
+def compiled(device, step):
+    changes = {"data.seq_len": 512, "memory.step": step, "train.micro_batch_size": 2}
+    config = config_lib.changed(gpt2_jax.get_config("124m"), changes)
+    target = targets.absent_gpu(device)
+    recipe = candidates.candidates(config, SHAPE, target)[0]
+    need, program = measure.step(recipe, target.limit)
+    assert 0 < need <= estimate.step(recipe)
+    return program.as_text()
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_an_h100_gets_cudnns_attention_forward_and_backward(step):
+    text = compiled("h100", step)
+    assert set(re.findall(r'"__cudnn\$fmha\w*?(Backward)?"', text)) == {"", "Backward"}
+    assert "bf16[" in text
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("device", ["t4", "t4-2"])
+def test_a_t4_gets_float16_and_no_fused_attention(device, step):
+    text = compiled(device, step)
+    assert "bf16[" not in text and "__cudnn" not in text
+    assert re.search(r"= \(?f16\[.*__cublas", text)
+    assert ("all-gather" in text) == (device == "t4-2")
+
+
+def test_plan_writes_a_t4s_step_in_which_bfloat16_is_only_stored(tmp_path):
+    flags = ["--config=scratch", "--config.model.n_layer=2", "--config.memory.step=layerwise"]
+    flags += ["--config.precision.weights=bfloat16", "--config.train.sample_every=0"]
+    file = tmp_path / "step.txt"
+    fields = json.loads(
+        support.run("plan", *flags, "--device=t4", f"--hlo={file}", "--json").stdout
+    )
+    assert (fields["method"], fields["compute"], fields["fits"]) == ("compiler", "float16", True)
+    text = file.read_text()
+    makers = set(re.findall(r"= bf16\[\S* ([a-z-]+)\(", text))
+    moves = {"parameter", "get-tuple-element", "bitcast", "bitcast-convert", "convert", "copy"}
+    moves |= {"slice", "dynamic-slice", "dynamic-update-slice", "gather", "transpose", "reshape"}
+    moves |= {"fusion", "select", "broadcast", "constant", "concatenate", "pad"}
+    assert "convert" in makers and makers <= moves
+    products = [line for line in text.splitlines() if "__cublas" in line or " dot(" in line]
+    narrow = set(re.findall(r"(%\S+) = bf16\[", text))
+    assert products and not any(narrow & set(re.findall(r"%[\w.-]+", x)) for x in products)
