@@ -5,13 +5,30 @@ from jax._src import xla_bridge
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Array:
-    """All are [rows, heads, length, head size], with a length that 128 divides."""
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    interpret: bool,
+    segments: jax.Array | None = None,
+    window: int = 0,
+) -> jax.Array:
+    """Causal attention.
+
+    Args:
+        q, k, v: [rows, heads, length, head size], with a length that 128 divides; `q` is scaled.
+        interpret: Runs the kernel as plain JAX, on any device.
+        segments: int32 [rows, length]. A query sees only the keys of its own segment.
+        window: The positions that a query sees, its own included; 0 is all.
+    """
     _lower_as_for_export()
     _, heads, length, _ = q.shape
     block = next(size for size in (512, 256, 128) if length % size == 0)
+    mask: splash.Mask = splash.CausalMask((length, length))
+    if 0 < window < length:
+        mask = splash.LocalMask((length, length), (window - 1, 0), offset=0)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
             block_q=block,
             block_kv=block,
@@ -27,7 +44,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Arr
         residual_checkpoint_name="product",
         interpret=interpret,
     )
-    return jax.vmap(kernel)(q, k, v)
+    ids = None if segments is None else splash.SegmentIds(q=segments, kv=segments)
+    return jax.vmap(kernel)(q, k, v, ids)
 
 
 def _lower_as_for_export() -> None:

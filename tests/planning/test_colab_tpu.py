@@ -1,4 +1,4 @@
-"""Needs Colab's JAX. There is no TPU here, so only the version that its libtpu reports is."""
+"""Needs Colab's JAX. In place of a TPU stands the version that its libtpu reports."""
 
 import base64
 import functools
