@@ -10,6 +10,7 @@ from gpt2_jax.planning import fit
 PLAIN = {"memory.remat": "full", "train.micro_batch_size": 1, "train.sample_every": 0}
 LEAN = PLAIN | {"memory.step": "layerwise", "precision.weights": "bfloat16"}
 STANDARD = PLAIN | {"memory.step": "standard", "precision.weights": "float32"}
+UNFUSED = {"model.attention": "xla"}
 ROWS = [
     ("774m", "v5e-1", STANDARD),
     ("774m", "v5e-1", LEAN | {"train.batch_size": 1}),
@@ -19,6 +20,8 @@ ROWS = [
     ("1558m", "v5e-8", STANDARD),
     ("774m", "v5e-1", {}),
     ("1558m", "v5e-1", {}),
+    ("774m", "v5e-1", UNFUSED),
+    ("1558m", "v5e-1", UNFUSED),
 ]
 
 
@@ -30,9 +33,9 @@ def main() -> None:
     )
     for preset, device, changes in ROWS:
         plan = fit.check(config_lib.changed(gpt2_jax.get_config(preset), changes), device)
-        settings = (
-            "{step_kind}, {weights} weights" if changes else "the preset as it is (remat {remat})"
-        )
+        settings = "{step_kind}, {weights} weights"
+        if changes in ({}, UNFUSED):
+            settings = "the preset, with {attention} attention and remat {remat}"
         settings += ", one block input in {keep_every} kept" * (plan["keep_every"] > 1)
         row = f"| {{model}} | {{device}} | {settings} | "
         row += "{batch_size} | {micro_batch_size} | {peak_gib:.2f} |"

@@ -13,6 +13,7 @@ from gpt2_jax.step.state import Recipe, abstract_state
 
 # Python, JAX, the compiler and a tokenizer; an accelerator's runtime takes more.
 PROCESS = {"cpu": 1 * GIB, "gpu": 3 * GIB, "tpu": 3 * GIB}
+_PIECE = 10**9  # bytes that a save which is not in the background moves at a time
 
 
 class Saving(NamedTuple):
@@ -28,9 +29,15 @@ def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
     largest = max(x.size * x.dtype.itemsize for x in tensors)
     checked = 2 * largest * bool(config.train.backup_dir)  # a backup is read back, stack by stack
     checksum = 8 * recipe.setup.shape.n_vocab * recipe.setup.shape.n_embd // recipe.setup.mesh.size
-    if platform != "cpu":  # the state is copied to the host, and written from there
-        copy = pinned_pool(parts) if platform == "gpu" else sum(parts)
-        return Saving(PROCESS[platform] + copy + checked, checksum, True)
+    beside = PROCESS[platform] + checked
+    if platform == "tpu":  # the state is copied to the host, and written from there
+        return Saving(beside + sum(parts), checksum, True)
+    if platform == "gpu":
+        whole = beside + pinned_pool(parts)
+        # Smaller pieces may come first, whose regions add up to as much as the largest's.
+        in_pieces = beside + 2 * pinned_pool([max(_PIECE, here * max(parts))])
+        background = whole <= max(target.host_limit or whole, in_pieces)
+        return Saving(whole if background else in_pieces, checksum, background)
     # On a CPU, training on during a save would hold the state twice.
     background = sum(parts) < GIB
     return Saving(0, sum(parts) // here * background + checked + checksum, background)

@@ -125,6 +125,25 @@ def test_a_peak_of_zero_does_not_fit(monkeypatch, temporaries, method):
     assert (plan.fits, plan.method) == (False, method)
 
 
+def test_a_small_host_saves_a_gpus_state_in_pieces():
+    asked = config(memory__step="layerwise", precision__weights="bfloat16", optimizer__name="adamw")
+    shape, colab = Shape(36, 20, 1280), targets.estimated_gpu("t4")
+    roomy = plans.make_plan(asked, shape, dataclasses.replace(colab, host_limit=64 * GIB))
+    assert roomy.saves_in_background and roomy.host > 3 * GIB + sum(roomy.resident.values())
+    tight = plans.make_plan(asked, shape, colab)
+    assert tight.fits and not tight.saves_in_background and tight.host < 12e9 < roomy.host
+    assert not plans.make_plan(asked, shape, dataclasses.replace(colab, host_limit=4 * GIB)).fits
+
+
+@pytest.mark.parametrize("preset", ["774m", "1558m"])
+def test_the_presets_fit_a_v5e_without_splash_by_the_estimate(preset):
+    asked = config_lib.changed(gpt2_jax.get_config(preset), {"model.attention": "xla"})
+    v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
+    target = dataclasses.replace(targets.estimated_gpu("t4", 15.75), hardware=v5e)
+    plan = plans.make_plan(asked, fit.starting_point.expected_shape(asked), target)
+    assert plan.fits and plan.recipe.setup.kernel == "xla"
+
+
 def test_pinned_memory_comes_in_regions_that_double():
     mib = 2**20
     assert host_memory.pinned_pool([]) == 0
