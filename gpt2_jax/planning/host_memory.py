@@ -1,5 +1,6 @@
 """What a run needs of the host's own memory, by arithmetic."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from gpt2_jax.step.state import Recipe, abstract_state
 
 # Python, JAX, the compiler and a tokenizer; an accelerator's runtime takes more.
 PROCESS = {"cpu": 1 * GIB, "gpu": 3 * GIB, "tpu": 3 * GIB}
+_FULL = 0.85  # a host that runs out kills the process, so no speed is worth more of it
 _PIECE = 10**9  # bytes that a save which is not in the background moves at a time
 
 
@@ -36,7 +38,7 @@ def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
         whole = beside + pinned_pool(parts)
         # Smaller pieces may come first, whose regions add up to as much as the largest's.
         in_pieces = beside + 2 * pinned_pool([max(_PIECE, here * max(parts))])
-        background = whole <= max(target.host_limit or whole, in_pieces)
+        background = whole <= max(_FULL * (target.host_limit or math.inf), in_pieces)
         return Saving(whole if background else in_pieces, checksum, background)
     # On a CPU, training on during a save would hold the state twice.
     background = sum(parts) < GIB

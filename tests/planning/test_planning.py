@@ -131,7 +131,7 @@ def test_a_small_host_saves_a_gpus_state_in_pieces():
     roomy = plans.make_plan(asked, shape, dataclasses.replace(colab, host_limit=64 * GIB))
     assert roomy.saves_in_background and roomy.host > 3 * GIB + sum(roomy.resident.values())
     tight = plans.make_plan(asked, shape, colab)
-    assert tight.fits and not tight.saves_in_background and tight.host < 12e9 < roomy.host
+    assert tight.fits and not tight.saves_in_background and tight.host < roomy.host - 3 * GIB
     assert not plans.make_plan(asked, shape, dataclasses.replace(colab, host_limit=4 * GIB)).fits
 
 
