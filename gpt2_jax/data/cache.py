@@ -4,16 +4,17 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 
-from gpt2_jax.data import files
+from gpt2_jax.data import files, streams
 from gpt2_jax.data.encode import Tokens
 from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START
+from gpt2_jax.data.split import document_ends
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.storage import atomic
 from gpt2_jax.tokenizer import Tokenizer
@@ -32,10 +33,19 @@ class Cached(NamedTuple):
     documents: int
     is_dialogue: bool
     digest: str  # of the ids and flags
+    facts: Mapping[str, Any]  # what its writer had to add
 
 
-def obtain(folder: Path, tokens: Callable[[], Iterable[Tokens]], tokenizer: Tokenizer) -> Cached:
-    """Opens a cache. If it is missing or damaged, one process writes it while the others wait."""
+def obtain(
+    folder: Path,
+    tokens: Callable[[], Iterable[Tokens]],
+    tokenizer: Tokenizer,
+    facts: Mapping[str, Any],
+) -> Cached:
+    """Opens a cache. If it is missing or damaged, one process writes it while the others wait.
+
+    `facts` are stored with it, as they are once `tokens` has run.
+    """
     if found := read(folder):
         return found
     with atomic.writing(folder.parent):
@@ -48,7 +58,7 @@ def obtain(folder: Path, tokens: Callable[[], Iterable[Tokens]], tokenizer: Toke
             for abandoned in folder.parent.glob(f".{folder.name}{atomic.PARTIAL}*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             with atomic.new_folder(folder) as partial:
-                _write(partial, tokens(), tokenizer)
+                _write(partial, tokens(), tokenizer, facts)
     if found := read(folder):
         return found
     raise UserError(f"The token cache {folder} does not read back. Set data.cache_dir elsewhere.")
@@ -70,7 +80,8 @@ def read(folder: Path) -> Cached | None:
         ids = _mapped(folder / TOKENS, info["dtype"], info)
         flags = _mapped(folder / FLAGS, "u1", info) if FLAGS in info["sha256"] else None
         digest = "".join(value for _, value in sorted(info["sha256"].items()))
-        return Cached(folder, ids, flags, info["documents"], info["dialogue"], digest)
+        facts = dict(info.get("facts", {}))
+        return Cached(folder, ids, flags, info["documents"], info["dialogue"], digest, facts)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -89,15 +100,18 @@ def _sha256(file: Path) -> str:
         return hashlib.file_digest(handle, "sha256").hexdigest()
 
 
-def _write(folder: Path, blocks: Iterable[Tokens], tokenizer: Tokenizer) -> None:
+def _write(
+    folder: Path, blocks: Iterable[Tokens], tokenizer: Tokenizer, facts: Mapping[str, Any]
+) -> None:
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
     digests: dict[str, Any] = {}
-    tokens, documents, is_dialogue = 0, 0, False
+    tokens, documents, is_dialogue, after_end = 0, 0, False, True
     for ids, flags in blocks:
         tokens += len(ids)
         arrays = {TOKENS: ids.astype(dtype)}
         if flags is None:
-            documents += int(np.count_nonzero(ids == tokenizer.eot_id))
+            documents += len(document_ends(ids, tokenizer.eot_id, after_end))
+            after_end = bool(ids[-1] == tokenizer.eot_id) if len(ids) else after_end
         else:
             arrays[FLAGS] = flags
             documents += int(np.count_nonzero(flags & DOCUMENT_START))
@@ -112,6 +126,7 @@ def _write(folder: Path, blocks: Iterable[Tokens], tokenizer: Tokenizer) -> None
         "tokens": tokens,
         "documents": documents,
         "dialogue": is_dialogue,
+        "facts": facts,
         "sha256": {name: digest.hexdigest() for name, digest in digests.items()},
     }
     (folder / files.CACHE_INFO).write_text(json.dumps(info, indent=2) + "\n", encoding="utf-8")
@@ -125,15 +140,22 @@ def stamp(file: Path) -> tuple[int, int, int]:
 
 def content_digest(file: Path, root: Path) -> str:
     """A file's SHA-256. That of a large file is remembered under `root` until it changes."""
-    with files.opened(file):
+    with streams.opened(file):
         size, *times = stamp(file)
         # Within a clock tick of its last write, a file could change again and keep its stamp.
         if size <= _ALWAYS_HASHED_INPUT or time.time_ns() - max(times) < 3e9:
             return _sha256(file)
-        name = hashlib.sha256(ascii((file.resolve(), size, times)).encode()).hexdigest()
-        note = root / "digests" / name[:32]
-        if not note.is_file():
-            digest = _sha256(file)
-            with atomic.new_file(note) as partial:
-                partial.write_text(digest, encoding="ascii")
-        return note.read_text(encoding="ascii")
+        known = note(root, file.resolve(), size, times)
+        if not known.is_file():
+            remember(known, _sha256(file))
+        return known.read_text(encoding="ascii")
+
+
+def note(root: Path, *about: object) -> Path:
+    """The file in which something small is remembered."""
+    return root / "digests" / hashlib.sha256(ascii(about).encode()).hexdigest()[:32]
+
+
+def remember(file: Path, text: str) -> None:
+    with atomic.new_file(file) as partial:
+        partial.write_text(text, encoding="ascii")

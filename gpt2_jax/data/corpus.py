@@ -1,110 +1,172 @@
-"""The one way in: from what `data.train` names, through the right readers, to cached tokens."""
+"""The one way in: from what `data.train` names, through readers and layouts, to cached tokens."""
 
-import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from tqdm import tqdm
 
-from gpt2_jax.data import cache, files, rows
+from gpt2_jax.data import cache, contents, examples, files, notices, tables
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.encode import Tokens, encode
+from gpt2_jax.data.files import Entry
+from gpt2_jax.data.layouts.base import Layout
+from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Options, Part, Then
-from gpt2_jax.data.readers import delimited, json_rows, parquet, text, tfds, token_files
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.data.readers import text, tfds
+from gpt2_jax.data.readers.table import READERS
+from gpt2_jax.data.rows import Row
+from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
-# Part of a cache's key: raise it when a reader starts to give other tokens for the same file.
-_READERS_VERSION = 1
-_QUICK_BYTES = 1 << 21  # too quickly read for a progress bar
-_TOKEN_READERS = {
-    "npz": token_files.read_npz,
-    "bin": token_files.read_bin,
-    "tfrecord": token_files.read_tfrecord,
-}
+# Part of a cache's key: raise it when the same file and options start to give another cache.
+_CACHE_REVISION = 2
+QUICK_BYTES = 1 << 21  # too quickly read for a progress bar
+
+Named = tuple[str, Iterator[Part]]  # a file's name and parts
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     name: str
     options: Options
-    files: list[Path]
-    # For a source that is not read file by file: its parts, and what beside its files names them.
-    generate: Callable[[], Iterator[Part]] | None = None
+    entries: list[Entry]
+    validation: list[Entry] = dataclasses.field(default_factory=list)  # its own split for that
+    # For a source that is not read file by file: its rows or its texts, and what beside its files
+    # names them.
+    rows: Callable[[], Iterator[Row]] | None = None
+    texts: list[str] | None = None
     identity: str = ""
 
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(entry.path for entry in self.entries))
 
-def locate(path: str, options: Options) -> Corpus:
-    """An empty path means Python's reference text."""
+    @property
+    def is_files(self) -> bool:
+        return self.rows is None and self.texts is None
+
+    def formats(self) -> list[str | None]:
+        return [files.format_of(entry.name, self.options.version) for entry in self.entries]
+
+
+def locate(path: str, options: Options, ignored: Path | None = None) -> Corpus:
+    """An empty path means Python's reference text. `ignored` is as for `files.find`."""
     if not path:
         from pydoc_data.topics import topics
 
         texts = [topics[name] for name in sorted(topics)]
-        name = "Python's reference text"
-
-        def generate() -> Iterator[Part]:
-            return (part for one in texts for part in text.split([one], options.documents, name))
-
-        return Corpus(name, options, [], generate, "\0".join(texts))
+        return Corpus(
+            "Python's reference text", options, [], texts=texts, identity="\0".join(texts)
+        )
     if path.startswith(tfds.PREFIX):
         found = tfds.locate(path, options)
-        return Corpus(
-            path, options, found.files, lambda: rows.parts(found.rows(), options), found.identity
-        )
-    taken, others = files.find(path)
+        entries = [Entry(file) for file in found.files]
+        return Corpus(path, options, entries, rows=found.rows, identity=found.identity)
+    entries, validation, others = files.find(path, options.version, options.held_out, ignored)
     if others:
+        names = sorted(Path(entry.name).name for entry in others)
+        shown = sorted(names, key=lambda name: not files.format_of(name))[:3]
         notice(
-            f"Passed over {len(others):,} file(s) in {path} that are hidden, of no known format, "
-            f"or part of a run or cache, such as {others[0].name}."
+            f"Passed over {len(others):,} file(s) in {path}, such as {', '.join(shown)}. They are "
+            "hidden, of no known format, about the data, another split of it, or part of a run or "
+            "cache."
         )
-    return Corpus(path, options, taken)
+    corpus = Corpus(path, options, entries, validation)
+    _check_column(corpus)
+    return corpus
+
+
+def _check_column(corpus: Corpus) -> None:
+    """A text beside a table, or held out from one, gets a notice when it is read."""
+    options = corpus.options
+    if options.version == 1 or options.held_out or options.names:
+        return
+    has_rows = any(kind and READERS[kind].rows for kind in corpus.formats())
+    has_rows |= any(files.is_script(entry.name) for entry in corpus.entries)
+    if options.column.casefold() not in ("", "text") and not has_rows:
+        raise UserError(
+            f"{corpus.name} has no columns, so data.column={options.column} cannot apply. Unset "
+            "it, or if this is a table, end its name in .csv, .tsv or .jsonl."
+        )
+
+
+def key(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> str:
+    """Equal for corpora that give the same tokens because they hold the same bytes."""
+    digests = {file: cache.content_digest(file, root) for file in corpus.files}
+    held = [
+        (kind, digests[entry.path], entry.member, files.is_script(entry.name))
+        for kind, entry in zip(corpus.formats(), corpus.entries, strict=True)
+    ]
+    options = dataclasses.asdict(corpus.options)
+    if not {"json", "jsonl"}.intersection(corpus.formats()):
+        del options["held_out"]  # so that evaluation finds what training has cached
+    parts = [cache.FORMAT, _CACHE_REVISION, tokenizer.fingerprint, options, DEFAULT_TEMPLATE]
+    parts += [tokenizer.start_id, corpus.identity, held]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def tokenized(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> cache.Cached:
-    stamps = [cache.stamp(file) for file in corpus.files]
-    contents = [(files.format_of(file), cache.content_digest(file, root)) for file in corpus.files]
-    options = dataclasses.asdict(corpus.options)
-    if not any(kind in ("json", "jsonl") for kind, _ in contents):
-        del options["held_out"]  # so that evaluation finds what training has cached
-    key = [cache.FORMAT, _READERS_VERSION, tokenizer.fingerprint, options, DEFAULT_TEMPLATE]
-    digest = hashlib.sha256(json.dumps([*key, corpus.identity, contents]).encode()).hexdigest()
+    """Its facts are "template", the record of the first table's, and "notices"."""
+    stamps = {file: cache.stamp(file) for file in corpus.files}
+    facts: dict[str, Any] = {}
+
+    def chosen(layout: Layout) -> None:
+        if layout.template:
+            facts.setdefault("template", layout.template.record())
 
     def tokens() -> Iterator[Tokens]:
-        yield from _encoded(corpus, tokenizer, sum(size for size, *_ in stamps))
-        for file, stamp in zip(corpus.files, stamps, strict=True):
+        with notices.kept(shown=True) as said:
+            yield from _encoded(corpus, tokenizer, sum(s[0] for s in stamps.values()), chosen)
+        facts.update(name=corpus.name, notices=list(said.values()))
+        for file, stamp in stamps.items():
             if cache.stamp(file) != stamp:
                 raise UserError(f"{file} changed while it was read. Run again when it is complete.")
 
-    return cache.obtain(root / digest[:32], tokens, tokenizer)
+    blocks = tokens()
+    try:
+        folder = root / key(corpus, tokenizer, root)
+        cached = cache.obtain(folder, lambda: blocks, tokenizer, facts)
+    finally:
+        blocks.close()  # type: ignore[attr-defined]
+    if not facts:
+        for message in cached.facts.get("notices", []):
+            notice(_renamed(message, cached.facts["name"], corpus.name))
+    return cached
 
 
-def _encoded(corpus: Corpus, tokenizer: Tokenizer, size: int) -> Iterator[Tokens]:
+def _renamed(message: str, old: str, new: str) -> str:
+    """The same bytes may have been cached under another name."""
+    return message.replace(old, new, 1) if Path(old).suffix else message
+
+
+def _encoded(
+    corpus: Corpus, tokenizer: Tokenizer, size: int, chosen: Callable[[Layout], object]
+) -> Iterator[Tokens]:
     count = 0
     with tqdm(
         desc="Tokenizing",
-        total=None if corpus.generate else size,
-        unit=" parts" if corpus.generate else "B",
+        total=size if corpus.is_files else None,
+        unit="B" if corpus.is_files else " parts",
         unit_scale=True,
-        disable=size < _QUICK_BYTES,
+        disable=size < QUICK_BYTES,
         mininterval=0.2 if sys.stderr.isatty() else 15,
     ) as bar:
-        for block in encode(_all_alike(sources(corpus, tokenizer, bar.update)), tokenizer):
+        named = sources(corpus, tokenizer, chosen, lambda done: bar.update(max(0, done - bar.n)))
+        for block in encode(_all_alike(named), tokenizer):
             count += len(block.ids)
             yield block
+        bar.update(max(0, (bar.total or 0) - bar.n))
     if count < 2:
         raise UserError(f"{corpus.name} holds no text to learn from. Check that it is complete.")
 
 
-def _all_alike(
-    named: Iterator[tuple[str, Iterator[Part]]],
-) -> Iterator[tuple[str, Iterator[Part]]]:
-    """Text is packed and masked data is padded, so a corpus cannot hold both."""
+def _all_alike(named: Iterator[Named]) -> Iterator[Named]:
+    """Running text has no mask and examples have one, so a corpus cannot hold both."""
     first: dict[bool, str] = {}
 
     def checked(name: str, parts: Iterator[Part]) -> Iterator[Part]:
@@ -113,7 +175,8 @@ def _all_alike(
             if len(first) > 1:
                 raise UserError(
                     f"{first[False]} holds dialogues or prompts and {first[True]} holds plain "
-                    "text. Give one kind at a time, with a pattern such as 'data/*.jsonl'."
+                    "text. Give one kind at a time, with a pattern such as 'data/*.jsonl', or set "
+                    "data.examples, which makes each text an example too."
                 )
             yield part
 
@@ -121,57 +184,53 @@ def _all_alike(
 
 
 def sources(
-    corpus: Corpus, tokenizer: Tokenizer | None, advance: Callable[[int], object] = int
-) -> Iterator[tuple[str, Iterator[Part]]]:
-    """Each file's name and parts. `advance` is told of the bytes read."""
-    if corpus.generate:
-        yield corpus.name, _counted(corpus.generate(), advance)
-    else:
-        for file in corpus.files:
-            yield str(file), _file_parts(file, corpus.options, tokenizer, advance)
-
-
-def _counted(parts: Iterator[Part], advance: Callable[[int], object]) -> Iterator[Part]:
-    for part in parts:
-        advance(1)
-        yield part
-
-
-def _file_parts(
-    file: Path, options: Options, tokenizer: Tokenizer | None, advance: Callable[[int], object]
-) -> Iterator[Part]:
-    done, size = 0, file.stat().st_size
-    with files.opened(file) as stored, contextlib.ExitStack() as stack:
-        stream = files.unpacked(file, stored)
-        for i, part in enumerate(_read(file, stream, options, tokenizer, stack) if size else ()):
-            yield part
-            if part.then is Then.MORE or i % 64 == 0:
-                advance(stored.tell() - done)
-                done = stored.tell()
-    advance(size - done)
-
-
-def _read(
-    file: Path,
-    stream: IO[bytes],
-    options: Options,
+    corpus: Corpus,
     tokenizer: Tokenizer | None,
-    stack: contextlib.ExitStack,
+    chosen: Callable[[Layout], object] = id,
+    reached: Callable[[int], object] = int,
+) -> Iterator[Named]:
+    """Each file's name and parts. Without a tokenizer, there are only the texts.
+
+    `chosen` is told of each table's layout, and `reached` of the bytes read so far.
+    """
+    for name, parts in _as_read(corpus, tokenizer, chosen, reached):
+        if tokenizer and corpus.options.examples:
+            parts = examples.separate(parts, tokenizer.eot_id)
+        yield name, examples.started(parts, tokenizer) if tokenizer else parts
+
+
+def _as_read(
+    corpus: Corpus,
+    tokenizer: Tokenizer | None,
+    chosen: Callable[[Layout], object],
+    reached: Callable[[int], object],
+) -> Iterator[Named]:
+    name, options = corpus.name, corpus.options
+    if corpus.texts is not None:
+        yield name, (p for one in corpus.texts for p in text.split([one], options.documents, name))
+    elif corpus.rows:
+        parts = tables.parts(name, corpus.rows(), options, tokenizer, chosen)
+        yield name, _watched(parts, reached, None)
+    else:
+        for source, reader, place in contents.opened(corpus.entries, options):
+            parts = contents.parts(source, reader, tokenizer, chosen)
+            yield source.name, _watched(parts, reached, place)
+
+
+def _watched(
+    parts: Iterator[Part], reached: Callable[[int], object], place: Callable[[], int] | None
 ) -> Iterator[Part]:
-    kind = files.format_of(file) or "text"
-    if options.prompt_column and (kind == "text" or kind in _TOKEN_READERS):
-        raise UserError(
-            f"{file} has no columns, so data.prompt_column cannot apply. Unset it, or give a table."
+    for count, part in enumerate(parts):
+        yield part
+        if count % 64 == 0 or len(part.content) > 1 << 14 or part.then is Then.MORE:
+            reached(place() if place else count)
+
+
+def tables_of(corpus: Corpus) -> Iterator[Iterator[Row]]:
+    """The rows of each file."""
+    if corpus.rows:
+        yield corpus.rows()
+    elif corpus.texts is None:
+        yield from (
+            contents.rows(*one[:2]) for one in contents.opened(corpus.entries, corpus.options)
         )
-    if kind in _TOKEN_READERS:
-        if tokenizer is None:
-            raise UserError(f"{file} holds ids. To learn a vocabulary, give the text instead.")
-        return _TOKEN_READERS[kind](file, stream, tokenizer)
-    if kind == "parquet":
-        return rows.parts(parquet.read(file, stream, options), options)
-    source = stack.enter_context(contextlib.closing(files.Text(file, stream, options.encoding)))
-    if kind in ("csv", "tsv"):
-        return rows.parts(delimited.read(source, options, "," if kind == "csv" else "\t"), options)
-    if kind in ("json", "jsonl"):
-        return rows.parts(json_rows.read(source, options, kind == "jsonl"), options)
-    return text.split(iter(functools.partial(source.read, text.BLOCK), ""), options.documents, file)

@@ -2,25 +2,26 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
 import random
 from collections.abc import Iterator
-from pathlib import Path
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from gpt2_jax.config import default_config
+from gpt2_jax.data import contents, files, holdout, memory, notices, templates, versions
 from gpt2_jax.data import corpus as corpora
-from gpt2_jax.data import files
 from gpt2_jax.data.cache import Cached
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.files import Entry
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.options import cache_root, reading_options
+from gpt2_jax.data.parts import NEWEST, Then
 from gpt2_jax.data.readers import tfds
-from gpt2_jax.data.split import Batch, Split, document_starts
-from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage.cache import cache_folder
+from gpt2_jax.data.split import Batch, Split
+from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
 __all__ = [
@@ -28,13 +29,15 @@ __all__ = [
     "Dataset",
     "Split",
     "check_paths",
+    "holds_rows",
     "open_corpus",
     "open_dataset",
     "training_texts",
 ]
 
-MIN_HELD_OUT = 32  # tokens
 _SAMPLE_PIECES, _PIECE = 20_000, 1000
+# Text counts as rows if it begins with this many documents, in at most this many characters each.
+_MANY_DOCUMENTS, _SHORT_DOCUMENT = 50, 3000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,69 +47,135 @@ class Dataset:
     fingerprint: str  # of the tokens, their mask and the hold-out; run folders store it
     files: int
     documents: int
-    template: dict[str, str] | None
+    full_template: templates.Record | None  # what made the rows into text
+    reading: int = 1  # the oldest version of the reading that gives these batches
+    examples: bool = False  # what data.examples came to
+
+    @property
+    def template(self) -> templates.Record | None:
+        """`full_template`, but with reading 1 only what format 1 can hold."""
+        fits = self.reading > 1 or templates.is_dialogue(self.full_template)
+        return self.full_template if fits else None
+
+    def with_seq_len(self, seq_len: int) -> "Dataset":
+        """The same tokens and hold-out, in sequences of another length."""
+        if seq_len == self.train.seq_len:
+            return self
+        validation = self.validation.with_seq_len(seq_len) if self.validation else None
+        train = _announced(self.train.with_seq_len(seq_len))
+        return dataclasses.replace(self, train=train, validation=validation)
 
 
 def check_paths(data: ConfigDict) -> None:
-    """Refuses missing and empty files, without reading any."""
-    for path in map(os.fspath, (data.train, data.validation)):
-        is_local = path and not path.startswith(tfds.PREFIX)
-        if is_local and not any(file.stat().st_size for file in files.find(path).files):
-            raise UserError(f"{path} is empty. Check that it was copied or saved completely.")
+    """Refuses bad reading keys, and missing and empty files, without reading any."""
+    reading_options(data)
+    cache_root(data)
+    for path, held_out in ((os.fspath(data.train), False), (os.fspath(data.validation), True)):
+        if path and not path.startswith(tfds.PREFIX):
+            found = files.find(path, held_out=held_out)
+            if not any(file.stat().st_size for file in found.files):
+                raise UserError(f"{path} is empty. Check that it was copied or saved completely.")
 
 
-def open_dataset(data: ConfigDict, tokenizer: Tokenizer) -> Dataset:
+def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) -> Dataset:
+    """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
+
+    Args:
+      data: `config.data`. If `examples` is None, rows are examples and other text is not.
+      tokenizer: the model's.
+      reading: the version of the reading. A run resumes with the one that it has recorded.
+    """
     check_paths(data)
     if not data.train:
         notice("No data.train is given, so this trains on Python's reference text.")
-    corpus, held_out = _corpora(data)
-    cached = corpora.tokenized(corpus, tokenizer, cache_root(data))
-    validation, cut = None, len(cached.ids)
+    if data.examples is None:
+        data = ConfigDict({**data, "examples": holds_rows(data)}, type_safe=False)
+    root, (corpus, *held_out) = cache_root(data), _corpora(data, reading)
+    cached = corpora.tokenized(corpus, tokenizer, root)
+    template = dict(DEFAULT_TEMPLATE) if cached.is_dialogue else cached.facts.get("template")
+    validation, cut, drawn = None, len(cached.ids), None
     if held_out:
-        other = corpora.tokenized(held_out, tokenizer, cache_root(data))
+        other = corpora.tokenized(held_out[0], tokenizer, root)
         if other.digest == cached.digest:
             raise UserError(
-                f"data.validation ({held_out.name}) holds the same text as data.train. Give other "
-                "text, or leave it empty to hold out a part of data.train."
+                f"data.validation ({held_out[0].name}) holds the same text as data.train. Give "
+                "other text, or leave it empty to hold out a part of data.train."
             )
         validation = _split(other, slice(None), data, tokenizer)
-    elif data.validation_fraction:
-        cut = _held_out_start(cached, data.validation_fraction, tokenizer.eot_id)
+    elif fraction := data.validation_fraction:
+        if data.holdout == "random":
+            drawn = holdout.at_random(cached, fraction, tokenizer, root)
+        if drawn:
+            cached, cut = drawn
+        elif data.holdout != "random" or cached.flags is None:
+            cut = holdout.end_start(cached, fraction, tokenizer.eot_id)
         if cut < len(cached.ids):
             validation = _split(cached, slice(cut, None), data, tokenizer)
         else:
             notice(f"{corpus.name} is too small to hold out a part, so there is no validation.")
-    train = _split(cached, slice(cut), data, tokenizer)
-    if train.shortened:
-        notice(
-            f"{train.shortened:,} example(s) are longer than data.seq_len={data.seq_len}, and lose "
-            "their oldest turns or the start of their prompt."
-        )
-    fingerprint = hashlib.sha256(f"{cached.digest} {cut}".encode()).hexdigest()
-    template = dict(DEFAULT_TEMPLATE) if cached.is_dialogue else None
-    return Dataset(train, validation, fingerprint, len(corpus.files), cached.documents, template)
+    is_old = corpus.options.version == 1 or _as_version_1(data, [corpus, *held_out], tokenizer)
+    is_drawn = drawn or data.holdout == "random" and cached.flags is not None and not held_out
+    return Dataset(
+        _announced(_split(cached, slice(cut), data, tokenizer)),
+        validation,
+        hashlib.sha256(f"{cached.digest} {cut}".encode()).hexdigest(),
+        len(corpus.entries),
+        cached.documents,
+        template,
+        reading=1 if is_old and not is_drawn else NEWEST,
+        examples=bool(data.examples),
+    )
+
+
+def _as_version_1(data: ConfigDict, new: list[Corpus], tokenizer: Tokenizer) -> bool:
+    if reading_options(data, version=1).version > 1:
+        return False
+    if any(one.name.endswith(files.PATH_LIST) for one in new):
+        return False
+    try:
+        with notices.kept(shown=False):
+            old = _corpora(data, 1)
+    except UserError:
+        return False
+    return versions.agree(old, new, tokenizer, cache_root(data))
 
 
 def open_corpus(
-    path: str | os.PathLike[str],
-    tokenizer: Tokenizer,
-    data: ConfigDict | None = None,
-    held_out: bool = True,
+    source: object, tokenizer: Tokenizer, data: ConfigDict | None = None, held_out: bool = True
 ) -> Split:
-    """All of a corpus. Of a source with its own splits, the held-out or the training one."""
+    """All of a path, or of data in memory. Of one with splits, the held-out or the training one."""
     data = default_config().data if data is None else data
-    corpus = corpora.locate(os.fspath(path), reading_options(data, held_out))
-    return _split(
-        corpora.tokenized(corpus, tokenizer, cache_root(data)), slice(None), data, tokenizer
-    )
+    corpus = corpora.locate(memory.stored(source, data), reading_options(data, held_out))
+    cached = corpora.tokenized(corpus, tokenizer, cache_root(data))
+    return _split(cached, slice(None), data, tokenizer)
+
+
+def holds_rows(data: ConfigDict) -> bool:
+    """Whether `data.train` is rows or many short texts, and not running text or a file of ids."""
+    with notices.kept(shown=False):
+        corpus = corpora.locate(os.fspath(data.train), reading_options(data))
+        if not corpus.is_files:
+            return corpus.rows is not None
+        for _, reader, _ in contents.opened(corpus.entries, corpus.options):
+            if reader.rows or reader.ids:
+                return reader.rows is not None
+        if data.documents != "file" or data.template:
+            return True
+        count, size = 0, 0
+        for part in itertools.chain.from_iterable(p for _, p in corpora.sources(corpus, None)):
+            count, size = count + (part.then is Then.END), size + len(part.content)
+            if count == _MANY_DOCUMENTS or size > _MANY_DOCUMENTS * _SHORT_DOCUMENT:
+                break
+        return count == _MANY_DOCUMENTS and size <= _MANY_DOCUMENTS * _SHORT_DOCUMENT
 
 
 def training_texts(data: ConfigDict) -> Iterator[str]:
     """An even sample of the corpus, of at most 20 million characters, the same every time."""
     parts = (part for _, parts in corpora.sources(_corpora(data)[0], None) for part in parts)
+    texts = (part.content for part in parts if isinstance(part.content, str))
     sample: list[str] = []
     draw = random.Random(0).random  # the one method whose values Python promises to keep
-    for seen, piece in enumerate(_pieces(str(part.content) for part in parts), 1):
+    for seen, piece in enumerate(_pieces(texts), 1):
         if seen <= _SAMPLE_PIECES:
             sample.append(piece)
         elif (place := int(draw() * seen)) < _SAMPLE_PIECES:
@@ -124,35 +193,36 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
     yield rest
 
 
-def reading_options(data: ConfigDict, held_out: bool = False) -> Options:
-    return Options(data.encoding, data.documents, data.column, data.prompt_column, held_out)
+def _corpora(data: ConfigDict, version: int = NEWEST) -> list[Corpus]:
+    """The training corpus, and the one for validation if there is one.
 
-
-def cache_root(data: ConfigDict) -> Path:
-    return Path(data.cache_dir).expanduser() if data.cache_dir else cache_folder("tokens")
-
-
-def _corpora(data: ConfigDict) -> tuple[Corpus, Corpus | None]:
-    """The training and validation corpora. A file that both name stays in one of them."""
-    train = corpora.locate(os.fspath(data.train), reading_options(data))
+    A file that both name stays in one of them.
+    """
+    train = corpora.locate(os.fspath(data.train), reading_options(data, False, version))
+    options = reading_options(data, True, version)
     if not data.validation:
-        return train, None
-    held_out = corpora.locate(os.fspath(data.validation), reading_options(data, held_out=True))
-    if train.generate or held_out.generate:
-        return train, held_out
-    if (rest := without(train, held_out.files, "data.validation")).files:
-        return rest, held_out
-    rest = without(held_out, train.files, "data.train")
-    return train, rest if rest.files else held_out
+        if not train.validation:
+            return [train]
+        first, *more = (entry.name for entry in train.validation)
+        name = first + f" and {len(more):,} more" * bool(more)
+        notice(f"Validating on the data set's own split, {name}.")
+        return [train, Corpus(name, options, train.validation)]
+    held_out = corpora.locate(os.fspath(data.validation), options)
+    if not train.is_files or not held_out.is_files:
+        return [train, held_out]
+    if (rest := without(train, held_out.entries, "data.validation")).entries:
+        return [rest, held_out]
+    rest = without(held_out, train.entries, "data.train")
+    return [train, rest if rest.entries else held_out]
 
 
-def without(corpus: Corpus, others: list[Path], owner: str) -> Corpus:
-    taken = {file.resolve() for file in others}
-    rest = [file for file in corpus.files if file.resolve() not in taken]
-    if 0 < len(rest) < len(corpus.files):
-        count = len(corpus.files) - len(rest)
+def without(corpus: Corpus, others: list[Entry], owner: str) -> Corpus:
+    taken = {(entry.path.resolve(), entry.member) for entry in others}
+    rest = [entry for entry in corpus.entries if (entry.path.resolve(), entry.member) not in taken]
+    if 0 < len(rest) < len(corpus.entries):
+        count = len(corpus.entries) - len(rest)
         notice(f"Left out {count:,} file(s) of {corpus.name} that {owner} names too.")
-    return dataclasses.replace(corpus, files=rest)
+    return dataclasses.replace(corpus, entries=rest)
 
 
 def _split(cached: Cached, part: slice, data: ConfigDict, tokenizer: Tokenizer) -> Split:
@@ -160,18 +230,10 @@ def _split(cached: Cached, part: slice, data: ConfigDict, tokenizer: Tokenizer) 
     return Split(cached.ids[part], flags, data.seq_len, tokenizer.eot_id)
 
 
-def _held_out_start(cached: Cached, fraction: float, eot_id: int) -> int:
-    """Where the held-out end begins, or the corpus's length. Resumed runs depend on this value."""
-    size = len(cached.ids)
-    wanted = int(size * fraction)
-    cut = size - wanted
-    if cached.flags is not None:
-        starts = document_starts(cached.flags)[1:]
-    else:
-        # Text is cut between documents if some end near enough, and otherwise inside one.
-        reach = min(wanted // 5, cut // 2, 1 << 20)
-        starts = np.flatnonzero(cached.ids[cut - reach : cut + reach] == eot_id) + cut - reach + 1
-        starts = starts if starts.size else np.array([cut])
-    if wanted < MIN_HELD_OUT or cut < MIN_HELD_OUT or not starts.size:
-        return size
-    return int(starts[np.argmin(np.abs(starts - cut))])
+def _announced(train: Split) -> Split:
+    if train.shortened:
+        notice(
+            f"{train.shortened:,} example(s) are longer than data.seq_len={train.seq_len}, and "
+            "lose their oldest turns or the start of their prompt."
+        )
+    return train

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, Part, Then
-from gpt2_jax.errors import UserError
+from gpt2_jax.data import rows
+from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, NEWEST, Part, Then
+from gpt2_jax.data.rows import BadRow
 from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
 
 # "before_reply" is given, and "reply" is learned with the end-of-text id that follows it.
@@ -19,7 +20,7 @@ DEFAULT_TEMPLATE = {
 _SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "persona"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "bot", "gpt", "model"), "reply"),
+    **dict.fromkeys(("assistant", "bot", "gpt", "model", "chatgpt", "bing", "bard"), "reply"),
 }
 _SILENCE = "__ SILENCE __"  # PersonaChat's user turn where the bot speaks first
 
@@ -27,19 +28,37 @@ _SILENCE = "__ SILENCE __"  # PersonaChat's user turn where the bot speaks first
 class Turn(NamedTuple):
     speaker: str  # "persona", "user" or "reply"
     text: str
+    learned: bool = True  # if it is a reply
 
 
-def from_messages(messages: Any, where: str) -> list[Turn]:
+def is_messages(value: Any) -> bool:
+    """Whether a cell is meant as a dialogue. An export of a chat's history has no roles."""
+    first = value[0] if isinstance(value, list) and value else None
+    if not isinstance(first, dict):
+        return False
+    return bool(rows.first_of(first, ["role"])) or first.keys() >= {"from", "value"}
+
+
+def from_messages(messages: Any, where: str, version: int = NEWEST) -> list[Turn]:
+    """The turns of OpenAI's or ShareGPT's messages."""
     turns = []
     for message in messages if isinstance(messages, list) else [None]:
         fields = message if isinstance(message, dict) else {}
-        speaker = _SPEAKERS.get(str(fields.get("role")).strip().lower())
-        if speaker is None or not isinstance(fields.get("content"), str):
-            raise UserError(
+        role, content, learned = fields.get("role"), fields.get("content"), True
+        if version > 1:
+            role = role or fields.get(rows.first_of(fields, ("role", "from")))
+            if content is None:
+                content = fields.get(rows.first_of(fields, ("content", "value", "text")))
+            if isinstance(content, list) and rows.is_rich_text(content):
+                content = rows.text(content, where)
+            learned = str(fields.get("weight")) not in ("0", "0.0", "False")
+        speaker = _SPEAKERS.get(str(role).strip().lower())
+        if speaker is None or not isinstance(content, str):
+            raise BadRow(
                 f"{where}: cannot read the message {str(message or messages)[:80]}. Each needs a "
                 '"role" (system, user or assistant) and a text as its "content".'
             )
-        turns.append(Turn(speaker, fields["content"]))
+        turns.append(Turn(speaker, content, learned))
     return turns
 
 
@@ -49,7 +68,7 @@ def from_personachat(row: Mapping[str, Any], where: str) -> Iterator[list[Turn]]
         persona = [Turn("persona", line) for line in _texts(row["personality"])]
         talks = [_texts([*_texts(u["history"]), u["candidates"][-1]]) for u in row["utterances"]]
     except (LookupError, TypeError):
-        raise UserError(
+        raise BadRow(
             f'{where} is not a PersonaChat entry. It needs a list of texts as "personality", and '
             '"utterances" that each have lists of texts as "history" and "candidates".'
         ) from None
@@ -71,13 +90,13 @@ def _alternating(texts: Sequence[str], last: str) -> list[Turn]:
 
 
 def _spoken(turns: Sequence[Turn]) -> list[Turn]:
-    tidy = (Turn(speaker, text.replace(END_OF_TEXT, "").strip()) for speaker, text in turns)
+    tidy = (turn._replace(text=turn.text.replace(END_OF_TEXT, "").strip()) for turn in turns)
     return [turn for turn in tidy if turn.text]
 
 
 def _rendered(template: Mapping[str, str], turns: Sequence[Turn]) -> Iterator[Part]:
     answered = True
-    for i, (speaker, text) in enumerate(turns):
+    for i, (speaker, text, learned) in enumerate(turns):
         flags = DOCUMENT_START if i == 0 else 0
         if speaker != "persona":
             flags |= EXCHANGE_START if answered else 0
@@ -85,15 +104,15 @@ def _rendered(template: Mapping[str, str], turns: Sequence[Turn]) -> Iterator[Pa
         text = template[speaker].format(text=text)
         if speaker == "reply":
             yield Part(template["before_reply"], Then.NEXT, flags)
-            yield Part(text, Then.END, LEARNED)
+            yield Part(text, Then.END, LEARNED if learned else 0)
         else:
             yield Part(text, Then.NEXT, flags)
 
 
 def parts(turns: Sequence[Turn]) -> list[Part]:
-    """A dialogue up to its last reply, or nothing if it has none."""
+    """A dialogue up to its last learned reply, or nothing if it has none."""
     turns = _spoken(turns)
-    while turns and turns[-1].speaker != "reply":
+    while turns and not (turns[-1].speaker == "reply" and turns[-1].learned):
         turns.pop()
     return list(_rendered(DEFAULT_TEMPLATE, turns))
 
@@ -125,11 +144,18 @@ def chat_prompt(
     turns: Sequence[str],
     max_tokens: int,
 ) -> list[int]:
-    """The tokens that training has before a reply. `turns` alternate and end with the user's."""
-    talk = _spoken([*(Turn("persona", line) for line in persona), *_alternating(turns, "user")])
-    *given, _ = _rendered(template, [*talk, Turn("reply", "")])
-    ids: list[int] = []
-    flags: list[int] = []
+    """As `prompt`, for `turns` that alternate and end with the user's."""
+    talk = [*(Turn("persona", line) for line in persona), *_alternating(turns, "user")]
+    return prompt(template, tokenizer, talk, max_tokens)
+
+
+def prompt(
+    template: Mapping[str, str], tokenizer: Tokenizer, turns: Sequence[Turn], max_tokens: int
+) -> list[int]:
+    """The tokens that training has before the reply to `turns`, cut as training cuts them."""
+    *given, _ = _rendered(template, [*_spoken(turns), Turn("reply", "")])
+    ids = list(tokenizer.prefix)
+    flags = [0] * len(ids)
     for part in given:
         new = tokenizer.encode(str(part.content)) + [tokenizer.eot_id] * (part.then is Then.END)
         ids += new

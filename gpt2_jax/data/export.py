@@ -1,13 +1,17 @@
 """Writes a corpus as nanoGPT's token file."""
 
 import shutil
+from collections.abc import Sequence
+from os.path import expanduser
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from gpt2_jax.data import cache, corpus, dataset
+from gpt2_jax.data import cache, corpus, dataset, files
+from gpt2_jax.data.options import cache_root, reading_options
+from gpt2_jax.data.readers import tfds
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage import atomic
+from gpt2_jax.storage import atomic, outputs
 from gpt2_jax.tokenizer import Tokenizer
 
 
@@ -19,23 +23,47 @@ def check_output(output: Path) -> None:
         )
 
 
-def write_bin(data: ConfigDict, tokenizer: Tokenizer, output: Path) -> cache.Cached:
+def write_bin(
+    data: ConfigDict, tokenizer: Tokenizer, output: Path, inputs: Sequence[str] = ()
+) -> cache.Cached:
+    """`inputs` are what else the command reads, such as the tokenizer."""
     if tokenizer.vocab_size > 1 << 16:
         raise UserError(
             f"A .bin file holds 16-bit ids, so at most 65,536 tokens, and this vocabulary has "
             f"{tokenizer.vocab_size:,}. Give the text itself as data.train; it is cached too."
         )
-    found = corpus.locate(data.train, dataset.reading_options(data))
-    rest = dataset.without(found, [output], "--output")
+    root, target = cache_root(data), output.resolve()
+    found = corpus.locate(data.train, reading_options(data), ignored=target)
+    rest = dataset.without(found, [files.Entry(output)], "--output")
     if found.files and not rest.files:
-        raise UserError(f"{output} is the input too. Choose another --output.")
+        raise _is_input(output)
+    outputs.check_output(output, rest.files)
+    # What this command wrote into its own corpus is no input when it runs again.
+    written = cache.note(root, "prepared", target, Path(expanduser(data.train)).absolute())
     with atomic.new_file(output) as partial:
         partial.touch()  # a place that cannot be written shows before the long work
-        cached = corpus.tokenized(rest, tokenizer, dataset.cache_root(data))
+        cached = corpus.tokenized(rest, tokenizer, root)
+        digest = cache.content_digest(cached.folder / cache.TOKENS, root)
+        ours = [digest, *([written.read_text("ascii")] if written.is_file() else [])]
+        if output.exists() and cache.content_digest(output, root) not in ours:
+            outputs.check_output(output, inputs)
+            if _lies_in(target, data.train):
+                raise _is_input(output)
         shutil.copyfile(cached.folder / cache.TOKENS, partial)
+    cache.remember(written, digest)
     if cached.flags is not None:
         notice(
             "A .bin file has no loss mask, so training on it learns the prompts too. To learn "
             f"only the replies, give {data.train} itself as data.train."
         )
     return cached
+
+
+def _lies_in(target: Path, path: str) -> bool:
+    if path.startswith(tfds.PREFIX):
+        return False
+    return any(entry.path.resolve() == target for group in files.find(path) for entry in group)
+
+
+def _is_input(output: Path) -> UserError:
+    return UserError(f"{output} is the input too, or part of it. Choose another --output.")

@@ -1,177 +1,230 @@
-"""Finds the files that a path names, tells their formats, and opens them."""
+"""Finds the files that a path names, and tells their formats."""
 
-import contextlib
 import glob
-import gzip
-import io
+import json
 import os
 import re
-import zlib
+import zipfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, NamedTuple, cast
+from pathlib import Path, PurePath
+from typing import NamedTuple
 
+from gpt2_jax.data import folders
+from gpt2_jax.data.parts import NEWEST
+from gpt2_jax.data.readers.table import READERS
+from gpt2_jax.data.streams import COMPRESSIONS, damaged, head, opened
 from gpt2_jax.errors import UserError
+from gpt2_jax.storage import layout
+from gpt2_jax.tokenizer.base import MANIFEST
 
 CACHE_INFO = "token_cache.json"
-FORMATS = {
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".npz": "npz",
-    ".bin": "bin",
-    ".tfrecord": "tfrecord",
-    ".tfrecords": "tfrecord",
-}
+PATH_LIST = ".gpt2_jax_paths"  # the extension of a JSON list of paths, which stands for them
+
+_FORMATS = {suffix: kind for kind, reader in READERS.items() for suffix in reader.suffixes}
 _ADVICE = {
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as CSV"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as .xlsx or CSV"),
     **dict.fromkeys((".docx", ".doc", ".odt", ".rtf", ".pdf", ".epub"), "Save it as plain text"),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"), "Unpack it"),
 }
-# A token cache or a run folder inside the corpus must not become part of it.
-_OUR_FOLDERS = {CACHE_INFO, "metrics.jsonl", "gpt2_jax_tokenizer.json"}
+# A token cache, a run or its backup inside the corpus must not become part of it.
+_OUR_FILES = {CACHE_INFO, "metrics.jsonl", MANIFEST}
+
+
+class Entry(NamedTuple):
+    """A file, or a member of a zip archive."""
+
+    path: Path
+    member: str = ""
+
+    @property
+    def name(self) -> str:
+        return os.path.join(self.path, self.member) if self.member else str(self.path)
 
 
 class Found(NamedTuple):
-    files: list[Path]
-    passed_over: list[Path]
+    entries: list[Entry]
+    validation: list[Entry]  # a data set's own split for that
+    passed_over: list[Entry]
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(entry.path for entry in self.entries))
 
 
-def _suffix(file: Path) -> str:
-    name = re.sub(r"-\d+-of-\d+$", "", file.name.lower().removesuffix(".gz"))
-    return os.path.splitext(name)[1]
+def _suffix(name: str | PurePath, version: int) -> str:
+    name = os.path.basename(name).lower()
+    stem, last = os.path.splitext(name)
+    if last in (COMPRESSIONS if version > 1 else [".gz"]):
+        name = stem
+    return os.path.splitext(re.sub(r"-\d+-of-\d+$", "", name))[1]
 
 
-def format_of(file: Path) -> str | None:
-    return FORMATS.get(_suffix(file))
+def format_of(name: str | PurePath, version: int = NEWEST) -> str | None:
+    """The key in READERS for a file's name, if its extension is known."""
+    kind = _FORMATS.get(_suffix(name, version))
+    return kind if kind and READERS[kind].since <= version else None
 
 
-def find(path: str) -> Found:
-    """The files of a file, folder or glob, in an order that no file system changes."""
+def names_data(text: str) -> bool:
+    """Whether a string is the path of some data, and not a word that a file happens to bear."""
+    is_spelled_as_path = os.sep in text.lstrip(os.sep) or format_of(text) or _is_zip(text, NEWEST)
+    if not is_spelled_as_path or "\0" in text:
+        return False
+    path = os.path.expanduser(text)
+    return os.path.exists(path) or bool(format_of(text) and next(glob.iglob(path), ""))
+
+
+def find(
+    path: str, version: int = NEWEST, held_out: bool = False, ignored: Path | None = None
+) -> Found:
+    """The data of a file, folder, archive or glob, in an order that no file system changes.
+
+    Of a data set with splits it takes the training one, or with `held_out` the validation or test.
+    A folder is read as if the file `ignored` were not in it.
+    """
     pattern = os.path.expanduser(path)
-    names = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    named = {Path(name) for name in names if os.path.isfile(name)}
-    inside = dict(pair for name in names if os.path.isdir(name) for pair in _walk(Path(name)))
+    if pattern.endswith(PATH_LIST):
+        return _joined([find(one, version, held_out) for one in _listed(Path(pattern))])
+    names = [pattern] if os.path.exists(pattern) else _matches(pattern)
     if not names:
         raise UserError(
             f"There is no file or folder {path}, and no file matches it as a pattern. "
             "Check the spelling and the current folder."
         )
-    for file in sorted(named):
-        if advice := _ADVICE.get(_suffix(file)):
-            raise UserError(f"Cannot read {file}: {_suffix(file)} is no data format. {advice}.")
-    taken = named | {file for file, is_data in inside.items() if is_data}
-    if not taken:
+    found = []
+    for name in map(Path, names):
+        if name.is_dir():
+            found.append(_folder(name, version, held_out, ignored))
+        elif name.is_file():
+            found.append(_file(name, version, held_out))
+    entries, validation, others = (
+        sorted(group, key=lambda entry: (entry.path.parts, entry.member.split("/")))
+        for group in _joined(found)
+    )
+    if not entries:
         raise UserError(
-            f"{path} holds no data file ({' '.join(FORMATS)}). To read other files as text, "
+            f"{path} holds no data file ({' '.join(_FORMATS)}). To read other files as text, "
             f"name them with a pattern, such as '{Path(path, '*')}'."
         )
-    return Found(sorted(taken, key=lambda file: file.parts), sorted(inside.keys() - taken))
+    return Found(entries, validation, others)
+
+
+def _listed(file: Path) -> list[str]:
+    with opened(file) as stream:
+        try:
+            return [os.fspath(path) for path in json.load(stream)]
+        except (ValueError, TypeError) as error:
+            raise damaged(file, error) from error
+
+
+def _joined(found: list[Found]) -> Found:
+    """Each entry once. One that is named for itself is taken, whatever its folder makes of it."""
+    taken = dict.fromkeys(entry for one in found for entry in one.entries)
+    validation = dict.fromkeys(e for one in found for e in one.validation if e not in taken)
+    others = dict.fromkeys(e for one in found for e in one.passed_over if e not in taken)
+    return Found(list(taken), list(validation), list(others))
+
+
+def _matches(pattern: str) -> list[str]:
+    """What a glob matches, except inside a run or cache that only its wildcards lead to."""
+    parts = Path(pattern).parts
+    fixed = next((i for i, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+    names = glob.glob(pattern, recursive=True)
+    ways = {name: [Path(name), *Path(name).parents] for name in names}
+    below = {folder for way in ways.values() for folder in way if len(folder.parts) > fixed}
+    ours = {folder for folder in below if _is_ours(folder)}
+    return [name for name in names if ours.isdisjoint(ways[name])]
+
+
+def _is_ours(folder: Path) -> bool:
+    if not os.access(folder, os.R_OK) or not os.path.isdir(folder):
+        return False
+    return os.path.exists(folder / CACHE_INFO) or layout.looks_like_run(folder)
+
+
+def _is_zip(name: str | PurePath, version: int) -> bool:
+    return version > 1 and str(name).lower().endswith(".zip")
+
+
+def _file(file: Path, version: int, held_out: bool) -> Found:
+    if _is_zip(file, version):
+        return _archive(file, held_out)
+    if not format_of(file, version) and (advice := _ADVICE.get(suffix := _suffix(file, version))):
+        raise UserError(f"Cannot read {file}: {suffix} is no data format. {advice}.")
+    return Found([Entry(file)], [], [])
+
+
+def _folder(folder: Path, version: int, held_out: bool, ignored: Path | None) -> Found:
+    visible = dict(_walk(folder))
+    if ignored:
+        visible = {file: seen for file, seen in visible.items() if file.resolve() != ignored}
+    entries = {PurePath(file.relative_to(folder)): Entry(file) for file in visible}
+    candidates = [path for path, entry in entries.items() if visible[entry.path]]
+    found = _chosen(entries, candidates, version, held_out)
+    # Beside other data, an archive is most often what that was unpacked from.
+    archives = [entries[path].path for path in candidates if _is_zip(path, version)]
+    if archives and all(folders.is_prose(entry.path) for entry in found.entries):
+        return _joined([_archive(file, held_out) for file in archives])
+    return found
+
+
+def _archive(file: Path, held_out: bool) -> Found:
+    with opened(file) as stream:
+        refuse_pointer(str(file), head(stream))
+        with zipfile.ZipFile(stream) as archive:
+            names = [info.filename for info in archive.infolist() if not info.is_dir()]
+    entries = {PurePath(name): Entry(file, name) for name in names}
+    visible = [p for p in entries if not any(n.startswith((".", "__MACOSX")) for n in p.parts)]
+    found = _chosen(entries, visible, NEWEST, held_out)
+    if not found.entries:
+        raise UserError(
+            f"{file} holds no data file ({' '.join(_FORMATS)}). To read other files as text, "
+            "unpack it and name them with a pattern."
+        )
+    return found
+
+
+def _chosen(
+    entries: dict[PurePath, Entry], visible: list[PurePath], version: int, held_out: bool
+) -> Found:
+    formats = {path: kind for path in visible if (kind := format_of(path, version))}
+    splits = folders.splits(formats) if version > 1 else {"train": list(formats)}
+    order = ("validation", "test", "train") if held_out else ("train",)
+    taken = next(splits[name] for name in order if name in splits)
+    validation = [] if held_out else splits.get("validation", [])
+    others = entries.keys() - {*taken, *validation}
+    return Found(*([entries[path] for path in group] for group in (taken, validation, others)))
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Every file inside, and whether it is data."""
+    """Every file inside, and whether it may be data."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
 
     seen, left_out = set(), set()
-    for name, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+    for name, inner, names in os.walk(folder, onerror=refuse, followlinks=True):
         parent = Path(name)
         if parent.resolve() in seen:  # through a link
-            folders.clear()
+            inner.clear()
             continue
         seen.add(parent.resolve())
-        folders.sort()
-        apart = parent.name.startswith(".") or _OUR_FOLDERS.intersection(names)
+        inner.sort()
+        apart = parent.name.startswith(".") or _OUR_FILES.intersection(names) or _is_ours(parent)
         if parent != folder and (apart or parent.parent in left_out):
             left_out.add(parent)
         for file in map(parent.joinpath, names):
-            visible = parent not in left_out and not file.name.startswith(".")
-            yield file, visible and bool(format_of(file)) and file.is_file()
+            hidden = file.name.startswith(".") or re.fullmatch(r"~\$.*\.xlsx", file.name)
+            yield file, parent not in left_out and not hidden and file.is_file()
 
 
-@contextlib.contextmanager
-def opened(file: Path) -> Iterator[IO[bytes]]:
-    """The file as stored. What goes wrong in reading or unpacking it becomes a message."""
-    try:
-        with open(file, "rb") as handle:
-            yield handle
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise damaged(file, error) from error
-    except OSError as error:
+def refuse_pointer(name: str, first: bytes) -> None:
+    if first.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs.github.com/spec/"):
         raise UserError(
-            f"Cannot read {file}: {error.strerror or error}. Check the file and its permissions."
-        ) from error
-
-
-def damaged(file: Path | str, reason: object) -> UserError:
-    return UserError(
-        f"{file} is damaged, or not what its extension says: {str(reason)[:200].rstrip('.')}. "
-        "Copy or write it again."
-    )
-
-
-def unpacked(file: Path, stored: IO[bytes]) -> IO[bytes]:
-    is_gzip = file.name.lower().endswith(".gz")
-    return cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if is_gzip else stored
-
-
-class Text:
-    """A file's characters, with every line end as \\n and without a byte-order mark."""
-
-    def __init__(self, file: Path, stream: IO[bytes], encoding: str) -> None:
-        self.file, self._encoding = file, encoding
-        try:
-            self._stream = io.TextIOWrapper(stream, encoding=encoding)
-        except LookupError:
-            raise UserError(
-                f"data.encoding={encoding} is no text encoding. Try utf-8, utf-16 or cp1252."
-            ) from None
-        self._at_start, self._line = True, 1
-
-    def close(self) -> None:
-        self._stream.close()
-
-    def rewind(self) -> None:
-        self._stream.seek(0)
-        self._at_start, self._line = True, 1
-
-    def read(self, size: int, line: bool = False) -> str:
-        """Up to `size` characters, or up to the line's end."""
-        try:
-            text = self._stream.readline(size) if line else self._stream.read(size)
-        except UnicodeError as error:
-            raise self._not_text(getattr(error, "reason", str(error))) from None
-        if "\0" in text:
-            number = self._line + text.count("\n", 0, text.index("\0"))
-            raise self._not_text(f"line {number} holds a zero byte, which must be removed")
-        self._line += text.count("\n")
-        if self._at_start:
-            self._at_start = False
-            return text.removeprefix("\ufeff") or self.read(size, line)
-        return text
-
-    def lines(self, limit: int) -> Iterator[str]:
-        number = 0
-        while line := self.read(limit + 2, line=True):
-            number += 1
-            if len(line) > limit:
-                raise UserError(
-                    f"{self.file}, line {number} is longer than {limit:,} characters, the limit "
-                    "for a row. Split it, or give it as a text file."
-                )
-            yield line
-
-    def _not_text(self, reason: str) -> UserError:
-        return UserError(
-            f"{self.file} is not {self._encoding} text ({reason}). If it is text, set "
-            "data.encoding to the encoding it was saved in, such as cp1252 or utf-16 "
-            "(--encoding for prepare)."
+            f"{name} is a git-lfs pointer, and not the data that it stands for. Fetch that with "
+            "`git lfs pull`, or download the file itself."
         )
+
+
+def is_script(name: str) -> bool:
+    return _suffix(name, NEWEST) == ".js"

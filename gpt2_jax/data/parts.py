@@ -11,6 +11,10 @@ LEARNED = 1
 EXCHANGE_START = 2
 DOCUMENT_START = 4
 
+# The version of the reading. A run records its own and resumes with it, so whatever changes the
+# tokens of a file that an earlier version reads belongs to a new one.
+NEWEST = 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -21,6 +25,18 @@ class Options:
     column: str = ""
     prompt_column: str = ""
     held_out: bool = False
+    columns: str = ""
+    template: str = ""
+    encoding_errors: str = "strict"
+    skip_bad_rows: bool = False
+    token_dtype: str = ""
+    examples: bool = False
+    version: int = NEWEST
+
+    @property
+    def names(self) -> list[str]:
+        """The names in `columns`."""
+        return [name.strip() for name in self.columns.split(",")] if self.columns else []
 
 
 class Then(enum.Enum):

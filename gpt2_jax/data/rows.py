@@ -1,18 +1,48 @@
-"""Turns the rows of a table, whatever its format, into documents."""
+"""Rows, whatever their container: finding a field, and reading a cell as text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gpt2_jax.data import dialogue
-from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Options, Part, Then
-from gpt2_jax.data.readers import text
-from gpt2_jax.errors import UserError, notice
-from gpt2_jax.tokenizer import END_OF_TEXT
+from gpt2_jax.errors import UserError
 
 MAX_ROW = 1 << 26  # characters
+MISSING = object()
 
-# Where a row is, such as "poems.csv, line 7", and its cells by column.
-Row = tuple[str, Mapping[str, Any]]
+# A row's cells by column. A cell is any value that JSON or Arrow can hold.
+Cells = Mapping[str, Any]
+# Where a row is, such as "poems.csv, line 7", and its cells.
+Row = tuple[str, Cells]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BadRow(UserError):
+    """A fault of one row, which `data.skip_bad_rows` passes over."""
+
+
+class BadUnicode(BadRow):
+    """A fault that `data.encoding_errors=replace` mends."""
+
+
+class Unreadable(dict[str, Any]):
+    """What a reader gives in place of the cells of a bad row, so that it can go on."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class UnderHeader(dict[str, Any]):
+    """Cells whose names come from a row of the file, which may in truth be data."""
+
+    header: str  # where that row is
+
+
+class Number(str):
+    """A number of JSON. As text, it stays as it is spelled."""
+
+    __slots__ = ()
 
 
 def matching(names: Iterable[str], wanted: str) -> list[str]:
@@ -22,97 +52,127 @@ def matching(names: Iterable[str], wanted: str) -> list[str]:
     return exact or [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
 
 
-def columns(names: Sequence[str], options: Options, where: str) -> list[str]:
-    """The columns to read: the prompt's, if there is one, then the one to learn."""
-    prompt = []
-    if options.prompt_column:
-        prompt = [_named(names, options.prompt_column, "data.prompt_column", where)]
-    others = [name for name in names if name.strip() and name not in prompt]
-    if options.column:
-        return [*prompt, _named(others, options.column, "data.column", where)]
-    if {"personality", "utterances"} <= set(others) and not prompt:
-        return ["personality", "utterances"]
-    for found in (others, matching(others, "text"), matching(others, "messages")):
-        if len(found) == 1:
-            return prompt + found
-    raise UserError(
-        f"{where}: which column holds the text? Set data.column (--column for prepare) to one "
-        f"of: {_listed(others)}."
+def first_of(cells: Cells, names: Iterable[str]) -> str:
+    """The row's spelling of the first of `names` that it has, or nothing."""
+    return next((found[0] for name in names if len(found := matching(cells, name)) == 1), "")
+
+
+def find(cells: Cells, name: str) -> Any:
+    """The cell of a column or of a dotted path, or MISSING.
+
+    A row that only wraps another, as {"tweet": {...}} does, is looked into.
+    """
+    if name in cells:
+        return cells[name]
+    if found := first_of(cells, [name]):
+        return cells[found]
+    for dot in re.finditer(r"\.", name):
+        if head := first_of(cells, [name[: dot.start()]]):
+            return _inside(cells[head], name[dot.end() :])
+    if len(cells) == 1 and isinstance(inner := next(iter(cells.values())), dict):
+        return find(inner, name)
+    return MISSING
+
+
+def _inside(value: Any, path: str) -> Any:
+    if isinstance(value, list):
+        index, _, rest = path.partition(".")
+        if not re.fullmatch(r"-?[0-9]{1,9}", index) or not -len(value) <= int(index) < len(value):
+            return MISSING
+        return _inside(value[int(index)], rest) if rest else value[int(index)]
+    if isinstance(value, dict):
+        return find(value, path)
+    return None if value is None else MISSING
+
+
+def cell(cells: Cells, name: str, where: str, key: str = "data.column") -> Any:
+    """As `find`, but the cell must be there. `key` is the setting that named it."""
+    if (value := find(cells, name)) is not MISSING:
+        return value
+    if (count := len(matching(cells, name))) > 1:
+        raise BadRow(f"{where} has {count} columns called {name!r}. Rename all but one.")
+    raise BadRow(
+        f"{getattr(cells, 'header', where)} has no column {name!r}. Add it, or set {key} to "
+        f"{'use' if key == 'data.template' else 'one of'}: {offered(cells)}"
     )
 
 
-def _named(names: Sequence[str], wanted: str, key: str, where: str) -> str:
-    found = matching(names, wanted)
-    if len(found) > 1:
-        raise UserError(f"{where} has {len(found)} columns called {wanted!r}. Rename all but one.")
-    if not found:
-        raise UserError(
-            f"{where} has no column {wanted!r}. Add it, or set {key} to one of: {_listed(names)}."
-        )
-    return found[0]
+def offered(cells: Cells) -> str:
+    """The end of a message that lists a row's fields."""
+    listed = ", ".join(repr(name[:40]) for name in list(leaves(cells))[:30]) or "(it has none)"
+    hint = " If that row is no header, name the columns with data.columns, such as text,label."
+    return f"{listed}." + hint * isinstance(cells, UnderHeader)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:30]) or "(it has none)"
+def leaves(cells: Cells, depth: int = 4) -> dict[str, Any]:
+    """The cells by their dotted paths."""
+    found = {}
+    for name, value in cells.items():
+        if isinstance(value, dict) and depth:
+            found |= {f"{name}.{path}": leaf for path, leaf in leaves(value, depth - 1).items()}
+        elif name.strip():
+            found[name] = value
+    return found
 
 
-def parts(rows: Iterable[Row], options: Options) -> Iterator[Part]:
-    """The first row decides the columns."""
-    chosen: list[str] = []
-    dropped, first_dropped = 0, ""
-    for where, row in rows:
-        if not chosen:
-            chosen, first_names = columns(list(row), options, where), row.keys()
-        cells = [
-            row[name if name in row else _named(list(row), name, "data.column", where)]
-            for name in chosen
-        ]
-        # JSON may omit an empty cell, so the first row's only column need not be the text.
-        if row.keys() != first_names:
-            own = columns(list(row), options, where)
-            if not matching(own, chosen[-1]):
-                raise UserError(
-                    f"{where} has a column {own[-1]!r}, which the first row lacks. Add it there, "
-                    f"or set data.column (--column for prepare) to {chosen[-1]!r}."
-                )
-        found = _row_parts(cells, chosen, options, where)
-        if not found:
-            dropped, first_dropped = dropped + 1, first_dropped or where
-        yield from found
-    if dropped:
-        notice(f"Left out {dropped:,} row(s) with nothing to learn. The first is {first_dropped}.")
-
-
-def _row_parts(cells: list[Any], names: list[str], options: Options, where: str) -> list[Part]:
-    if options.prompt_column:
-        prompt, reply = (_text(cell, where) for cell in cells)
-        reply = reply.removesuffix(END_OF_TEXT)
-        # Without a prompt, generation starts from the end-of-text token.
-        given = Part(prompt if prompt.strip() else END_OF_TEXT, Then.NEXT, DOCUMENT_START)
-        return [given, Part(reply, Then.END, LEARNED)] if reply.strip() else []
-    if len(cells) == 2:
-        talks = list(dialogue.from_personachat(dict(zip(names, cells, strict=True)), where))
-    elif isinstance(cells[0], list) and all(isinstance(item, dict) for item in cells[0]):
-        talks = [dialogue.from_messages(cells[0], where)]
-    elif END_OF_TEXT in (cell := _text(cells[0], where)):
-        return list(text.split([cell], "file", where))
-    else:
-        return [Part(cell)] if cell.strip() else []
-    found = (part for talk in talks for part in dialogue.parts(talk))
-    return [part._replace(content=_text(part.content, where)) for part in found]
-
-
-def _text(cell: Any, where: str) -> str:
-    if isinstance(cell, list | dict | bool):
-        raise UserError(
-            f"{where} holds {str(cell)[:60]} where a text belongs. Correct it, or set "
+def text(value: Any, where: str) -> str:
+    """A cell as text, with every line end as \\n."""
+    if isinstance(value, list) and is_rich_text(value):
+        return "".join(text(p["text"] if isinstance(p, dict) else p, where) for p in value)
+    if isinstance(value, list | dict | bool):
+        raise BadRow(
+            f"{where} holds {str(value)[:60]} where a text belongs. Correct it, or set "
             "data.column to another column."
         )
     try:
-        value = cell.decode() if isinstance(cell, bytes) else "" if cell is None else str(cell)
-        value.encode()
+        found = value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
+        found.encode()
     except UnicodeError as error:
-        raise UserError(
-            f"{where} is not valid Unicode ({error.args[-1]}). Correct or remove that row."
+        raise BadUnicode(
+            f"{where} is not valid Unicode ({error.args[-1]}). Correct it, or set "
+            "data.encoding_errors=replace."
         ) from None
-    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+    return found.replace("\r\n", "\n").replace("\r", "\n") if "\r" in found else found
+
+
+def is_rich_text(value: Sequence[Any]) -> bool:
+    """Whether a list is one text in typed pieces, as OpenAI's content and Telegram's text are."""
+    typed = [piece for piece in value if not isinstance(piece, str)]
+    return bool(typed) and all(
+        isinstance(piece, dict) and "type" in piece and isinstance(piece.get("text"), str)
+        for piece in typed
+    )
+
+
+def mended(value: Any) -> Any:
+    """With U+FFFD for whatever is not valid Unicode."""
+    return _each_leaf(value, _valid)
+
+
+def plain(value: Any) -> Any:
+    """Made only of what JSON can hold."""
+
+    def leaf(item: Any) -> Any:
+        if isinstance(item, Number):
+            item = int(item) if re.fullmatch(r"-?\d{1,4000}", item) else float(item)
+        if isinstance(item, float) and not math.isfinite(item):
+            return None
+        if item is None or isinstance(item, int | float):
+            return item
+        return _valid(item if isinstance(item, bytes) else str(item))
+
+    return _each_leaf(value, leaf)
+
+
+def _valid(item: Any) -> Any:
+    if isinstance(item, bytes):
+        return item.decode(errors="replace")
+    return _SURROGATE.sub("\ufffd", item) if type(item) is str else item
+
+
+def _each_leaf(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {_valid(name): _each_leaf(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_leaf(item, change) for item in value]
+    return change(value)

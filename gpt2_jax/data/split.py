@@ -24,19 +24,23 @@ class Batch(NamedTuple):
 class Split:
     """The training or the held-out part of a corpus.
 
-    Plain text is packed: sequences follow each other across documents. Data with a loss mask has
-    one document a sequence, padded.
+    Running text is cut into sequences that follow each other across documents. Data with a loss
+    mask is examples: each document is a sequence of its own.
     """
 
     def __init__(self, ids: np.ndarray, flags: np.ndarray | None, seq_len: int, eot_id: int):
         self._ids, self._flags, self.seq_len, self._eot_id = ids, flags, seq_len, eot_id
         self.tokens, self.masked = len(ids), flags is not None
+        self.examples = self.masked  # each sequence stands alone, so several may share a row
         self.shortened = 0  # documents that lose context to fit a sequence
         if flags is None:
             self.sequences = max(1, -(-(self.tokens - 1) // seq_len))
         else:
             self._windows, self.shortened = _windows(flags, seq_len + 1)
             self.sequences = len(self._windows)
+
+    def with_seq_len(self, seq_len: int) -> "Split":
+        return Split(self._ids, self._flags, seq_len, self._eot_id)
 
     def stream(self) -> np.ndarray:
         return self._ids
@@ -64,6 +68,14 @@ class Split:
         at = self._positions(index, fill)
         learned = np.ones(len(at)) if self._flags is None else self._flags[at] & LEARNED
         return self._ids[at], learned.astype(bool)
+
+    def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
+        """An example's ids before its last answer, and that answer's without its end id."""
+        ids, learned = self.sequence(index, fill=False)
+        onsets = np.flatnonzero(learned[1:-1] & ~learned[:-2]) + 1
+        start = int(onsets[-1]) if onsets.size else 1
+        answer = ids[start:][learned[start:]]
+        return ids[:start].tolist(), answer[answer != self._eot_id].tolist()
 
     def lengths(self) -> np.ndarray:
         """The positions that each sequence takes in training: one fewer than its ids."""
@@ -117,6 +129,12 @@ def document_starts(flags: np.ndarray) -> np.ndarray:
     return np.concatenate(
         [np.flatnonzero(flags[i : i + _SCAN] & DOCUMENT_START) + i for i in blocks]
     )
+
+
+def document_ends(ids: np.ndarray, eot_id: int, after_end: bool = True) -> np.ndarray:
+    """The index after each document of running text. An end id after another begins a document."""
+    is_end = ids == eot_id
+    return np.flatnonzero(is_end & ~np.append(after_end, is_end[:-1])) + 1
 
 
 def _windows(flags: np.ndarray, limit: int) -> tuple[np.ndarray, int]:

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_jax.data import files
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.data.parts import Options, Then
 from gpt2_jax.data.readers import delimited, json_rows, text
+from gpt2_jax.data.readers.source import Source
 from gpt2_jax.errors import UserError
 from tests.data.helpers import EOT, data_config, documents_of, json_lines, tokens_of, write
 
@@ -131,8 +131,8 @@ def test_csv_as_people_save_it(tmp_path, content):
 def test_whatever_the_csv_module_writes_reads_back(cells, delimiter, names, quoting):
     rows = [[cell if name == "text" else "1" for name in names] for cell in cells]
     content = table([names, *rows], delimiter=delimiter, quoting=quoting).encode()
-    source = files.Text("a.csv", io.BytesIO(content), "utf-8")
-    assert [row["text"] for _, row in delimited.read(source, Options(), ",")] == cells
+    source = Source("a.csv", io.BytesIO(content), Options())
+    assert [row["text"] for _, row in delimited.read_csv(source)] == cells
 
 
 def test_a_very_long_cell(tmp_path):
@@ -195,7 +195,8 @@ def test_a_name_with_brackets_is_no_pattern(tmp_path):
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "is not utf-8 text"),
         ("a.txt.gz", b"plain", "damaged"),
         ("a.txt.gz", gzip.compress(b"some text" * 99, mtime=0)[:-9], "damaged"),
-        ("a.xlsx", b"PK", "Save it as CSV"),
+        ("a.xls", b"PK", "Save it as .xlsx or CSV"),
+        ("a.xlsx", b"PK", "damaged"),
         ("a.csv", "id,text\n", "holds no text"),
         ("a.csv", "title,body\na,b\n", "data.column.*'title', 'body'"),
         ("a.csv", "title;body\na;b, c\nd\n", "data.column.*'title', 'body'"),
@@ -228,7 +229,7 @@ def test_a_bad_file_is_named_and_leaves_nothing(tmp_path, name, content, message
         (text, "MAX_BLANK", "a.txt", "a" + " " * 200, "blank characters"),
         (delimited, "MAX_ROW", "a.csv", "text\n" + "a" * 200, "line 2 is longer"),
         (json_rows, "MAX_ROW", "a.jsonl", json_lines(["a", "b", "a" * 200]), "line 3 is longer"),
-        (json_rows, "MAX_JSON", "a.json", json.dumps(["a"] * 200), "JSON Lines"),
+        (json_rows, "MAX_JSON", "a.json", json.dumps({"text": ["a"] * 200}), "JSON Lines"),
     ],
     ids=["blank", "csv", "jsonl", "json"],
 )

@@ -1,102 +1,192 @@
 """JSON and JSON Lines. Tools use either extension for either, so the content decides."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from gpt2_jax.data.files import Text
-from gpt2_jax.data.parts import Options
-from gpt2_jax.data.rows import MAX_ROW, Row, matching
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.data.decoding import Text
+from gpt2_jax.data.readers import json_shapes
+from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.rows import MAX_ROW, Number, Row, Unreadable
+from gpt2_jax.errors import UserError
 
-MAX_JSON = 1 << 28  # characters; a JSON file is parsed whole
+MAX_JSON = 1 << 28  # characters that are parsed at once
+_BLOCK = 1 << 18
 
-# Numbers stay as they are spelled.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_HELD_OUT = ("valid", "validation", "dev", "test")
-
-
-def read(source: Text, options: Options, named_lines: bool) -> Iterator[Row]:
-    by_lines = _has_a_row_a_line(source, named_lines)
-    source.rewind()
-    if by_lines:
-        lines = enumerate(source.lines(MAX_ROW), 1)
-        values = ((f"line {n}", _parse(line, source, n)) for n, line in lines if line.strip())
-    else:
-        values = ((f"row {n}", row) for n, row in enumerate(_whole(source, options), 1))
-    for place, value in values:
-        where = f"{source.file}, {place}"
-        if isinstance(value, dict):
-            if value:
-                yield where, value
-        elif value is not None:
-            yield where, {options.column or "text": value}
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+_SPACE = re.compile(r"[ \t\n]*")
+# Exports for a browser, such as Twitter's, assign their list of objects to a variable.
+_ASSIGNMENT = re.compile(r'\s*(?:(?:var|let|const) +)?[\w$.]+ *=\s*(?=\[\s*(?:\{\s*"|\]))')
 
 
-def _has_a_row_a_line(source: Text, named_lines: bool) -> bool:
-    def next_line() -> str:
-        while (line := source.read(MAX_ROW, line=True)).isspace():
-            pass
-        return line.strip()
+def read_json(source: Source) -> Iterator[Row]:
+    return _read(source, named_lines=False)
 
-    first, second = next_line(), next_line()
+
+def read_lines(source: Source) -> Iterator[Row]:
+    return _read(source, named_lines=True)
+
+
+def is_assignment(source: Source) -> bool:
+    """Whether a script is nothing but one list of JSON objects, given to a variable."""
+    with Text(source.name, source.stream, source.options, in_rows=True) as text:
+        block = text.read(_BLOCK)
+        fits, end = bool(_ASSIGNMENT.match(block)), ""
+        while fits and block:
+            end, block = (end + block).rstrip()[-2:], text.read(_BLOCK)
+        text.rewind()
+    return fits and end.removesuffix(";").endswith("]")
+
+
+def read_assignment(source: Source) -> Iterator[Row]:
+    with Text(source.name, source.stream, source.options, in_rows=True) as text:
+        yield from _rows(_numbered(_List(text, after=_ASSIGNMENT).items(), text), source)
+
+
+def _read(source: Source, named_lines: bool) -> Iterator[Row]:
+    with Text(source.name, source.stream, source.options, in_rows=True) as text:
+        start, by_lines = _shape(text, named_lines)
+        text.rewind()
+        if by_lines:
+            values = _lines(text)
+        elif start == "[":
+            values = _numbered(_List(text).items(), text)
+        else:
+            values = _numbered(iter(json_shapes.rows_inside(_whole(text), source)), text)
+        yield from _rows(values, source)
+
+
+def _rows(values: Iterator[tuple[str, Any]], source: Source) -> Iterator[Row]:
+    for where, value in values:
+        if isinstance(value, Unreadable) or isinstance(value, dict) and value:
+            yield where, value
+        elif value is not None and value != {}:
+            yield where, json_shapes.named(value, where, source)
+
+
+def _numbered(values: Iterator[Any], text: Text) -> Iterator[tuple[str, Any]]:
+    return ((f"{text.file}, row {number}", value) for number, value in enumerate(values, 1))
+
+
+def _shape(text: Text, named_lines: bool) -> tuple[str, bool]:
+    """The first character, and whether there is a row on each line."""
+    start, lines, ended = "", 0, True
+    while lines < 2 and (piece := text.read(_BLOCK, line=True)):  # a line may be the whole file
+        if not piece.isspace():
+            start, lines, ended = start or piece.lstrip()[0], lines + ended, False
+        ended = ended or piece.endswith("\n")
+    if lines < 2:
+        return start, not start or named_lines and start != "["
+    text.rewind()
+    while (first := text.read(MAX_ROW, line=True)).isspace():
+        pass
+    first = first.strip()
     if named_lines:
-        return first != "{" and (first[:1] != "[" or first[-1] == "]" and bool(second))
+        return start, first != "{" and (start != "[" or first[-1] == "]")
     try:
-        return not first or bool(second) and _DECODER.decode(first) is not None
+        return start, _DECODER.decode(first) is not None
     except (ValueError, RecursionError):
-        return False
+        return start, False
 
 
-def _parse(text: str, source: Text, line: int) -> Any:
+def _lines(text: Text) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(text.lines(MAX_ROW), 1):
+        if line := line.rstrip():
+            try:
+                value = _DECODER.decode(line)
+            except (json.JSONDecodeError, RecursionError) as error:
+                value = Unreadable(_invalid(error, text.file, number))
+            yield f"{text.file}, line {number}", value
+
+
+def _invalid(error: Exception, file: str, line: int, column: int = 0) -> str:
+    """`line` and `column` are where the parsed text began."""
+    if not isinstance(error, json.JSONDecodeError):
+        return f"{file}, line {line} is nested too deeply. Flatten it."
+    return (
+        f"{file}, line {line + error.lineno - 1} is not valid JSON: {error.msg}, at character "
+        f"{error.colno + column * (error.lineno == 1)}. Correct it there."
+    )
+
+
+def _too_long(file: str) -> UserError:
+    return UserError(
+        f"{file} holds an object longer than {MAX_JSON:,} characters, the limit for JSON. Write "
+        "it as a list of rows or as JSON Lines, which have none."
+    )
+
+
+def _whole(text: Text) -> Any:
+    whole = text.read(MAX_JSON + 2)
+    if len(whole) > MAX_JSON:
+        raise _too_long(text.file)
     try:
-        return _DECODER.decode(text.rstrip())
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{source.file}, line {line + error.lineno - 1} is not valid JSON: {error.msg}, at "
-            f"character {error.colno}. Correct it there."
-        ) from None
-    except RecursionError:
-        raise UserError(f"{source.file}, line {line} is nested too deeply. Flatten it.") from None
+        return _DECODER.decode(whole.rstrip())
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(_invalid(error, text.file, 1)) from None
 
 
-def _whole(source: Text, options: Options) -> list[Any]:
-    text = source.read(MAX_JSON + 2)
-    if len(text) > MAX_JSON:
-        raise UserError(
-            f"{source.file} is longer than {MAX_JSON:,} characters, the limit for JSON. Write it "
-            "as JSON Lines, which has none."
-        )
-    value = _parse(text, source, 1)
-    if isinstance(value, dict):
-        return _rows_inside(value, options, source)
-    return value if isinstance(value, list) else [value]
+class _List:
+    """Parses a file that is one list, with only a few of its items in memory."""
 
+    def __init__(self, text: Text, after: re.Pattern[str] = _SPACE) -> None:
+        self._text, self._line, self._column = text, 1, 0
+        self._buffer = text.read(_BLOCK)
+        self._at = match.end() if (match := after.match(self._buffer)) else 0
+        self._ends = ("",) if after is _SPACE else ("", ";")
 
-def _rows_inside(value: dict[str, Any], options: Options, source: Text) -> list[Any]:
-    """The rows of an object that holds splits or columns, wraps its rows, or is itself a row."""
-    if isinstance(value.get("train"), list):
-        held_out = [name for name in _HELD_OUT if isinstance(value.get(name), list)]
-        name = held_out[0] if options.held_out and held_out else "train"
-        notice(f"{source.file}: reading its {name!r} part.")
-        return value[name]
-    if "messages" in value or "utterances" in value:
-        return [value]
-    tables = [item for item in value.values() if isinstance(item, list)]
-    of_rows = [table for table in tables if table and isinstance(table[0], dict)]
-    wanted = matching(value, options.column or "text")
-    if wanted and not isinstance(value[wanted[0]], list | dict):
-        return [value]
-    if len(of_rows) == 1 and not wanted:
-        return of_rows[0]
-    if not all(isinstance(item, list | dict) for item in value.values()):
-        return [value]
-    by_index = {k: dict(enumerate(v)) if isinstance(v, list) else v for k, v in value.items()}
-    if not wanted and all(
-        matching(map(str, v), options.column or "text") for v in by_index.values()
-    ):
-        return list(value.values())  # rows by their ids
-    indices = dict.fromkeys(index for column in by_index.values() for index in column)
-    if len(indices) * len(by_index) > 2 * sum(map(len, by_index.values())):
-        return [value]  # too uneven to be the columns of one table
-    return [{name: column.get(index) for name, column in by_index.items()} for index in indices]
+    def items(self) -> Iterator[Any]:
+        try:
+            self._expect("[")
+            more = self._peek() != "]"
+            while more:
+                yield self._item()
+                if more := self._peek() != "]":
+                    self._expect(",")
+                    self._peek()
+            self._at += 1
+            while (rest := self._peek()) and (rest in self._ends or rest.isspace()):
+                self._at += 1
+            if rest:
+                raise json.JSONDecodeError("Extra data", self._buffer, self._at)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UserError(_invalid(error, self._text.file, self._line, self._column)) from None
+
+    def _expect(self, character: str) -> None:
+        if self._peek() != character:
+            raise json.JSONDecodeError(f"Expecting {character!r}", self._buffer, self._at)
+        self._at += 1
+
+    def _peek(self) -> str:
+        """The next character that is no space."""
+        while True:
+            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._refill():
+                return self._buffer[self._at : self._at + 1]
+
+    def _item(self) -> Any:
+        # What the buffer's end has cut off is invalid too, or a shorter number.
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._buffer) - 16 or "Unterminated" in error.msg
+                if not is_cut or not self._refill():
+                    raise
+            else:
+                if end < len(self._buffer) - 2 or not self._refill():
+                    self._at = end
+                    return value
+
+    def _refill(self) -> bool:
+        left = len(self._buffer) - self._at
+        if left > MAX_JSON:
+            raise _too_long(self._text.file)
+        if not (more := self._text.read(max(_BLOCK, left))):
+            return False
+        done = self._buffer[: self._at]
+        self._line += done.count("\n")
+        self._column = len(done) - done.rfind("\n") - 1 + self._column * ("\n" not in done)
+        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return True

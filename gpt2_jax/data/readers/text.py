@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from gpt2_jax.data.parts import Part, Then
+from gpt2_jax.data.rows import MAX_ROW, Row
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import END_OF_TEXT
 
@@ -37,6 +38,21 @@ def split(blocks: Iterable[str], documents: str, name: object) -> Iterator[Part]
                 "limit. Remove them."
             )
     yield from _ending(pending, started, trim)
+
+
+def as_rows(parts: Iterable[Part], column: str, name: str) -> Iterator[Row]:
+    """Each document as a row of one column."""
+    pieces, size, number = [], 0, 1
+    for part in parts:
+        pieces.append(str(part.content))
+        if (size := size + len(part.content)) > MAX_ROW:
+            raise UserError(
+                f"{name}, document {number} is longer than {MAX_ROW:,} characters, the limit for "
+                "a row. Set data.documents to lines or paragraphs."
+            )
+        if part.then is Then.END:
+            yield f"{name}, document {number}", {column: "".join(pieces)}
+            pieces, size, number = [], 0, number + 1
 
 
 def _ending(text: str, started: bool, trim: bool) -> Iterator[Part]:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_jax.data import files
+from gpt2_jax.data import streams
+from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Options
 from gpt2_jax.data.readers import parquet, tfrecord
+from gpt2_jax.data.readers.source import Source
 from gpt2_jax.data.rows import Row
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.errors import UserError
 
 PREFIX = "tfds:"
 
@@ -144,11 +146,13 @@ def _examples(builder: Any, split: str, shards: list[Any]) -> Iterator[dict[str,
         return
     for shard in shards:
         file = Path(shard.filename)
-        with files.opened(file) as stream:
+        with streams.opened(file) as stream:
             if kind == "tfrecord":
                 records = (record for _, record in tfrecord.records(file, stream))
             else:
-                records = (row["data"] for _, row in parquet.read(file, stream, Options()))
+                records = (
+                    row["data"] for _, row in parquet.read(Source(str(file), stream, Options()))
+                )
             for record in itertools.islice(records, shard.skip, shard.skip + shard.take):
                 yield builder.info.features.deserialize_example_np(record)
 

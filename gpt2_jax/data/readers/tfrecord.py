@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from gpt2_jax.data.files import damaged
+from gpt2_jax.data.streams import damaged
 from gpt2_jax.errors import UserError
 from gpt2_jax.weights.formats import protobuf
 from gpt2_jax.weights.formats.table import checksum
@@ -17,7 +17,7 @@ MAX_RECORD_BYTES = 1 << 26
 _INT64_LIST = 3  # the field of a Feature
 
 
-def records(file: Path, stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+def records(file: Path | str, stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """Where each record is, and its bytes."""
     for number in itertools.count(1):
         where, header = f"{file}, record {number}", stream.read(12)
@@ -30,6 +30,10 @@ def records(file: Path, stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
                 "Write smaller records."
             )
         yield where, _checked(stream.read(size + 4), size, where)
+
+
+def starts_a_record(first: bytes) -> bool:
+    return len(first) >= 12 and checksum(first[:8]) == int.from_bytes(first[8:12], "little")
 
 
 def _checked(data: bytes, size: int, where: str) -> bytes:

@@ -1,6 +1,8 @@
-"""Files that hold ids already: `.npz`, `.bin` and TFRecords."""
+"""Files that hold ids already: `.npz`, `.npy`, `.bin` and TFRecords."""
 
 import itertools
+import math
+import pickletools
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -9,73 +11,159 @@ from typing import IO
 
 import numpy as np
 
-from gpt2_jax.data.files import damaged
+from gpt2_jax.data import streams
+from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Part, Then
 from gpt2_jax.data.readers import tfrecord
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.streams import damaged
+from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
 
 _BLOCK_BYTES = 1 << 21
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
+_LLAMA3_TOKENS = 128_256
+_MOST_TOKENS = 1 << 18  # of any vocabulary in use
 
 Block = tuple[str, np.ndarray]  # where it is, and its ids
 
 
-def read_npz(file: Path, stream: IO[bytes], tokenizer: Tokenizer) -> Iterator[Part]:
-    """Each array ends a document. It is read in blocks, and nothing is unpickled."""
+def read_npz(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+    """Each array ends a document."""
     spelling, spelled = np.array(tokenizer.encode("|endoftext"), np.uint32).tobytes(), False
     try:
-        archive = zipfile.ZipFile(stream)
+        archive = zipfile.ZipFile(source.stream)
         for name in archive.namelist():
-            where, member = f"{file}, {name.removesuffix('.npy')}", archive.open(name)
-            if np.lib.format.read_magic(member) == (1, 0):
-                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-            else:
-                shape, _, dtype = np.lib.format.read_array_header_2_0(member)
-            if shape != (0,) and (dtype.kind not in "iu" or len(shape) != 1):
-                raise UserError(
-                    f"{where} holds {dtype} of shape {shape}. Save each document as a flat "
-                    "array of whole numbers."
-                )
-            for part in _documents(_blocks(member, dtype, where, shape[0]), tokenizer):
+            where = f"{source.name}, {name.removesuffix('.npy')}"
+            for part in _array(archive.open(name), where, tokenizer, most_axes=1):
                 spelled = spelled or spelling in np.asarray(part.content, np.uint32).tobytes()
                 yield part
-    except (zipfile.BadZipFile, ValueError, RuntimeError) as error:
-        raise damaged(file, error) from error
+    except (ValueError, RuntimeError) as error:
+        raise damaged(source.name, error) from error
     if spelled:
         notice(
-            f"{file} spells {END_OF_TEXT} as ordinary tokens, as gpt-2-simple does. They are "
-            "learned as they are. For true end markers, train on the text that it was made from."
+            f"{source.name} spells {END_OF_TEXT} as ordinary tokens, as gpt-2-simple does. They "
+            "are learned as they are. For true end markers, train on the text that it was made "
+            "from."
         )
 
 
-def read_bin(file: Path, stream: IO[bytes], tokenizer: Tokenizer) -> Iterator[Part]:
-    header = stream.read(_LLMC_HEADER_BYTES)
-    dtype, count = "<u2", None
-    if header[:8] in _LLMC_TYPES:
-        dtype, count = _LLMC_TYPES[header[:8]], int.from_bytes(header[8:12], "little")
+def read_npy(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+    """One stream of ids, or a record in each row."""
+    try:
+        yield from _array(source.stream, source.name, tokenizer, most_axes=2)
+    except ValueError as error:
+        raise damaged(source.name, error) from error
+
+
+def _array(stream: IO[bytes], where: str, tokenizer: Tokenizer, most_axes: int) -> Iterator[Part]:
+    """It is read in blocks, and nothing is unpickled."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, by_columns, dtype = np.lib.format.read_array_header_1_0(stream)
     else:
-        stream.seek(0)
-    return _documents(_blocks(stream, np.dtype(dtype), str(file), count), tokenizer)
+        shape, by_columns, dtype = np.lib.format.read_array_header_2_0(stream)
+    if shape == (0,):
+        return iter(())
+    if dtype.kind not in "iu" or not 1 <= len(shape) <= most_axes or by_columns and shape[1:]:
+        raise UserError(
+            f"{where} holds {dtype} of shape {shape}{' by columns' * by_columns}. Save each "
+            "document as a flat array of whole numbers."
+        )
+    if len(shape) == 1 or shape[0] == 1:
+        return documents(_blocks(stream, dtype, where, math.prod(shape)), tokenizer)
+    size = min(shape[1] * dtype.itemsize, tfrecord.MAX_RECORD_BYTES)
+    return _records(_blocks(stream, dtype, where, math.prod(shape), size), tokenizer, padded=True)
 
 
-def read_tfrecord(file: Path, stream: IO[bytes], tokenizer: Tokenizer) -> Iterator[Part]:
-    records = ((at, tfrecord.text_ids(data, at)) for at, data in tfrecord.records(file, stream))
+def read_bin(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+    stream, options = source.stream, source.options
+    first = streams.head(stream, 1 << 16)
+    dtype, count = np.dtype(options.token_dtype or "uint16").newbyteorder("<"), None
+    if first[:8] in _LLMC_TYPES:
+        dtype, count = np.dtype(_LLMC_TYPES[first[:8]]), int.from_bytes(first[8:12], "little")
+        stream.read(_LLMC_HEADER_BYTES)
+        if options.version > 1 and dtype.itemsize == 4 and tokenizer.vocab_size < _LLAMA3_TOKENS:
+            raise _other_vocabulary(source.name, "Llama 3's vocabulary, by its header", tokenizer)
+    elif options.version > 1:
+        if not options.token_dtype:
+            _refuse_wide_ids(source.name, first, tokenizer)
+        if (size := _nanogpt_vocabulary(Path(source.name))) not in (None, tokenizer.vocab_size):
+            raise _other_vocabulary(source.name, f"the {size} tokens in meta.pkl", tokenizer)
+    return documents(_blocks(stream, dtype, source.name, count), tokenizer)
+
+
+def _refuse_wide_ids(name: str, first: bytes, tokenizer: Tokenizer) -> None:
+    """Read as 16 bits, each would be followed by zeros, and still lie inside the vocabulary."""
+    for width in (8, 4):
+        if len(first) % width or len(first) < 8:
+            continue
+        ids = np.frombuffer(first, f"<u{width}")
+        limit = max(tokenizer.vocab_size, _MOST_TOKENS if len(ids) >= 16 else 1 << 16)
+        if 0 < ids.max() < limit:
+            raise UserError(
+                f"{name} holds ids of {8 * width} bits, and a bare .bin file is read as 16. Set "
+                f"data.token_dtype=int{8 * width} (--token_dtype)."
+            )
+
+
+def _nanogpt_vocabulary(file: Path) -> int | None:
+    """The size of a vocabulary of its own, such as of characters. The pickle is only scanned."""
+    meta = file.with_name("meta.pkl")
+    if file.name.lower() not in ("train.bin", "val.bin") or not meta.is_file():
+        return None
+    with streams.opened(meta) as stream:
+        start = stream.read(_BLOCK_BYTES)
+    try:
+        values = (v for op, v, _ in pickletools.genops(start) if "PUT" not in op.name)
+        after = itertools.dropwhile(lambda value: value != "vocab_size", values)
+        return next((value for value in after if isinstance(value, int)), None)
+    except ValueError:
+        return None
+
+
+def _other_vocabulary(name: str, which: str, tokenizer: Tokenizer) -> UserError:
+    return UserError(
+        f"{name} holds ids of {which}, and the model's vocabulary is another, of "
+        f"{tokenizer.vocab_size:,}. Give the text that it was made from."
+    )
+
+
+def read_tfrecord(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+    stream = source.stream
+    if source.options.version > 1:  # TensorFlow's writer compresses without a sign in the name
+        first = streams.head(stream)
+        if not tfrecord.starts_a_record(first):
+            is_zlib = first[:1] == b"\x78" and int.from_bytes(first[:2]) % 31 == 0
+            stream = streams.unpacked(stream, "zlib" if is_zlib else streams.compression_of(first))
+    records = tfrecord.records(source.name, stream)
+    return _records(((at, tfrecord.text_ids(data, at)) for at, data in records), tokenizer)
+
+
+def _records(
+    records: Iterator[Block], tokenizer: Tokenizer, padded: bool = False
+) -> Iterator[Part]:
+    """gpt-neo cuts one stream with separators into equal records. Others are a document each."""
     first = list(itertools.islice(records, 16))
-    # gpt-neo cuts one stream with separators into equal records. ConnorJL's are a document each.
     sizes = {len(ids) for _, ids in first}
-    equal = len(first) > 1 and len(sizes) == 1 and min(sizes) >= 512
-    if equal or any(tokenizer.eot_id in ids for _, ids in first):
-        yield from _documents(itertools.chain(first, records), tokenizer)
+    ends = [ids == tokenizer.eot_id for _, ids in first]
+    if padded:  # only an end before more text is a separator
+        joined = any((end[1:-1] & ~end[2:]).any() for end in ends)
+        joined |= min(sizes, default=0) >= 512 and not any(end[-1] for end in ends)
+    else:
+        joined = any(map(np.any, ends)) or len(first) > 1 and len(sizes) == 1 and min(sizes) >= 512
+    if joined:
+        yield from documents(itertools.chain(first, records), tokenizer)
     else:
         for record in itertools.chain(first, records):
-            yield from _documents([record], tokenizer)
+            yield from documents([record], tokenizer)
 
 
-def _blocks(stream: IO[bytes], dtype: np.dtype, where: str, count: int | None) -> Iterator[Block]:
+def _blocks(
+    stream: IO[bytes], dtype: np.dtype, where: str, count: int | None, size: int = _BLOCK_BYTES
+) -> Iterator[Block]:
     seen = 0
-    while data := stream.read(_BLOCK_BYTES):
+    while data := stream.read(size):
         if len(data) % dtype.itemsize:
             raise damaged(where, f"its size is no multiple of {dtype.itemsize} bytes")
         seen += len(data) // dtype.itemsize
@@ -84,20 +172,24 @@ def _blocks(stream: IO[bytes], dtype: np.dtype, where: str, count: int | None) -
         raise damaged(where, f"its header counts {count:,} tokens and it holds {seen:,}")
 
 
-def _documents(blocks: Iterable[Block], tokenizer: Tokenizer) -> Iterator[Part]:
+def documents(blocks: Iterable[Block], tokenizer: Tokenizer) -> Iterator[Part]:
     """One stream of ids, such that exactly one end-of-text id follows each document."""
     ended = True
     for where, ids in blocks:
         if not ids.size:
             continue
-        if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
-            raise UserError(
-                f"{where} holds the id {ids.min() if ids.min() < 0 else ids.max()}, outside the "
-                f"vocabulary of {tokenizer.vocab_size:,}. Use the model or tokenizer that it was "
-                "made with, or give the text instead."
-            )
+        check_ids(ids, where, tokenizer)
         ends = ids == tokenizer.eot_id
         yield Part(ids[~(ends & np.append(ended, ends[:-1]))], Then.NEXT)
         ended = bool(ends[-1])
     if not ended:
         yield Part(np.empty(0, np.uint32), Then.END)
+
+
+def check_ids(ids: np.ndarray, where: str, tokenizer: Tokenizer) -> None:
+    if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
+        raise UserError(
+            f"{where} holds the id {ids.min() if ids.min() < 0 else ids.max()}, outside the "
+            f"vocabulary of {tokenizer.vocab_size:,}. Use the model or tokenizer that it was "
+            "made with, or give the text instead."
+        )

@@ -1,0 +1,143 @@
+"""Which part of a corpus is held out. Resumed runs depend on these exact choices."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gpt2_jax.data import cache
+from gpt2_jax.data.cache import Cached
+from gpt2_jax.data.encode import Tokens
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.parts import LEARNED
+from gpt2_jax.data.split import document_ends, document_starts
+from gpt2_jax.tokenizer import Tokenizer
+
+MIN_HELD_OUT = 32  # tokens
+_BLOCK = 1 << 20
+
+
+def end_start(cached: Cached, fraction: float, eot_id: int) -> int:
+    """Where the held-out end begins, or the corpus's length."""
+    size = len(cached.ids)
+    wanted = int(size * fraction)
+    cut = size - wanted
+    if cached.flags is not None:
+        starts = document_starts(cached.flags)[1:]
+    else:
+        # Text is cut between documents if some end near enough, and otherwise inside one.
+        reach = min(wanted // 5, cut // 2, 1 << 20)
+        starts = np.flatnonzero(cached.ids[cut - reach : cut + reach] == eot_id) + cut - reach + 1
+        starts = starts if starts.size else np.array([cut])
+    if wanted < MIN_HELD_OUT or cut < MIN_HELD_OUT or not starts.size:
+        return size
+    return int(starts[np.argmin(np.abs(starts - cut))])
+
+
+def group_keys(contents: Iterable[bytes], seed: int = 0) -> np.ndarray:
+    """uint64 [items]: equal for equal contents, and else in a random order that `seed` fixes."""
+    salt = seed.to_bytes(8, "little")
+    digests = (hashlib.blake2b(one, digest_size=8, salt=salt).digest() for one in contents)
+    return np.fromiter((int.from_bytes(digest, "little") for digest in digests), np.uint64)
+
+
+def draw(
+    keys: np.ndarray, sizes: np.ndarray, wanted: float, largest: float = 0
+) -> np.ndarray | None:
+    """bool [items]: whole groups whose sizes sum to about `wanted`, or None if there are none.
+
+    Items of one key are a group. A group much larger than `wanted` is drawn only if the others do
+    not suffice, and only up to the size `largest`.
+    """
+    group = np.searchsorted(np.unique(keys), keys)
+    weights = np.bincount(group, sizes)
+    for limit in (1.5 * wanted, largest):
+        fitting = np.flatnonzero(weights <= limit)
+        sums = np.cumsum(weights[fitting])
+        enough = np.flatnonzero((sums >= wanted / 2) & (sums < weights.sum()))
+        if enough.size:
+            held = np.zeros(len(weights), bool)
+            held[fitting[: enough[np.argmin(np.abs(sums[enough] - wanted))] + 1]] = True
+            return held[group]
+    return None
+
+
+def at_random(
+    cached: Cached, fraction: float, tokenizer: Tokenizer, root: Path
+) -> tuple[Cached, int] | None:
+    """The corpus with its drawn documents moved to the end, and where those begin.
+
+    Gives None if its documents are too few or too uneven for a draw.
+    """
+    name = f"random 1 {cached.folder.name} {cached.digest} {fraction!r}"
+    folder = root / hashlib.sha256(name.encode()).hexdigest()[:32]
+    if not (moved := cache.read(folder)):
+        edges = _edges(cached, tokenizer.eot_id)
+        held, by_prompt = _drawn(cached, edges, fraction, tokenizer)
+        if held is None:
+            return None
+        facts = {"cut": int(np.diff(edges)[~held].sum()), "by_prompt": by_prompt}
+        moved = cache.obtain(folder, lambda: _reordered(cached, edges, held), tokenizer, facts)
+    if not moved.facts["by_prompt"]:
+        notice(
+            "The examples have too few different prompts to hold some out whole, so the held-out "
+            "part shares its prompts with the training part. Duplicates stay on one side."
+        )
+    return moved, moved.facts["cut"]
+
+
+def _edges(cached: Cached, eot_id: int) -> np.ndarray:
+    """[documents + 1]: where each begins, and where the last ends."""
+    ids = cached.ids
+    if cached.flags is not None:
+        return np.append(document_starts(cached.flags), len(ids))
+    blocks = range(0, len(ids), _BLOCK)
+    ends = [document_ends(ids[i : i + _BLOCK], eot_id, ids[i - 1] == eot_id) + i for i in blocks]
+    return np.unique(np.concatenate([[0], *ends, [len(ids)]]))
+
+
+def _drawn(
+    cached: Cached, edges: np.ndarray, fraction: float, tokenizer: Tokenizer
+) -> tuple[np.ndarray | None, bool]:
+    """The held-out documents, and whether all of one prompt are on one side."""
+    size, sizes = len(cached.ids), np.diff(edges)
+    wanted = max(size * fraction, MIN_HELD_OUT)
+    if size < 4 * MIN_HELD_OUT:
+        return None, True
+    largest = 0.0  # running text can be cut anywhere instead
+    if cached.flags is not None:
+        largest = size / 3
+        held = draw(group_keys(_prompts(cached, edges, tokenizer)), sizes, wanted, largest)
+        if held is not None:
+            return held, True
+    documents = (cached.ids[a:b].data for a, b in _ranges(edges))
+    return draw(group_keys(documents), sizes, wanted, largest), cached.flags is None
+
+
+def _ranges(edges: np.ndarray) -> Iterator[tuple[int, int]]:
+    for i in range(0, len(edges) - 1, 1 << 14):
+        some = edges[i : i + (1 << 14) + 1].tolist()
+        yield from zip(some, some[1:], strict=False)
+
+
+def _prompts(cached: Cached, edges: np.ndarray, tokenizer: Tokenizer) -> Iterator[bytes]:
+    """What comes before each example's first learned token, or all of one without a prompt."""
+    assert cached.flags is not None
+    bare = np.array(tokenizer.prefix or [tokenizer.start_id], cached.ids.dtype).tobytes()
+    learned = bytes(value & LEARNED for value in range(256))
+    for start, stop in _ranges(edges):
+        first = cached.flags[start:stop].tobytes().translate(learned).find(LEARNED)
+        prompt = cached.ids[start : start + first].tobytes() if first > 0 else bare
+        yield cached.ids[start:stop].tobytes() if prompt == bare else prompt
+
+
+def _reordered(cached: Cached, edges: np.ndarray, held: np.ndarray) -> Iterator[Tokens]:
+    for side in (False, True):
+        for start in range(0, len(cached.ids), _BLOCK):
+            stop = min(start + _BLOCK, len(cached.ids))
+            first, last = np.searchsorted(edges, [start, stop - 1], "right") - 1
+            sizes = np.diff(edges[first : last + 2].clip(start, stop))
+            taken = np.repeat(held[first : last + 1] == side, sizes)
+            flags = None if cached.flags is None else cached.flags[start:stop][taken]
+            yield Tokens(cached.ids[start:stop][taken], flags)

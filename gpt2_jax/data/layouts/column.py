@@ -1,0 +1,128 @@
+"""One field, whose cells are texts or dialogues."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from gpt2_jax.data import dialogue, rows
+from gpt2_jax.data.dialogue import Turn
+from gpt2_jax.data.layouts import chats
+from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.parts import Part
+from gpt2_jax.data.readers import text
+from gpt2_jax.data.rows import BadRow, Cells
+from gpt2_jax.tokenizer import END_OF_TEXT
+
+_USUAL = ("text", "messages")
+_DIALOGUES = ("messages", "conversations", "conversation")
+_OTHER_TEXTS = ("full_text", "content", "contents", "message")
+
+
+def recognise(sample: Sample) -> Layout | None:
+    """`data.column`, else the only field, else `text`, else `messages`."""
+    name = chosen(sample, list(sample.cells))
+    if not name or sample.options.version == 1 or sample.options.column:
+        return _layout(sample, name) if name else None
+    value = rows.find(sample.cells, name)
+    holds_more = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    # Each message of an export may have a "type" and a "text", as the pieces of one text do.
+    if holds_more and (dialogue.is_messages(value) or name == "text" and rows.is_rich_text(value)):
+        holds_more = False
+    if holds_more or isinstance(value, dict) or value == [] and len(sample.cells) > 1:
+        return None
+    return _layout(sample, name)
+
+
+def recognise_others(sample: Sample) -> Layout | None:
+    """ShareGPT's field, or a usual name for a text, at any depth."""
+    leaves = rows.leaves(sample.cells)
+    talks = [name for name, value in leaves.items() if _messages(value, name, 2)]
+    if name := talks[0] if len(talks) == 1 else rows.first_of(dict.fromkeys(talks), _DIALOGUES):
+        return _layout(sample, name)
+    for usual in ("text", *_OTHER_TEXTS):
+        found = [name for name in leaves if name.rpartition(".")[2].strip().casefold() == usual]
+        found.sort(key=lambda name: name.count("."))
+        if found and isinstance(leaves[found[0]], str | bytes | None):
+            return _layout(sample, found[0])
+    return None
+
+
+def chosen(sample: Sample, names: Sequence[str], usual: Sequence[str] = _USUAL) -> str:
+    """The one of `names` to read, or nothing."""
+    where, cells, options = sample[:3]
+    if options.column:
+        rows.cell(cells, options.column, where)
+        return rows.first_of(cells, [options.column]) or options.column
+    names = [name for name in names if name.strip()]
+    if len(names) == 1 and not sample.by_name:
+        return names[0]
+    return rows.first_of(dict.fromkeys(names), usual)
+
+
+def refuse(sample: Sample, names: Sequence[str]) -> NoReturn:
+    cells = sample.cells
+    offered = type(cells)({name: cells[name] for name in names})  # type: ignore[call-arg]
+    raise BadRow(
+        f"{getattr(cells, 'header', sample.where)}: which column holds the text? Write a "
+        f"data.template, or set data.column (--column) to one of: {rows.offered(offered)}"
+    )
+
+
+def _layout(sample: Sample, name: str) -> Layout:
+    version, first = sample.options.version, sample.cells.keys()
+    is_only = len(first) == 1 and not sample.options.column
+
+    def read(cells: Cells, where: str) -> str | list[Turn]:
+        value = rows.cell(cells, name, where)
+        if is_only and cells.keys() != first and name in first:
+            _check_later_row(Sample(where, cells, sample.options), name)
+        if messages := _messages(value, name, version):
+            system = rows.text(cells.get("system"), where) if version > 1 else ""
+            turns = dialogue.from_messages(messages, where, version)
+            return [Turn("persona", system), *turns] if system else turns
+        if version == 1 and isinstance(value, list) and value:
+            raise BadRow(f"{where} holds a list where a text belongs. Correct it.")
+        return "" if value == [] else rows.text(value, where)
+
+    def parts(cells: Cells, where: str) -> list[Part]:
+        value = read(cells, where)
+        return documents(value, where) if isinstance(value, str) else chats.parts(value, where)
+
+    def question(cells: Cells, where: str) -> Question:
+        value = read(cells, where)
+        return Question([value]) if isinstance(value, str) else chats.question(value, where)
+
+    is_talk = bool(_messages(rows.find(sample.cells, name), name, version))
+    is_plain = sample.options.column or name.strip().casefold() == "text"
+    announced = f"{name[:40]!r} as dialogues" if is_talk else "" if is_plain else repr(name[:40])
+    return Layout((name, "system") if is_talk else (name,), parts, question, announced)
+
+
+def _check_later_row(sample: Sample, name: str) -> None:
+    """JSON may omit an empty cell, so the first row's only column need not be the text."""
+    names = list(sample.cells)
+    own = chosen(sample, names) or refuse(sample, names)
+    if not rows.matching([own], name):
+        raise BadRow(
+            f"{sample.where} has a column {own!r}, which the first row lacks. Add it there, or "
+            f"set data.column (--column) to {name!r}."
+        )
+
+
+def _messages(value: Any, name: str, version: int) -> list[Any]:
+    """The cell's messages, if it holds some. A CSV file holds them as JSON."""
+    if version == 1:
+        is_list = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+        return value if is_list else []
+    if isinstance(value, str) and value.startswith("[") and rows.matching(_DIALOGUES, name):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return []
+    return value if dialogue.is_messages(value) else []
+
+
+def documents(cell: str, where: str) -> list[Part]:
+    if END_OF_TEXT in cell:
+        return list(text.split([cell], "file", where))
+    return [Part(cell)] if cell.strip() else []

@@ -1,0 +1,101 @@
+"""Every layout, and the choice among them. A new one is a file beside this one, and a line here."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+from gpt2_jax.data import nested, templates
+from gpt2_jax.data.layouts import alpaca, chats, column, pairs, templated, token_ids
+from gpt2_jax.data.layouts.base import Layout, Sample
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.parts import Options
+from gpt2_jax.data.rows import BadRow, Row, Unreadable, first_of
+from gpt2_jax.tokenizer import Tokenizer
+
+Recognise = Callable[[Sample], Layout | None]
+Choose = Callable[[Sample], Layout]  # raises BadRow
+
+# In the order in which they are asked. Each has the version of the reading that first knew it, and
+# whether it applies where data.column is set.
+LAYOUTS: tuple[tuple[Recognise, int, bool], ...] = (
+    (templated.recognise, 2, False),
+    (pairs.recognise_named, 1, True),
+    (chats.recognise_personachat, 1, False),
+    (alpaca.recognise, 2, False),
+    (token_ids.recognise, 2, True),
+    (column.recognise, 1, True),
+    (pairs.recognise, 2, False),
+    (column.recognise_others, 2, False),
+)
+_FIRST_ROWS = 50
+
+
+def choose(sample: Sample) -> Layout:
+    options = sample.options
+    asked = templates.named_fields(options)
+    if options.version == 1 and not all(first_of(sample.cells, [name]) for name in asked):
+        return column.refuse(sample, list(sample.cells))  # it knew no dotted paths
+    for recognise, since, takes_column in LAYOUTS:
+        applies = since <= options.version and (takes_column or not options.column)
+        if applies and (layout := recognise(sample)):
+            return layout
+    return column.refuse(sample, list(sample.cells))
+
+
+def laid_out(
+    rows: Iterable[Row], options: Options, tokenizer: Tokenizer | None = None, by: Choose = choose
+) -> tuple[Layout | BadRow | None, Iterator[Row]]:
+    """A table's layout and its rows, taken out of whatever wraps them.
+
+    In place of the layout comes why there is none, or None if no row can be read.
+    """
+    rows = iter(rows)
+    first: list[Row] = []
+    samples: list[Sample] = []
+    refusal = None
+    for where, cells in itertools.islice(rows, _FIRST_ROWS):
+        first.append((where, cells))
+        if isinstance(cells, Unreadable):
+            continue
+        samples.append(Sample(where, cells, options, tokenizer))
+        try:
+            return by(samples[-1]), itertools.chain(first, rows)
+        except BadRow as error:
+            refusal = refusal or error
+    rows = itertools.chain(first, rows)
+    if options.version > 1 and (found := _inside(samples, by)):
+        layout, path, by_path = found
+        name = first[0][0].rpartition(", ")[0]
+        notice(f"{name}: its rows are the items of {'.'.join(path)!r}.", topic=f"inside {path}")
+        return layout, _unwrapped(rows, path, by_path)
+    return refusal, rows
+
+
+def _inside(samples: list[Sample], by: Choose) -> tuple[Layout, nested.Path, bool] | None:
+    """The longest list inside the rows that has a layout, and whether that names it by its path."""
+    tables: dict[nested.Path, list[Sample]] = {}
+    for sample in samples:
+        for path, items in nested.tables(sample.cells).items():
+            by_name = len(sample.cells) > 1
+            tables.setdefault(path, []).extend(
+                sample._replace(cells=item, by_name=by_name) for item in items
+            )
+    found: dict[nested.Path, tuple[Layout, nested.Path, bool]] = {}
+    for path in sorted(tables, key=len):
+        # What lies inside a row, such as its links or reactions, is part of it.
+        if any(path[: len(outer)] == outer for outer in found):
+            continue
+        for by_path, sample in itertools.product((False, True), tables[path][:_FIRST_ROWS]):
+            cells = nested.under(path if by_path else (), sample.cells)
+            with contextlib.suppress(BadRow):
+                found[path] = by(sample._replace(cells=cells)), path, by_path
+                break
+    return found[max(found, key=lambda path: len(tables[path]))] if found else None
+
+
+def _unwrapped(rows: Iterator[Row], path: nested.Path, by_path: bool) -> Iterator[Row]:
+    for where, cells in rows:
+        if isinstance(cells, Unreadable):
+            yield where, cells
+        for number, item in enumerate(nested.at(cells, path), 1):
+            yield f"{where}, {path[-1]} {number}", nested.under(path if by_path else (), item)

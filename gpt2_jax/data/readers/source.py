@@ -1,0 +1,24 @@
+"""What a reader is, and what it is given."""
+
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
+
+from gpt2_jax.data.parts import Options, Part
+from gpt2_jax.data.rows import Row
+from gpt2_jax.tokenizer import Tokenizer
+
+
+class Source(NamedTuple):
+    name: str  # for messages
+    stream: IO[bytes]  # unpacked; it can go back to its start
+    options: Options
+
+
+class Reader(NamedTuple):
+    """A container holds `rows`, which a layout makes into text, or `ids`."""
+
+    suffixes: tuple[str, ...]
+    rows: Callable[[Source], Iterator[Row]] | None = None
+    ids: Callable[[Source, Tokenizer], Iterator[Part]] | None = None
+    since: int = 1  # the version of the reading
+    seeks: bool = False  # whether it needs a stream that can go anywhere

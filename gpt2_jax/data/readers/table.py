@@ -1,0 +1,19 @@
+"""Every container. A new one is a file beside this one, and a line here."""
+
+from gpt2_jax.data.readers import arrow, delimited, json_rows, parquet, token_files, xlsx
+from gpt2_jax.data.readers.source import Reader
+
+READERS = {
+    "text": Reader((".txt", ".text", ".md")),
+    "csv": Reader((".csv",), delimited.read_csv),
+    "tsv": Reader((".tsv",), delimited.read_tsv),
+    "jsonl": Reader((".jsonl", ".ndjson"), json_rows.read_lines),
+    "json": Reader((".json",), json_rows.read_json),
+    "parquet": Reader((".parquet",), parquet.read, seeks=True),
+    "arrow": Reader((".arrow", ".feather"), arrow.read, since=2, seeks=True),
+    "xlsx": Reader((".xlsx", ".xlsm"), xlsx.read, since=2, seeks=True),
+    "npz": Reader((".npz",), ids=token_files.read_npz, seeks=True),
+    "npy": Reader((".npy",), ids=token_files.read_npy, since=2),
+    "bin": Reader((".bin",), ids=token_files.read_bin),
+    "tfrecord": Reader((".tfrecord", ".tfrecords"), ids=token_files.read_tfrecord),
+}

@@ -1,0 +1,144 @@
+"""A file's bytes: opened, unpacked, and with what goes wrong in that as a message."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from gpt2_jax.errors import UserError
+
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".bz2": "bz2",
+    ".xz": "xz",
+}
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "bz2": re.compile(rb"BZh[1-9]1AY&SY"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+_BLOCK = 1 << 16
+
+
+@contextlib.contextmanager
+def opened(file: Path) -> Iterator[IO[bytes]]:
+    """The file as stored."""
+    with reported(file), open(file, "rb") as handle:
+        yield handle
+
+
+@contextlib.contextmanager
+def reported(name: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError) as error:
+        raise damaged(name, error) from error
+    except OSError as error:
+        if error.errno is None:  # from a decompressor, and not from the system
+            raise damaged(name, error) from error
+        raise UserError(
+            f"Cannot read {name}: {error.strerror or error}. Check the file and its permissions."
+        ) from error
+
+
+def damaged(file: Path | str, reason: object) -> UserError:
+    return UserError(
+        f"{file} is damaged, or not what its extension says: {str(reason)[:200].rstrip('.')}. "
+        "Copy or write it again."
+    )
+
+
+def head(stream: IO[bytes], size: int = 64) -> bytes:
+    """The first bytes, which will be read again."""
+    first = stream.read(size)
+    stream.seek(0)
+    return first
+
+
+def compression_of(first: bytes) -> str:
+    """What a file's first bytes show it to be compressed with, or nothing."""
+    return next((name for name, magic in _MAGIC.items() if magic.match(first)), "")
+
+
+def unpacked(stored: IO[bytes], compression: str) -> IO[bytes]:
+    """It can go back to its start, but may not seek elsewhere."""
+    unpackers: dict[str, Callable[[], Any]] = {
+        "": lambda: stored,
+        "gzip": lambda: gzip.GzipFile(fileobj=stored),
+        "bz2": lambda: bz2.BZ2File(stored),
+        "xz": lambda: lzma.LZMAFile(stored),  # noqa: SIM115
+        "zstd": lambda: io.BufferedReader(_Restarting(stored, _zstd_blocks)),
+        "zlib": lambda: io.BufferedReader(_Restarting(stored, _zlib_blocks)),
+    }
+    return cast(IO[bytes], unpackers[compression]())
+
+
+@contextlib.contextmanager
+def seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """A copy on disk, for a reader that jumps about in what is compressed."""
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _zstd_blocks(stored: IO[bytes]) -> Iterator[bytes]:
+    import pyarrow  # slow to import, and most corpora do not need it
+
+    # Arrow closes the file that it is given, so it gets one of its own.
+    borrowed = _Restarting(stored, lambda same: iter(lambda: same.read(_BLOCK), b""))
+    with pyarrow.CompressedInputStream(borrowed, "zstd") as stream:
+        yield from iter(lambda: stream.read(_BLOCK), b"")
+
+
+def _zlib_blocks(stored: IO[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    while not inflater.eof:
+        packed = inflater.unconsumed_tail or stored.read(_BLOCK)
+        if not (block := inflater.decompress(packed, _BLOCK)) and not packed:
+            raise EOFError("it is cut short")
+        yield block
+
+
+class _Restarting(io.RawIOBase):
+    """Blocks as a file, which seeks by making them again."""
+
+    def __init__(self, stored: IO[bytes], blocks: Callable[[IO[bytes]], Iterator[bytes]]) -> None:
+        self._stored, self._make = stored, blocks
+        self.seek(0)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if offset or whence:
+            raise io.UnsupportedOperation("it can only go back to its start")
+        self._stored.seek(0)
+        self._blocks, self._rest, self._at = filter(None, self._make(self._stored)), b"", 0
+        return 0
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._rest or next(self._blocks, b"")
+        size = min(len(block), len(buffer))
+        buffer[:size], self._rest = block[:size], block[size:]
+        self._at += size
+        return size
