@@ -196,7 +196,10 @@ def sources(
     for name, parts in _as_read(corpus, tokenizer, chosen, reached):
         if tokenizer and corpus.options.examples:
             parts = examples.separate(parts, tokenizer.eot_id)
-        yield name, examples.started(parts, tokenizer) if tokenizer else parts
+        yield (
+            name,
+            examples.started(parts, tokenizer, corpus.options.version) if tokenizer else parts,
+        )
 
 
 def _as_read(

@@ -22,7 +22,8 @@ _SPEAKERS = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "bot", "gpt", "model", "chatgpt", "bing", "bard"), "reply"),
 }
-_SILENCE = "__ SILENCE __"  # PersonaChat's user turn where the bot speaks first
+# PersonaChat's user turn where the bot speaks first. Version 1 of the reading knew only the first.
+_SILENCES = ("__ SILENCE __", "__SILENCE__")
 
 
 class Turn(NamedTuple):
@@ -62,7 +63,9 @@ def from_messages(messages: Any, where: str, version: int = NEWEST) -> list[Turn
     return turns
 
 
-def from_personachat(row: Mapping[str, Any], where: str) -> Iterator[list[Turn]]:
+def from_personachat(
+    row: Mapping[str, Any], where: str, version: int = NEWEST
+) -> Iterator[list[Turn]]:
     """An entry repeats its history before every reply, so only the longest is given."""
     try:
         persona = [Turn("persona", line) for line in _texts(row["personality"])]
@@ -75,7 +78,7 @@ def from_personachat(row: Mapping[str, Any], where: str) -> Iterator[list[Turn]]
     for talk, following in zip(talks, [*talks[1:], []], strict=False):
         if following[: len(talk)] != talk:
             turns = _alternating(talk, last="reply")
-            yield persona + [turn for turn in turns if turn.text != _SILENCE]
+            yield persona + [turn for turn in turns if turn.text not in _SILENCES[:version]]
 
 
 def _texts(value: Any) -> list[str]:

@@ -15,7 +15,10 @@ _PERSONACHAT = ("personality", "utterances")
 def recognise_personachat(sample: Sample) -> Layout | None:
     if not all(name in sample.cells for name in _PERSONACHAT):
         return None
-    return layout(_PERSONACHAT, lambda cells, where: list(dialogue.from_personachat(cells, where)))
+    version = sample.options.version
+    return layout(
+        _PERSONACHAT, lambda cells, where: list(dialogue.from_personachat(cells, where, version))
+    )
 
 
 def layout(fields: tuple[str, ...], talks: Talks, announced: str = "") -> Layout:

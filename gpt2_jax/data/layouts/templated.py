@@ -5,11 +5,10 @@ import numpy as np
 from gpt2_jax.data import rows, templates
 from gpt2_jax.data.layouts import column
 from gpt2_jax.data.layouts.base import Layout, Question, Sample
-from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Part, Then
+from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, NEWEST, Part, Then
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.data.templates import Template, field
 from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer import END_OF_TEXT
 
 
 def recognise(sample: Sample) -> Layout | None:
@@ -34,7 +33,7 @@ def of_pair(prompt: str, answer: str, between: str = "") -> Template:
     return templates.parse(f"[[{field(prompt)}{between}]]{field(answer)}")
 
 
-def layout(template: Template, announced: str = "", version: int = 2) -> Layout:
+def layout(template: Template, announced: str = "", version: int = NEWEST) -> Layout:
     def parts(cells: Cells, where: str) -> list[Part]:
         if not any(span.learned for span in template.spans):
             raise UserError(
@@ -47,8 +46,6 @@ def layout(template: Template, announced: str = "", version: int = 2) -> Layout:
         found = [Part(text, Then.NEXT, LEARNED * learned) for learned, text in filled]
         if not found:
             return []
-        if version == 1 and found[0].flags:
-            found.insert(0, Part(END_OF_TEXT, Then.NEXT, 0))
         if not found[-1].flags:  # where an example ends is always learned
             found.append(Part(np.empty(0, np.uint32), Then.NEXT, LEARNED))
         found[0] = found[0]._replace(flags=(found[0].flags or 0) | DOCUMENT_START)
