@@ -60,6 +60,7 @@ def test_a_bundle_is_read_back(tensors):
 
 
 @given(checkpoints)
+@pytest.mark.slow
 def test_we_write_the_bytes_that_tensorflow_writes(tensors):
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         write(ours, tensors)
@@ -69,6 +70,7 @@ def test_we_write_the_bytes_that_tensorflow_writes(tensors):
 
 
 @given(checkpoints, st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16]))
+@pytest.mark.slow
 def test_we_read_what_tensorflow_writes(tensors, dtype):
     with np.errstate(all="ignore"):
         tensors = {name: np.nan_to_num(tensor).astype(dtype) for name, tensor in tensors.items()}
@@ -77,6 +79,7 @@ def test_we_read_what_tensorflow_writes(tensors, dtype):
         assert_identical(read(folder), tensors)
 
 
+@pytest.mark.slow
 def test_an_index_of_many_blocks_goes_both_ways(tmp_path):
     tensors = {f"{i}/{'x' * 500}": np.full(2, i, np.float32) for i in range(2000)}
     tensorflow_write(tmp_path, tensors)

@@ -18,6 +18,7 @@ def block(text, language):
 
 
 @pytest.mark.parametrize("route", [["huggingface"], ["orbax", "huggingface"]])
+@pytest.mark.slow
 def test_the_card_tells_how_a_run_was_trained(tmp_path, route):
     model = shutil.copytree(ROOT / "tests/fixtures/format1/run", tmp_path / "run")
     with open(model / "metrics.jsonl", "a") as metrics:  # after the checkpoint, and cut short

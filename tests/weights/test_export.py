@@ -81,6 +81,7 @@ def test_a_tokenizer_that_the_format_cannot_hold_is_refused_before_the_weights(t
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_content_is_replaced_only_when_asked_and_only_by_a_whole_export(tmp_path, format):
     output, tensors = tmp_path / "out", random_tensors()
     output.mkdir()

@@ -59,6 +59,7 @@ def run(model):
     return model
 
 
+@pytest.mark.slow
 def test_the_released_124m_comes_back_from_orbax_byte_for_byte(shared, tmp_path):
     released, middle, back = (tmp_path / name for name in ("released", "middle", "back"))
     script = shared / "rebuild_openai_checkpoint.py"
@@ -79,6 +80,7 @@ def test_the_released_shapes_are_those_of_the_size_names(shared, size):
     assert resolve(size).shape == Shape(**hparams)
 
 
+@pytest.mark.slow
 def test_tensorflow_reads_every_tensor_that_we_write(model):
     tf = oracle("tensorflow")
     reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(model))
@@ -87,6 +89,7 @@ def test_tensorflow_reads_every_tensor_that_we_write(model):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.slow
 def test_we_read_a_run_of_tensorflow_with_slots_and_shards(tmp_path, dtype):
     tf = oracle("tensorflow").compat.v1
     shape = dataclasses.replace(SHAPE, n_layer=2)
@@ -178,6 +181,7 @@ def test_without_hparams_a_released_width_gives_the_heads(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("rows", releases.GPT2_ROWS)
+@pytest.mark.slow
 def test_without_a_vocabulary_gpt2s_is_used_if_it_fits(shared, tmp_path, capsys, rows):
     shape = dataclasses.replace(SHAPE, n_layer=1, n_vocab=rows)
     write_checkpoint(tmp_path / "model-1", stored(random_tensors(shape)))

@@ -59,7 +59,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         ("~no-such-user/x", "home folder"),
         ("a/b/c", "no folder"),
         (Path("poems"), "no folder"),
-        ("x" * 5000, "x" * 50),
+        ("x" * 300, "x" * 50),
     ],
     ids=lambda value: str(value)[:20],
 )
