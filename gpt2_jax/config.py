@@ -22,6 +22,7 @@ class Key(NamedTuple):
     choices: tuple[str, ...] = ()
     least: float = 0
     below: float = 2**31
+    since: int = 1  # the first stored format that knows it; a new key has 2
 
 
 # docs/configuration.md says what each key means.
@@ -45,14 +46,14 @@ KEYS = {
     "data.documents": Key(str, "file", ("file", "lines", "paragraphs")),
     "data.column": Key(str, ""),
     "data.prompt_column": Key(str, ""),
-    "data.columns": Key(str, ""),
-    "data.template": Key(str, ""),
-    "data.encoding_errors": Key(str, "strict", ("strict", "replace")),
-    "data.skip_bad_rows": Key(bool, False),
-    "data.token_dtype": Key(str, ""),
-    "data.examples": Key(bool, False),
-    "data.holdout": Key(str, "end", ("end", "random")),
-    "data.packing": Key(bool, True),
+    "data.columns": Key(str, "", since=2),
+    "data.template": Key(str, "", since=2),
+    "data.encoding_errors": Key(str, "strict", ("strict", "replace"), since=2),
+    "data.skip_bad_rows": Key(bool, False, since=2),
+    "data.token_dtype": Key(str, "", since=2),
+    "data.examples": Key(bool, False, since=2),
+    "data.holdout": Key(str, "end", ("end", "random"), since=2),
+    "data.packing": Key(bool, True, since=2),
     "train.steps": Key(int, 0),
     "train.epochs": Key(float, 1.0),
     "train.batch_size": Key(int, 8, least=1, below=2**16 + 1),
@@ -71,7 +72,7 @@ KEYS = {
     "train.top_layers": Key(int, 0),
     "train.embeddings": Key(bool, None),
     "train.watchdog_minutes": Key(float, 5.0),
-    "train.patience": Key(int, 0),
+    "train.patience": Key(int, 0, since=2),
     "train.profile": Key(bool, False),
     "optimizer.name": Key(str, "adafactor", ("adafactor", "sm3", "adamw", "sgd", "muon")),
     "optimizer.learning_rate": Key(float, None, below=1e38),
@@ -92,6 +93,8 @@ KEYS = {
     "mesh.fsdp": Key(int, -1, least=-1),
     "mesh.tensor": Key(int, 1, least=-1),
 }
+# Values that format 1 does not know, of keys that it does.
+NEWER_CHOICES = {"optimizer.name": ("muon",), "optimizer.schedule": ("linear",)}
 # These may be None too. They are then chosen from the data and the device: see planning/auto.py.
 AUTOMATIC = (
     "data.seq_len",
@@ -225,7 +228,7 @@ def checked(config: ConfigDict) -> ConfigDict:
 
 def find_key(name: str) -> Key:
     if name not in KEYS:
-        raise UserError(f"There is no config key {name}. {suggestion(name, KEYS)}")
+        raise UserError(f"There is no config key {name[:80]}. {suggestion(name[:80], KEYS)}")
     return KEYS[name]
 
 
@@ -233,7 +236,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = list(known)
     close = [key for key in known if key.endswith("." + name.split(".")[-1])]
     close = close or difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+    if close:
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(known)}." if len(known) <= 12 else "The docs list them all."
 
 
 def is_automatic(config: ConfigDict) -> bool:
@@ -281,7 +286,11 @@ def expanded(name: str, path: str) -> str:
     """`path` with its `~` expanded, which a shell leaves alone after `--flag=`."""
     if "\0" in path:
         raise UserError(f"{name} cannot be {_shown(path)}: no path holds a NUL character.")
-    return os.path.expanduser(path)
+    path = os.path.expanduser(path)
+    # `~notes.txt` may be a file's name, but a folder `~ann` is seldom meant to be made.
+    if path.startswith("~") and "/" in path and not os.path.exists(path.split("/")[0]):
+        raise UserError(f"{name} cannot be {_shown(path)}: there is no such user. Write it out.")
+    return os.path.join(".", path) if path.startswith("~") else path
 
 
 def bad_value(name: str, value: Any) -> UserError:

@@ -48,13 +48,12 @@ def source(config: ConfigDict) -> Source:
         tokenizer = _for_scratch(config).with_added(model.added_tokens)
         shape = dataclasses.replace(expected_shape(config), n_vocab=tokenizer.vocab_size)
         return placement.random_source(shape, tokenizer, config.train.seed)
-    found = resolve(model.source)
+    if model.tokenizer == LEARNED:
+        raise _mismatch(config)
+    found = resolve(model.source, model.tokenizer)
     tokenizer = found.tokenizer()
     if model.tokenizer:
-        other = resolve_tokenizer(model.tokenizer)
-        tokenizer = tokenizer.with_added(other.added_tokens)
-        if tokenizer.fingerprint != other.fingerprint:
-            raise _mismatch(config)
+        tokenizer = tokenizer.with_added(resolve_tokenizer(model.tokenizer).added_tokens)
     return placement.with_tokenizer(found, tokenizer.with_added(model.added_tokens))
 
 
@@ -74,5 +73,5 @@ def _mismatch(config: ConfigDict) -> UserError:
 
 
 def mark(read: Callable[[str], np.ndarray]) -> int:
-    """Tells models of one shape apart, by tensors that every training changes."""
+    """All that format 1 knows of a run's first weights: a checksum of the last norm."""
     return zlib.crc32(b"".join(read(name).astype("<f4").tobytes() for name in ("ln_f/g", "ln_f/b")))

@@ -1,7 +1,6 @@
 """What may change when a run resumes, so that a second experiment never continues the first."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,12 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.planning import candidates, recipes, starting_point
+from gpt2_jax.run.record import Identity, stored
+from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.weights import fingerprint
+from gpt2_jax.weights.source import Source
 
-Record = dict[str, Any]
-
-# Resolved, these are absolute paths, so that a run resumes from any working directory.
-PLACES = ("data.train", "data.validation", "data.cache_dir", "train.backup_dir")
 _MATHEMATICS = (
     *(key for key in config_lib.KEYS if key.startswith("optimizer.")),
     "train.seed",
@@ -47,17 +46,20 @@ _PLANNED_FOR = (
 )
 
 
-def stored(record: Record, which: str) -> ConfigDict:
-    """The config "asked" or "resolved". Keys that are newer than the run take their defaults."""
-    values = {key: tuple(x) if isinstance(x, list) else x for key, x in record[which].items()}
-    return config_lib.changed(config_lib.default_config(), values)
-
-
-def length(config: ConfigDict, dataset: Dataset) -> int:
-    train = config.train
-    return train.steps or max(
-        1, math.ceil(train.epochs * dataset.train.sequences / train.batch_size)
-    )
+def with_recorded_choices(config: ConfigDict, record: Record, devices: str) -> ConfigDict:
+    """A run keeps what was chosen for it; on other devices, all but its ways to save memory."""
+    asked, resolved = stored(record, "asked"), stored(record, "resolved")
+    unset = [key for key in config_lib.AUTOMATIC if config[key] is None]
+    anew = () if record["devices"] == devices else ("memory.step", "precision.weights")
+    choices = {key: resolved[key] for key in unset if key not in anew}
+    if config.train.epochs is None:
+        choices["train.steps"] = config.train.steps or resolved.train.steps
+    same_optimizer = config.optimizer.name in (None, resolved.optimizer.name)
+    if unset and config.optimizer.learning_rate is None and same_optimizer:
+        choices["optimizer.learning_rate"] = resolved.optimizer.learning_rate
+    if config.data.packing == asked.data.packing:
+        choices["data.packing"] = resolved.data.packing
+    return config_lib.changed(config, choices)
 
 
 def with_optimizer_settings(config: ConfigDict, record: Record | None) -> ConfigDict:
@@ -65,7 +67,7 @@ def with_optimizer_settings(config: ConfigDict, record: Record | None) -> Config
     settings = recipes.optimizer_settings(config)
     if record:
         asked, resolved = (stored(record, which).optimizer for which in ("asked", "resolved"))
-        if asked.name == config.optimizer.name:
+        if resolved.name == config.optimizer.name:
             settings |= {
                 key: resolved[key] for key in settings if asked[key] == config.optimizer[key]
             }
@@ -102,7 +104,7 @@ def check_model(config: ConfigDict, run: RunFolder, record: Record) -> None:
     ):
         same = True
         with contextlib.suppress(UserError):
-            same = _is_same_model(config, record)
+            same = _has_first_weights(starting_point.source(config), record)
         if not same:
             raise _another_model(run, f"the model in {now.source} has changed")
 
@@ -111,14 +113,19 @@ def _is_same_model(config: ConfigDict, record: Record) -> bool:
     """Another name or path may lead to the same weights. The quickest tests come first."""
     shape = starting_point.expected_shape(config).to_record()
     if (
-        any(shape[key] != size for key, size in record["shape"].items() if key != "n_vocab")
+        shape | {"n_vocab": 0} != record["shape"] | {"n_vocab": 0}
         or bool(config.model.source) != bool(record["asked"]["model.source"])
         or config.model.tokenizer == starting_point.LEARNED
     ):
         return False
     source = starting_point.source(config)
-    if source.tokenizer().fingerprint != record["tokenizer"]:
-        return False
+    same_tokenizer = source.tokenizer().fingerprint == record["tokenizer"]
+    return same_tokenizer and _has_first_weights(source, record)
+
+
+def _has_first_weights(source: Source, record: Record) -> bool:
+    if first := Identity.of(record).fingerprint:
+        return fingerprint.of(source) == first
     with source.open() as read:
         return starting_point.mark(read) == record["origin"]
 
@@ -131,8 +138,8 @@ def _another_model(run: RunFolder, difference: str) -> UserError:
 
 def check_changes(
     config: ConfigDict, dataset: Dataset, run: RunFolder, record: Record, allowed: bool
-) -> None:
-    """`config` has its optimizer settings filled in."""
+) -> bool:
+    """Whether the mathematics changes, if that is allowed. `config` has its defaults filled in."""
     before = stored(record, "resolved")
     changes = [
         f"{key} was {before[key]}, now {config[key]}"
@@ -147,8 +154,9 @@ def check_changes(
     if changes and not allowed:
         raise UserError(
             f"{run.path} holds a run with other settings: {'; '.join(changes)}. For a new "
-            "experiment give a new --workdir. To continue this one with the changes, add "
-            "--allow_changes (in Python, allow_changes=True)."
+            "experiment give a new --workdir, or add --restart. To continue this one with the "
+            "changes, add --allow_changes (in Python, allow_changes=True)."
         )
     if changes:
         notice(f"Continuing with changes: {'; '.join(changes)}.")
+    return bool(changes)

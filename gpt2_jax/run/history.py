@@ -1,114 +1,151 @@
 """What a run writes beside its checkpoints: metrics, TensorBoard events, the plot and samples."""
 
+import concurrent.futures
 import contextlib
-import io
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
-from gpt2_jax.storage import atomic, records
-from gpt2_jax.storage.run_folder import RunFolder, discard
+from gpt2_jax.errors import UserError
+from gpt2_jax.run import events, plot
+from gpt2_jax.storage import atomic, files, records
+from gpt2_jax.storage.run_folder import RunFolder
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # a line of `metrics.jsonl`: `step`, and numbers or None by name
 
-_PLOT_SECONDS = 30  # drawing takes as long as several fast updates
+_WRITE_SECONDS = 0.5  # the rows of quick updates are written together
+_PLOT_SECONDS = 30  # drawing takes as long as several of them
 
 
 def read_rows(run: RunFolder, last_step: int) -> list[Row]:
     """Each step once, up to `last_step`. A kill may have cut a line short."""
     rows = {}
-    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+    for line in (files.read(run.metrics) or b"").splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
             row = json.loads(line)
-            rows[int(row["step"])] = row
+            if (step := int(row["step"])) > 0:
+                rows[step] = {name: _finite(x) for name, x in row.items()} | {"step": step}
+                if rows[step].get("val_loss", 0) is None:
+                    del rows[step]["val_loss"]
     return [rows[step] for step in sorted(rows) if step <= last_step]
 
 
-def _line(row: Row) -> bytes:
-    return json.dumps(row, allow_nan=False).encode() + b"\n"
+def _finite(value: Any) -> float | None:
+    """Another program may have written NaN, which JSON does not have, or anything else."""
+    return value if isinstance(value, int | float) and abs(value) < 1e308 else None
 
 
-def _event(**fields: Any) -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
+def _lines(rows: list[Row]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
 
-    return Event(wall_time=time.time(), **fields).SerializeToString()
+
+class _Worker:
+    """Does jobs in order, in a thread. An error comes out of a later call."""
+
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._jobs: list[concurrent.futures.Future[None]] = []
+
+    def add(self, job: Callable[..., None], *arguments: object) -> None:
+        while self._jobs and self._jobs[0].done():
+            self._jobs.pop(0).result()
+        self._jobs.append(self._thread.submit(job, *arguments))
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._jobs.pop(0).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
 
 class History:
-    """Forgets what came after the checkpoint `step`, since those updates will run again."""
+    """Writes in threads, so that no update waits for a disk or a plot.
+
+    It forgets what came after the checkpoint `step`, since those updates will run again.
+    """
 
     def __init__(self, run: RunFolder, step: int) -> None:
-        # Only a trainer should wait for this import, which loads PyTorch where that is installed.
-        from tensorboardX.record_writer import RecordWriter
-
-        self._run, self.rows, self._plotted = run, read_rows(run, step), 0.0
+        self._run, self.rows = run, read_rows(run, step)
+        self._remote, self._event_file = files.is_remote(run.path), run.events / events.new_name()
+        self._logs, self._plots = _Worker(), _Worker()
+        self._written, self._written_at, self._plotted_at = len(self.rows), 0.0, time.monotonic()
+        self._write_all(self.rows)
         with atomic.writing(run.path):
-            self._write_all()
-            for sample in run.samples.glob("*.txt") if run.samples.exists() else []:
-                if sample.stem.isdecimal() and int(sample.stem) > step:
-                    sample.unlink()
-            if run.events.exists():
-                discard(run.events)
-            run.events.mkdir()
-            self._events = RecordWriter(f"{run.events}/events.out.tfevents.{int(time.time())}.run")
-            self._events.write(_event(file_version="brain.Event:2"))
-            for row in self.rows:
-                self._add_event(row)
-        if run.plot.exists():
-            self.plot()
+            for name in run.sample_names():
+                if int(name.removesuffix(".txt")) > step:
+                    files.discard(run.samples / name)
+            for name in files.names(run.events):
+                ours = events.NAME.fullmatch(atomic.final_name(name) or name)
+                if ours and name != self._event_file.name:
+                    files.discard(run.events / name)
+        self._stale_plot = files.exists(run.plot)
 
-    def _write_all(self) -> None:
-        records.write_bytes(self._run.metrics, b"".join(map(_line, self.rows)))
+    def _write_all(self, rows: list[Row]) -> None:
+        with atomic.writing(self._run.path):
+            records.write_bytes(self._run.metrics, _lines(rows))
+            content = events.header() + b"".join(map(events.of_row, rows))
+            records.write_bytes(self._event_file, content)
 
-    def _add_event(self, row: Row) -> None:
-        numbers = {tag: x for tag, x in row.items() if tag != "step" and x is not None}
-        values = [{"tag": tag, "simple_value": x} for tag, x in numbers.items()]
-        self._events.write(_event(step=row["step"], summary={"value": values}))
+    def _append(self, rows: list[Row], durable: bool) -> None:
+        with atomic.writing(self._run.path):
+            with open(self._run.metrics, "ab") as file:
+                file.write(_lines(rows))
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            with open(self._event_file, "ab") as file:
+                file.write(b"".join(map(events.of_row, rows)))
+
+    def _write_new(self, durable: bool = False) -> None:
+        new, self._written = self.rows[self._written :], len(self.rows)
+        self._written_at = time.monotonic()
+        if not self._remote:
+            self._logs.add(self._append, new, durable)
+        elif durable:  # a bucket cannot append
+            self._logs.add(self._write_all, list(self.rows))
+
+    def _plot(self, rows: list[Row]) -> None:
+        with atomic.writing(self._run.plot):
+            records.write_bytes(self._run.plot, plot.draw(rows))
+
+    def _replot(self, now: bool) -> None:
+        if self.rows and (now or time.monotonic() > self._plotted_at + _PLOT_SECONDS):
+            self._plotted_at, self._stale_plot = time.monotonic(), False
+            self._plots.add(self._plot, list(self.rows))
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
-        with atomic.writing(self._run.path):
-            self._add_event(row)
-            if not records.is_remote(self._run.path):  # a bucket cannot append: see `secure`
-                self._events.flush()
-                with open(self._run.metrics, "ab") as file:
-                    file.write(_line(row))
-        if time.monotonic() > self._plotted + _PLOT_SECONDS and "val_loss" in row:
-            self.plot()
+        if time.monotonic() > self._written_at + _WRITE_SECONDS:
+            self._write_new()
+        if "val_loss" in row:
+            self._replot(now=False)
 
-    def secure(self, last: bool) -> None:
-        """Before a save, so that no checkpoint is ahead of the metrics."""
-        with atomic.writing(self._run.path):
-            if records.is_remote(self._run.path):
-                self._write_all()
-                self._events.flush()
-            else:
-                with open(self._run.metrics, "ab") as file:
-                    os.fsync(file.fileno())
-        if last or time.monotonic() > self._plotted + _PLOT_SECONDS:
-            self.plot()
+    def amend(self, row: Row) -> None:
+        """Replaces the row of the step that the run resumes from."""
+        self.rows = [old for old in self.rows if old["step"] != row["step"]] + [row]
+        self._written = len(self.rows)
+        self._logs.add(self._write_all, list(self.rows))
+        self._logs.wait()
 
     def add_sample(self, step: int, text: str) -> None:
-        records.write_bytes(self._run.samples / f"{step:07d}.txt", text.encode())
+        with atomic.writing(self._run.samples):
+            records.write_bytes(self._run.samples / f"{step:07d}.txt", text.encode())
 
-    def plot(self) -> None:
-        from matplotlib.figure import Figure  # slow to import
-
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.add_subplot(xlabel="update", ylabel="loss")
-        for key, label, marker in (("loss", "training", ""), ("val_loss", "validation", "o")):
-            if rows := [row for row in self.rows if row.get(key) is not None]:
-                points = [row["step"] for row in rows], [row[key] for row in rows]
-                axes.plot(
-                    *points, label=label, marker=marker or "." * (len(rows) < 50), linewidth=1
-                )
-                axes.legend(loc="upper right")
-        axes.grid(alpha=0.3)
-        figure.savefig(image := io.BytesIO(), format="png")
-        records.write_bytes(self._run.plot, image.getvalue())
-        self._plotted = time.monotonic()
+    def secure(self, final: bool) -> None:
+        """Before a save, so that no checkpoint is ahead of the metrics."""
+        self._write_new(durable=True)
+        self._replot(now=final)
+        self._logs.wait()
+        if final:  # the last backup takes it along
+            self._plots.wait()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk has been reported already
-            self._events.close()
+        """Never raises for a write: what a save needed was reported by `secure`."""
+        with contextlib.suppress(UserError):
+            self._write_new()
+            self._replot(now=self._stale_plot)
+        self._logs.close()
+        self._plots.close()

@@ -1,20 +1,31 @@
-"""All that is settled about a run before its first update."""
+"""All that is settled about a run before its first update, and what depends on its task."""
 
 import dataclasses
 import functools
 import hashlib
+import math
+import shlex
 
 from ml_collections import ConfigDict
 
-from gpt2_jax.data import dialogue
-from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.inference import copying, generation, scoring
-from gpt2_jax.inference.text import without_markers
+from gpt2_jax.data import templates
+from gpt2_jax.data.dataset import Dataset, Split
+from gpt2_jax.inference import scoring
 from gpt2_jax.model.gpt2 import Weights
 from gpt2_jax.planning.measure import inference_setup
 from gpt2_jax.planning.plans import Plan
+from gpt2_jax.run import samples
 from gpt2_jax.storage.run_folder import RunFolder
-from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
+
+Metrics = dict[str, float]  # by their names in `metrics.jsonl`; `val_loss` is always one
+
+
+def validation_mark(config: ConfigDict, dataset: Dataset) -> str:
+    """Equal only where validation losses can be compared."""
+    split, most = dataset.validation, config.train.eval_sequences
+    batch = split.ordered(scoring.spread(split, most)[:256]) if split else ()
+    return hashlib.sha256(b"".join(part.tobytes() for part in batch)).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +33,10 @@ class Job:
     config: ConfigDict  # resolved: no value is automatic, and `train.steps` is the length
     run: RunFolder
     mirror: RunFolder | None
-    tokenizer: Tokenizer
+    source: Source
     dataset: Dataset
     plan: Plan
+    update_seconds: float  # a guess
 
     @property
     def validates(self) -> bool:
@@ -32,27 +44,36 @@ class Job:
 
     @functools.cached_property
     def validation_mark(self) -> str:
-        """Equal only where validation losses can be compared."""
-        split, most = self.dataset.validation, self.config.train.eval_sequences
-        batch = split.ordered(scoring.spread(split, most)[:256]) if split else ()
-        return hashlib.sha256(b"".join(part.tobytes() for part in batch)).hexdigest()
+        return validation_mark(self.config, self.dataset)
 
-    def val_loss(self, weights: Weights) -> float:
+    @functools.cached_property
+    def update_tokens(self) -> float:
+        """On average, without padding."""
+        return self.config.train.batch_size * float(self.dataset.train.lengths().mean())
+
+    def validate(self, weights: Weights) -> Metrics:
         assert self.dataset.validation
-        recipe, most = self.plan.recipe, self.config.train.eval_sequences
-        setup = inference_setup(recipe)
-        return scoring.mean_loss(setup, weights, self.dataset.validation, most, recipe.pass_rows)
+        most = self.config.train.eval_sequences
+        return {"val_loss": self._loss(weights, self.dataset.validation, most)}
 
-    def sample(self, weights: Weights) -> tuple[str, str]:
-        """A text, and how much of it is copied from the training data."""
-        train, setup = self.config.train, inference_setup(self.plan.recipe, any_length=True)
-        shown, prompt = train.sample_prompt, self.tokenizer.encode(train.sample_prompt)
-        if template := self.dataset.template:
-            turns, most = [shown or "Hello!"], setup.shape.n_ctx
-            prompt = dialogue.chat_prompt(template, self.tokenizer, [], turns, most)
-            shown = self.tokenizer.decode(prompt)
-        options = generation.Options(max_new_tokens=train.sample_tokens, seed=train.seed)
-        pieces = generation.Generator(setup, weights, self.tokenizer).pieces([prompt], options)
-        text = "".join(piece.text for piece in pieces)
-        (share,) = copying.copied_shares([self.tokenizer.encode(text)], self.dataset.train.stream())
-        return without_markers(shown) + text, copying.describe(share)
+    def score(self, metrics: Metrics) -> float:
+        """What the best checkpoint has least of."""
+        return metrics["val_loss"]
+
+    def works(self, weights: Weights) -> bool:
+        """Whether they give a finite loss on one training sequence."""
+        return math.isfinite(self._loss(weights, self.dataset.train, 1))
+
+    def _loss(self, weights: Weights, split: Split, most: int) -> float:
+        recipe = self.plan.recipe
+        return scoring.mean_loss(inference_setup(recipe), weights, split, most, recipe.pass_rows)
+
+    def sample(self, weights: Weights) -> samples.Sample:
+        setup = inference_setup(self.plan.recipe, any_length=True)
+        return samples.draw(setup, weights, self.source, self.dataset, self.config.train)
+
+    def usage(self, model: str) -> str:
+        """A command that puts the trained `model` to work."""
+        template = self.dataset.full_template
+        more = " --chat" if templates.is_dialogue(template) else " --data=FILE" * bool(template)
+        return f"gpt2-jax sample --model={shlex.quote(model)}{more}"

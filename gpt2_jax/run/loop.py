@@ -1,24 +1,25 @@
 """The training loop: updates, and between them validation, samples and saves."""
 
 import collections
-import concurrent.futures
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from gpt2_jax import hosts
-from gpt2_jax.data.dataset import Batch
 from gpt2_jax.errors import Diverged
-from gpt2_jax.model.hardware import training_flops
 from gpt2_jax.planning import recipes
-from gpt2_jax.run import signals
+from gpt2_jax.run import messages, signals, standing
+from gpt2_jax.run.callbacks import Hooks
+from gpt2_jax.run.divergence import Skips
 from gpt2_jax.run.history import History, Row
-from gpt2_jax.run.job import Job
+from gpt2_jax.run.job import Job, Metrics
+from gpt2_jax.run.prefetch import prefetched
 from gpt2_jax.run.reporting import Reporter
 from gpt2_jax.run.saving import Saver
 from gpt2_jax.run.watchdog import Watchdog
@@ -26,121 +27,156 @@ from gpt2_jax.step import steps
 from gpt2_jax.step.optimizers import Schedule
 from gpt2_jax.step.state import State
 
-MOST_SKIPS = {"float16": 25, "bfloat16": 10, "float32": 10}  # in a row; a loss scale needs longer
 _QUICK = 2.0  # seconds; a slower update hides the host's work without one queued behind it
 _AGREE_EVERY = 10  # updates, since asking the other hosts waits for the devices
 _PROFILED = (3, 6)  # updates after the start
 
 
-def _prefetched(job: Job, numbers: range) -> Iterator[Batch]:
-    with concurrent.futures.ThreadPoolExecutor(1) as worker:
-        ahead: collections.deque[concurrent.futures.Future] = collections.deque()
-        for step in numbers:
-            ahead.append(
-                worker.submit(steps.device_batch, job.plan.recipe, job.dataset.train, step)
-            )
-            if len(ahead) > 2:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+class Requests(NamedTuple):
+    """What any host asks for, and so all of them do."""
+
+    stop: bool = False
+    save: bool = False
 
 
 class Loop:
-    """Owns the state, which every update replaces."""
+    """Owns the state, which every update replaces, and frees it at the end.
+
+    Hosts must take the same branches, or they issue different collectives and hang. So what only
+    one of them knows (its clock, a signal, a callback) reaches a branch through `_requests` alone.
+    """
 
     def __init__(
         self,
         job: Job,
         state: State,
         began: float,
-        on_update: Callable[[Row], Any] | None,
+        hooks: Hooks,
         abort: signals.Abort | None,
+        record_changes: Callable[[], None] | None,
     ) -> None:
+        """`record_changes` is called once a checkpoint holds updates with changed settings."""
         self.job, self.state, self._train = job, state, job.config.train
-        self._on_update, self._abort = on_update, abort
+        self._hooks, self._abort, self._record_changes = hooks, abort, record_changes
         self._start = self.step = int(state.step)
         self._schedule = recipes.built(Schedule, job.config.optimizer.to_dict())
         self._deadline = began + (self._train.max_hours * 3600 or math.inf)
-        self._best = min(job.run.val_losses(job.validation_mark).values(), default=math.inf)
+        self._standing = standing.stored(job.run, job.validation_mark, self._start)
+        self._skips = Skips(job, self._start)
         self._pending: collections.deque[tuple[int, jax.Array]] = collections.deque()
-        self._failure: BaseException | None = None  # from `on_update`
-        self._skipped = self._streak = 0
-        self._save_owed = False
+        self._start_metrics: Row = {}  # these go into the first update's row
+        self._save_owed = self._best_owed = False
 
     def run(self) -> None:
-        job, recipe = self.job, self.job.plan.recipe
-        self._tokens = recipe.batch_size * recipe.seq_len
-        flops = training_flops(recipe.setup.shape, recipe.seq_len) / recipe.setup.mesh.size
-        peak = job.plan.target.hardware.peak_flops
+        job, plan = self.job, self.job.plan
         with contextlib.ExitStack() as self._exits:
+            self._exits.callback(self._free_state)
             self._signals = self._exits.enter_context(signals.caught(self._abort))
             history = hosts.on_leader(lambda: History(job.run, self._start))
-            self._reporter = Reporter(
-                history, self._start, self._train.steps, self._tokens, peak and peak / flops
-            )
-            self._saver = Saver(job.run, job.mirror, self._train.keep_checkpoints)
-            guess = self._tokens * flops / (0.1 * peak if peak else 1e11)
-            self._watchdog = Watchdog(self._train.watchdog_minutes * 60, guess, self._abort)
-            for part in (self._reporter, self._saver, self._watchdog):
-                self._exits.callback(part.close)
-            if self._start:
-                self._saver.back_up()
-            else:
-                self._look(self._train.eval_every > 0, self._train.sample_every > 0)
-            self._updates()
+            self._reporter = Reporter(job, history, self._start)
+            self._exits.callback(self._reporter.close)
+            # On a CPU a save reads the state where it is, so a copy would gain nothing.
+            spare = 0 if plan.recipe.setup.platform == "cpu" else plan.target.limit - plan.peak
+            self._saver = Saver(job.run, job.mirror, self._train.keep_checkpoints, spare)
+            self._exits.callback(self._saver.close)
+            least = self._train.watchdog_minutes * 60
+            self._watchdog = Watchdog(least, job.update_seconds, self._abort)
+            self._exits.callback(self._watchdog.close)
+            if not self._start:
+                self._begin()
+            if not self._start or self._resume():
+                self._updates()
         self._conclude()
 
+    def _free_state(self) -> None:
+        """A notebook keeps the last exception, and with it whatever its frames refer to."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()
+
+    def _begin(self) -> None:
+        """The start is validated and saved like any step, so that the best is never worse."""
+        if metrics := self._validate():
+            self._start_metrics = {f"start_{name}": value for name, value in metrics.items()}
+            self._save(metrics)
+        if self._train.sample_every:
+            self._reporter.sample(0, self.job.sample(self.state.weights))
+
+    def _resume(self) -> bool:
+        """Makes up for a validation that the stop cut off. Returns whether to go on."""
+        scored = self.job.run.val_losses(self.job.validation_mark)
+        missed = self._is_due(self._train.eval_every) and self.step not in scored
+        if hosts.largest(missed)[0] and (metrics := self._validate()):
+            row = self._reporter.last_row(self.step) | metrics
+            row |= self._hooks.validated(self.job.source, self.state.weights, row)
+            self._reporter.amend(row)
+            standing.write_score(self.job, self.step, metrics["val_loss"])
+            self._best_owed = False
+        self._saver.back_up()
+        (stop,) = hosts.largest(self._hooks.stopping)
+        return not (stop or self._standing.is_past(self._train.patience))
+
     def _updates(self) -> None:
-        numbers = range(self._start + 1, self._train.steps + 1)
-        batches = self._exits.enter_context(contextlib.closing(_prefetched(self.job, numbers)))  # type: ignore
+        job, numbers = self.job, range(self._start + 1, self._train.steps + 1)
+        draw = functools.partial(steps.device_batch, job.plan.recipe, job.dataset.train)
+        batches = self._exits.enter_context(contextlib.closing(prefetched(draw, numbers)))
+        update = job.plan.step
+        assert update
         self._finished_at = self._saved_at = time.monotonic()
         for step in numbers:
             self._profile(step - self._start)
             with self._watchdog.watching(step):
                 rate = np.float32(self._schedule.rate(step))
-                self.state, loss = self.job.plan.step(self.state, next(batches), rate)
+                self.state, loss = update(self.state, next(batches), rate)
                 self.step = step
                 self._pending.append((step, loss))
                 earlier = self._oldest_row() if len(self._pending) > 1 else None
             if earlier:
                 self._record(earlier)
-            if self._after_update(step):
+            if self._after_update():
                 return
 
-    def _after_update(self, step: int) -> bool:
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and (self.step % every == 0 or self.step == self._train.steps)
+
+    def _after_update(self) -> bool:
         """Returns whether to stop. Waits for the device only if something is due."""
-        last = step == self._train.steps
-        validate, sample, save = (
-            every > 0 and (last or step % every == 0)
-            for every in (self._train.eval_every, self._train.sample_every, self._train.save_every)
-        )
+        train, last = self._train, self.step == self._train.steps
+        validate = self.job.validates and self._is_due(train.eval_every)
+        sample, save = self._is_due(train.sample_every), self._is_due(train.save_every)
         self._saver.check()
-        stop, late = self._wishes(step)
-        quick = (self._watchdog.usual or math.inf) < _QUICK
-        if quick and not any([last, validate, sample, save, stop, late, self._save_owed]):
+        stop, late = self._requests(ask_hosts=self.step % _AGREE_EVERY == 0)
+        self._save_owed |= save or late
+        slow = jax.process_count() == 1 and (self._watchdog.usual or math.inf) >= _QUICK
+        if not (slow or last or stop or validate or sample or self._save_owed or self._best_owed):
             return False
-        with self._watchdog.watching(step):
+        with self._watchdog.watching(self.step):
             row = self._oldest_row()
-        row |= self._look(validate and not stop, sample and not stop)
+        metrics = self._validate() if validate and (last or not stop) else {}
+        if metrics:
+            row |= metrics
+            row |= self._hooks.validated(self.job.source, self.state.weights, row)
+        if sample and not stop:
+            self._reporter.sample(self.step, self.job.sample(self.state.weights))
         self._record(row)
-        stop = stop or self._wishes(step)[0]  # one may have come while we waited
-        improved = self._train.save_every > 0 and row.get("val_loss", math.inf) < self._best
-        self._save_owed |= save or late or improved
-        if last and self._streak >= max(2, step - self._start - 1):
-            raise self._diverged(step)
+        stop |= self._requests(ask_hosts=True).stop or self._standing.is_past(train.patience)
+        # No later loss would show what the last update has done.
+        broken = last and not metrics and not self.job.works(self.state.weights)
+        if broken or (last and self._skips.spoil_the_end(self.step)):
+            raise self._diverged(self.step)
         # While updates fail, a save would only push good checkpoints out.
-        if last or stop or (self._save_owed and not self._streak):
-            self._save(row, last or stop)
+        if last or stop or ((self._save_owed or self._best_owed) and not self._skips.streak):
+            self._save(metrics, final=last or stop)
+        self._finished_at = time.monotonic()  # none of this is the next update's time
         return stop
 
-    def _wishes(self, step: int) -> list[bool]:
-        """Whether any host wants to stop, and whether a save is due by the clock."""
-        if jax.process_count() > 1 and step % _AGREE_EVERY:
-            return [False, False]
+    def _requests(self, ask_hosts: bool) -> Requests:
+        if jax.process_count() > 1 and not ask_hosts:
+            return Requests()
         now = time.monotonic()
-        stop = bool(self._signals or self._failure) or now > self._deadline
+        stop = bool(self._signals) or self._hooks.stopping or now > self._deadline
         late = 0 < self._train.save_minutes * 60 < now - self._saved_at
-        with self._watchdog.watching(step):
-            return [bool(wish) for wish in hosts.largest(stop, late)]
+        with self._watchdog.watching(self.step):
+            return Requests(*map(bool, hosts.largest(stop, late)))
 
     def _oldest_row(self) -> Row:
         step, loss = self._pending.popleft()
@@ -151,44 +187,46 @@ class Loop:
             "step": step,
             "loss": value if math.isfinite(value) else None,
             "learning_rate": self._schedule.rate(step),
-            "tokens_per_second": round(self._tokens / seconds, 3),
+            "tokens_per_second": round(self.job.update_tokens / seconds, 3),
+            **(self._start_metrics if step == 1 else {}),
         }
 
     def _record(self, row: Row) -> None:
         self._reporter.update(row)
-        self._streak = self._streak + 1 if row["loss"] is None else 0
-        self._skipped += row["loss"] is None
-        if self._on_update and not self._failure:
-            try:
-                self._on_update(dict(row))
-            except Exception as error:  # raised again once the run is saved
-                self._failure = error
-        if self._streak >= MOST_SKIPS[self.job.plan.recipe.setup.compute]:
+        self._skips.add(row["loss"] is None)
+        self._hooks.updated(row)
+        if self._skips.too_many:
             raise self._diverged(row["step"])
 
-    def _look(self, validate: bool, sample: bool) -> Row:
-        """Validates and samples, as asked. Returns what that adds to the step's row."""
-        extra = {}
-        if validate and self.job.validates:
-            loss = self.job.val_loss(self.state.weights)
-            self._reporter.validation(self.step, loss)
-            extra = {"val_loss": loss} if math.isfinite(loss) else {}
-        if sample:
-            self._reporter.sample(self.step, *self.job.sample(self.state.weights))
-        return extra
+    def _validate(self) -> Metrics:
+        """Nothing if the run has no validation, or if the loss is not finite."""
+        if not self.job.validates:
+            return {}
+        metrics = self.job.validate(self.state.weights)
+        self._reporter.validation(self.step, metrics, self._standing)
+        if not math.isfinite(metrics["val_loss"]):
+            return {}
+        improved = self._standing.add(self.step, self.job.score(metrics))
+        self._best_owed = improved and bool(self._train.save_every or self._train.patience)
+        return metrics
 
-    def _save(self, row: Row, last: bool) -> None:
-        if self._reporter.history:
-            self._reporter.history.secure(last)
-        facts = {"val_loss": row.get("val_loss"), "validation": self.job.validation_mark}
+    def _save(self, metrics: Metrics, final: bool = False) -> None:
+        only_best = not (self._save_owed or final)
+        self._reporter.secure(final)
+        facts = {"val_loss": metrics.get("val_loss"), "validation": self.job.validation_mark}
+        if metrics and self.job.score(metrics) != metrics["val_loss"]:
+            facts["score"] = self.job.score(metrics)
         try:
-            self._saver.save(self.job.plan.recipe, self.state, facts)
+            self._saver.save(self.job.plan.recipe, self.state, facts, only_best)
         except Diverged:
             raise self._diverged(self.step) from None
-        if not self.job.plan.saves_in_background:
+        if self._record_changes or not self.job.plan.saves_in_background:
             self._saver.wait()
-        self._best = min(self._best, row.get("val_loss", math.inf))
-        self._saved_at, self._save_owed = time.monotonic(), False
+        if self._record_changes:
+            self._record_changes()
+            self._record_changes = None
+            self._saver.back_up()
+        self._saved_at, self._save_owed, self._best_owed = time.monotonic(), False, False
 
     def _profile(self, count: int) -> None:
         if self._train.profile and count == _PROFILED[0]:
@@ -200,40 +238,17 @@ class Loop:
 
     def _diverged(self, step: int) -> Diverged:
         self._saver.close()
-        first = step - max(self._streak, 1) + 1
-        # The weights that gave the first bad loss are finite, but no start for another try.
-        if hosts.is_leader() and self._streak and first - 1 > self._start:
-            for run in filter(None, (self.job.run, self.job.mirror)):
-                if first - 1 in run.steps():
-                    run.set_aside(first - 1)
-        good = self.job.run.steps()
-        cause = (
-            "too high a learning rate: lower optimizer.learning_rate from "
-            f"{self._schedule.learning_rate:g} and add --allow_changes"
-        )
-        if self.job.plan.recipe.setup.compute == "float16":
-            cause += ", or else an overflow of float16: set precision.compute=float32"
-        if first == self._start + 1:
-            cause = f"weights that are broken already, or {cause}"
-        return Diverged(
-            f"Stopped at step {step}: the loss, gradient or weights have been NaN or infinite "
-            f"since step {first}. The likely cause is {cause}. The last good checkpoint is "
-            f"{self.job.run.checkpoint(good[0]) if good else 'none: the run starts anew'}."
-        )
+        return self._skips.give_up(step)
 
     def _conclude(self) -> None:
-        path = self.job.run.path
-        if self._skipped:
-            self._reporter.say(f"Skipped {self._skipped} update(s) that were NaN or infinite.")
-        if self.step == self._train.steps:
-            self._reporter.say(f"Finished {self.step} updates. The model is in {path}.")
+        if self._standing.is_past(self._train.patience):
+            cause = messages.PATIENCE
+        elif time.monotonic() > self._deadline:
+            cause = "train.max_hours"
         else:
-            timed_out = time.monotonic() > self._deadline
-            self._reporter.say(
-                f"Stopped{' by train.max_hours' * timed_out} and saved at step {self.step} in "
-                f"{path}. Run the same command again to resume."
-            )
-        if self._failure:
-            raise self._failure
+            cause = "a callback" if self._hooks.stopping else ""
+        if hosts.is_leader():
+            messages.conclude(self.job, self.step, self._skips.count, cause)
+        self._hooks.raise_failure()
         if self._signals:
             raise signals.Interrupted(self._signals[0])

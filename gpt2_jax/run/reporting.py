@@ -1,6 +1,7 @@
 """Tells the user how a run goes, and has its history written. Only the leading host does."""
 
 import collections
+import contextlib
 import math
 import statistics
 import sys
@@ -8,78 +9,102 @@ import time
 
 from tqdm import tqdm
 
-from gpt2_jax import hosts
 from gpt2_jax.errors import notice
+from gpt2_jax.model.hardware import training_flops
 from gpt2_jax.run.history import History, Row
+from gpt2_jax.run.job import Job, Metrics
+from gpt2_jax.run.samples import Sample
+from gpt2_jax.run.standing import Standing
 
 _LINE_SECONDS = 10  # between two lines, where there is no terminal
-_RISE = 0.01  # of the validation loss over its best, which is more than noise
+_BAR_SECONDS = 0.1
+_RISE = 0.01  # of the validation's score over its best, which is more than noise
+
+
+def _has_terminal() -> bool:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be None, or closed
+        return sys.stderr.isatty()
+    return False
 
 
 class Reporter:
-    def __init__(
-        self, history: History | None, start: int, steps: int, tokens: int, peak_rate: float | None
-    ) -> None:
-        """`tokens` are one update's. `peak_rate` is the tokens a second at full utilisation."""
-        self.history, self._steps, self._tokens, self._peak_rate = history, steps, tokens, peak_rate
-        self._rates: collections.deque[float] = collections.deque(maxlen=20)
-        self._last_line, self._warned = -math.inf, False
-        measured = [row for row in history.rows if "val_loss" in row] if history else []
-        self._best = min(
-            ((row["val_loss"], row["step"]) for row in measured), default=(math.inf, 0)
-        )
-        self._bar = tqdm(
-            total=steps,
-            initial=start,
-            disable=None if history else True,
-            bar_format="{n_fmt}/{total_fmt} {bar} {desc}",
-            dynamic_ncols=True,
-        )
+    """`history` is None on the other hosts. Output that cannot be shown is dropped."""
 
-    def say(self, message: str) -> None:
-        if hosts.is_leader():
-            notice(message)
+    def __init__(self, job: Job, history: History | None, start: int) -> None:
+        self._job, self._history, self._steps = job, history, job.config.train.steps
+        setup, peak = job.plan.recipe.setup, job.plan.target.hardware.peak_flops
+        flops = training_flops(setup.shape, job.plan.recipe.seq_len) / setup.mesh.size
+        self._peak_rate = peak and peak / flops  # tokens a second at full utilisation
+        self._rates: collections.deque[float] = collections.deque(maxlen=20)
+        self._shown_at, self._warned_of = -math.inf, -1
+        self._bar = None
+        if history and _has_terminal():
+            layout = "{n_fmt}/{total_fmt} {bar} {desc}"
+            self._bar = tqdm(total=self._steps, initial=start, bar_format=layout, dynamic_ncols=True)
 
     def update(self, row: Row) -> None:
-        if not self.history:
+        if not self._history:
             return
-        self.history.add(row)
+        self._history.add(row)
         self._rates.append(row["tokens_per_second"])
-        if not self._bar.disable:
-            self._bar.set_description_str(self._status(row), refresh=False)
-            self._bar.update()
-        elif time.monotonic() > self._last_line + _LINE_SECONDS or row["step"] == self._steps:
+        pause = _LINE_SECONDS if self._bar is None else _BAR_SECONDS
+        if time.monotonic() < self._shown_at + pause and row["step"] < self._steps:
+            return
+        self._shown_at = time.monotonic()
+        if self._bar is None:
             notice(f"Step {row['step']}/{self._steps}: {self._status(row)}")
-            self._last_line = time.monotonic()
+        else:
+            with contextlib.suppress(OSError, ValueError):
+                self._bar.n = row["step"]
+                self._bar.set_description_str(self._status(row))
 
     def _status(self, row: Row) -> str:
-        rate = statistics.median(self._rates)
-        left = tqdm.format_interval((self._steps - row["step"]) * self._tokens / rate)
+        rate = max(statistics.median(self._rates), 1e-3)
+        left = tqdm.format_interval((self._steps - row["step"]) * self._job.update_tokens / rate)
         loss = "skipped" if row["loss"] is None else f"{row['loss']:.4f}"
         use = f", {rate / self._peak_rate:.0%} utilisation" if self._peak_rate else ""
         return f"loss {loss}, {rate:,.0f} tokens/s{use}, {left} left"
 
-    def validation(self, step: int, loss: float) -> None:
-        self.say(f"Step {step}: validation loss {loss:.4f}")
-        best, best_step = self._best
-        if loss < best:
-            self._best, self._warned = (loss, step), False
-        elif loss > best + _RISE and not self._warned:
-            self._warned = True
-            self.say(
-                f"Warning: the validation loss is rising; it was {best:.4f} at step {best_step}. "
+    def validation(self, step: int, metrics: Metrics, best: Standing) -> None:
+        """`best` does not count this one yet."""
+        if not self._history:
+            return
+        figures = (f"{name.removeprefix('val_')} {value:.4f}" for name, value in metrics.items())
+        notice(f"Step {step}: validation {', '.join(figures)}")
+        if self._job.score(metrics) > best.score + _RISE and self._warned_of != best.step:
+            self._warned_of = best.step
+            notice(
+                f"Warning: the validation loss is rising; it was best at step {best.step}. "
                 "The model may be memorising, or the rate is too high. The run folder's path "
                 "with /best added names its best checkpoint."
             )
 
-    def sample(self, step: int, text: str, copied: str) -> None:
-        if self.history:
-            self.history.add_sample(step, text)
-            notice(f"Sample at step {step} ({copied}):")
-            tqdm.write(text + "\n", file=sys.stdout)
-            sys.stdout.flush()
+    def sample(self, step: int, sample: Sample) -> None:
+        if not self._history:
+            return
+        self._history.add_sample(step, sample.text)
+        notice(f"Sample at step {step} ({sample.remark}):")
+        if sys.stdout is not None:
+            with contextlib.suppress(OSError, ValueError):
+                tqdm.write(sample.text + "\n", file=sys.stdout)
+                sys.stdout.flush()
+
+    def last_row(self, step: int) -> Row:
+        """That of the checkpoint `step`, as far as this host has it."""
+        rows = self._history.rows[-1:] if self._history else []
+        return next((row for row in rows if row["step"] == step), {"step": step, "loss": None})
+
+    def amend(self, row: Row) -> None:
+        if self._history:
+            self._history.amend(row)
+
+    def secure(self, final: bool) -> None:
+        if self._history:
+            self._history.secure(final)
 
     def close(self) -> None:
-        self._bar.close()
-        if self.history:
-            self.history.close()
+        if self._bar is not None:
+            with contextlib.suppress(OSError, ValueError):
+                self._bar.close()
+        if self._history:
+            self._history.close()

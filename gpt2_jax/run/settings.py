@@ -8,7 +8,7 @@ from pathlib import PurePath
 from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
-from gpt2_jax.run import continuity
+from gpt2_jax.run.record import PLACES, stored
 from gpt2_jax.storage.run_folder import RunFolder
 
 _LONGEST_NAME = 40
@@ -20,9 +20,9 @@ def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
     if not run.exists():
         return None
     record = run.record()
-    asked, resolved = continuity.stored(record, "asked"), continuity.stored(record, "resolved")
+    asked, resolved = stored(record, "asked"), stored(record, "resolved")
     # A relative path means what it meant then, unless that place is gone.
-    found = {key: resolved[key] for key in continuity.PLACES if _is_there(resolved[key])}
+    found = {key: resolved[key] for key in PLACES if _is_there(resolved[key])}
     return config_lib.checked(config_lib.changed(asked, found))
 
 

@@ -1,15 +1,19 @@
-"""SIGTERM, Ctrl-C and a notebook's interrupt: the first asks for a save, the second stops."""
+"""SIGTERM, SIGHUP and interrupts: the first asks for a save, and a second stops at once.
+
+A closing terminal may send SIGHUP twice, so that one is never the second.
+"""
 
 import contextlib
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 from gpt2_jax.errors import notice
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_URGENT = (signal.SIGINT, signal.SIGTERM)
+_HANGUP = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
 
 # Ends the process with an exit code. Only a command gives one; the library never ends it.
 Abort = Callable[[int], None]
@@ -25,17 +29,18 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def caught(abort: Abort | None) -> Iterator[list[int]]:
-    """Yields the list that the first signal's number is added to."""
+    """Yields the list that each signal's number is added to."""
     received: list[int] = []
 
-    def handle(number: int, _: Any) -> None:
-        if received:
+    def handle(number: int, _: FrameType | None) -> None:
+        if received and number in _URGENT:
             raise KeyboardInterrupt
         received.append(number)
 
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            for number in _SIGNALS:
+            hangup = [n for n in _HANGUP if signal.getsignal(n) != signal.SIG_IGN]  # as by nohup
+            for number in (*_URGENT, *hangup):
                 stack.callback(
                     signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL
                 )
@@ -51,10 +56,10 @@ def _listening(abort: Abort) -> Iterator[None]:
     writer.setblocking(False)
 
     def listen() -> None:
-        numbers = (byte[0] for byte in iter(lambda: reader.recv(1), b"") if byte[0] in _SIGNALS)
-        if next(numbers, None):
+        numbers = (byte[0] for byte in iter(lambda: reader.recv(1), b""))
+        if any(number in _URGENT + _HANGUP for number in numbers):
             notice("Finishing the update and saving. A second signal stops at once.")
-        if second := next(numbers, None):
+        if second := next((number for number in numbers if number in _URGENT), None):
             notice("Stopped. The same command resumes from the last save.")
             abort(128 + second)
 

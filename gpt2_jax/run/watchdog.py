@@ -47,9 +47,9 @@ class Watchdog:
             self._waited += _TICK
             usual = self.usual or self._guess
             if self._step and self._waited > max(self._least, TIMES_USUAL * usual):
-                self._bark(usual)
+                self._report_hang(usual)
 
-    def _bark(self, usual: float) -> None:
+    def _report_hang(self, usual: float) -> None:
         stack = "".join(traceback.format_stack(sys._current_frames()[self._trainer])[-8:])
         fix = "Run the same command" if self._abort else "Restart the kernel and run it"
         notice(

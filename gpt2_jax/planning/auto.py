@@ -1,0 +1,222 @@
+"""Chooses the keys that a config leaves unset, from the data and the device.
+
+Each rule sees what the user gave and what the rules before it chose. docs/training.md lists them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+from ml_collections import ConfigDict
+
+from gpt2_jax import config as config_lib
+from gpt2_jax import hosts
+from gpt2_jax.data.dataset import Dataset, open_dataset
+from gpt2_jax.model.hardware import training_flops
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.planning import recipes, starting_point
+from gpt2_jax.planning.plans import make_plan
+from gpt2_jax.planning.targets import Target
+from gpt2_jax.tokenizer import Tokenizer
+
+Choices = dict[str, Any]  # by dotted key
+
+
+class Aims(NamedTuple):
+    """What suits one kind of training."""
+
+    optimizer: str
+    most_epochs: int
+    least_updates: int  # the batch shrinks until there are as many
+    rate_factor: float  # on the optimizer's default rate, at 124M's width
+
+
+class Budget(NamedTuple):
+    """What suits one kind of device."""
+
+    repeat_seconds: float  # further epochs are taken while the run stays within this
+    most_seconds: float  # a first epoch is cut here
+    overhead_tokens: int  # an update's fixed cost, as the tokens that take as long
+    length_step: int  # the fused kernels want a multiple of 128
+
+
+_TUNING = Aims("adafactor", most_epochs=3, least_updates=50, rate_factor=1.0)
+_FROM_SCRATCH = Aims("adafactor", most_epochs=10, least_updates=1000, rate_factor=1.0)
+_ON_CPU = Budget(6 * 60, 3600, overhead_tokens=150, length_step=32)
+_ON_ACCELERATOR = Budget(30 * 60, 4 * 3600, overhead_tokens=1000, length_step=128)
+
+_CORE_FLOPS, _UNKNOWN_FLOPS, _UTILISATION = 7e10, 65e12, 0.25
+_MOST_TOKENS, _MOST_EXAMPLES = 8192, 64  # in an update, on each device
+_VALIDATIONS = 8
+_LEANER = [("standard", "float32"), ("layerwise", "float32"), ("layerwise", "bfloat16")]
+
+
+def _aims(config: ConfigDict) -> Aims:
+    return _TUNING if config.model.source else _FROM_SCRATCH
+
+
+def _budget(target: Target) -> Budget:
+    return _ON_CPU if target.hardware.platform == "cpu" else _ON_ACCELERATOR
+
+
+@dataclasses.dataclass(frozen=True)
+class _Facts:
+    shape: Shape
+    target: Target
+    examples: bool
+    sequences: int
+    length: float  # of a sequence, on average
+    token_seconds: float
+
+    def update_seconds(self, config: ConfigDict) -> float:
+        packed = self.examples and config.data.packing
+        tokens = config.train.batch_size * (1.15 * self.length if packed else config.data.seq_len)
+        return (tokens + _budget(self.target).overhead_tokens) * self.token_seconds
+
+
+def _facts(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | None) -> _Facts:
+    """Without data, there are many full rows."""
+    if target.hardware.platform == "cpu":
+        process = psutil.Process()
+        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None
+        cores = min(cores or psutil.cpu_count() or 1, 16)  # more add little
+        flops = _CORE_FLOPS * -hosts.largest(-cores)[0]  # every host must choose the same
+    else:
+        flops = _UTILISATION * (target.hardware.peak_flops or _UNKNOWN_FLOPS) * len(target.devices)
+    seconds = training_flops(shape, config.data.seq_len) / flops
+    if dataset is None:
+        return _Facts(shape, target, False, 10**5, config.data.seq_len, seconds)
+    split = dataset.train
+    length = float(split.lengths().mean())
+    return _Facts(shape, target, split.examples, split.sequences, length, seconds)
+
+
+def _seq_len(shape: Shape, target: Target, dataset: Dataset) -> int:
+    split, step = dataset.train, _budget(target).length_step
+    if not split.examples:  # a short text gets short rows, so that it makes enough updates
+        return min(shape.n_ctx, max(128, _power_of_two(split.tokens / 48)))
+    lengths = np.concatenate([s.lengths() for s in (split, dataset.validation) if s])
+    # A few outliers may be split, but no example is for a small saving. Short ones share a row.
+    wanted = max(min(lengths.max(), 2 * np.percentile(lengths, 99)), 3 * lengths.mean())
+    return min(shape.n_ctx, step * math.ceil(wanted / step))
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << max(0, int(most).bit_length() - 1)
+
+
+def _epochs(config: ConfigDict, facts: _Facts) -> Choices:
+    budget = _budget(facts.target)
+    epoch = facts.sequences * facts.length * facts.token_seconds
+    epochs = min(max(budget.repeat_seconds // epoch, 1), _aims(config).most_epochs)
+    return {"train.epochs": float(f"{min(epochs, budget.most_seconds / epoch):.3g}")}
+
+
+def _batch(config: ConfigDict, facts: _Facts) -> Choices:
+    devices, train = len(facts.target.devices), config.train
+    updates = train.steps or _aims(config).least_updates
+    most = devices * min(_MOST_TOKENS / facts.length, _MOST_EXAMPLES)
+    size = _power_of_two(min(train.epochs * facts.sequences / updates, most))
+    least = min(4 if facts.examples else 2, facts.sequences)
+    return {"train.batch_size": max(size, least, devices)}
+
+
+def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
+    steps, seconds = length(config, facts.sequences), facts.update_seconds(config)
+    every = config.train.eval_every or math.ceil(min(steps / _VALIDATIONS, 600 / seconds))
+    # Scoring a sequence costs a third of training on it, so this adds a tenth to the time.
+    scored = round(0.3 * every * config.train.batch_size)
+    return {
+        "train.eval_every": every,
+        "train.eval_sequences": min(max(scored, 16 if facts.examples else 4), 512),
+        "train.sample_every": 4 * every,
+        "train.sample_tokens": min(100, max(20, round(3 * facts.length))),
+        "train.save_every": every * math.ceil(300 / seconds / every),
+        "optimizer.warmup_steps": min(steps // 10, 100 if config.model.source else 1000),
+    }
+
+
+def _optimizer(config: ConfigDict, facts: _Facts) -> Choices:
+    return {"optimizer.name": _aims(config).optimizer}
+
+
+def _rate(config: ConfigDict, facts: _Facts) -> Choices:
+    """A wider model sums more updates in each of its outputs."""
+    default = recipes.optimizer_settings(config)["learning_rate"]
+    rate = default * _aims(config).rate_factor * min(1, 768 / facts.shape.n_embd)
+    return {"optimizer.learning_rate": float(f"{rate:.2g}")}
+
+
+def _memory(config: ConfigDict, facts: _Facts) -> Choices:
+    """The most exact way that fits by the estimate, or else the leanest."""
+    for step, weights in _LEANER:
+        step = "standard" if config.optimizer.clip_norm else step
+        choices = {"memory.step": step, "precision.weights": weights}
+        trial = config_lib.changed(config, _unset(config, choices))
+        if make_plan(trial, facts.shape, facts.target, tries=0).fits:
+            break
+    return choices
+
+
+_RULES: tuple[Callable[[ConfigDict, _Facts], Choices], ...] = (
+    _epochs,
+    _batch,
+    _intervals,
+    _optimizer,
+    _rate,
+    _memory,
+)
+
+
+def _unset(config: ConfigDict, choices: Choices) -> Choices:
+    return {key: value for key, value in choices.items() if config[key] is None}
+
+
+def length(config: ConfigDict, sequences: int) -> int:
+    """The run's number of updates, on a corpus of so many sequences."""
+    train = config.train
+    return train.steps or max(1, math.ceil(train.epochs * sequences / train.batch_size))
+
+
+def opened(
+    config: ConfigDict, shape: Shape, target: Target, tokenizer: Tokenizer, **reading: int
+) -> Dataset:
+    """The run's data, in sequences of the length that is given, or else chosen."""
+    whole = config_lib.changed(config, _unset(config, {"data.seq_len": shape.n_ctx}))
+    dataset = open_dataset(whole.data, tokenizer, **reading)
+    if config.data.seq_len is None and (chosen := _seq_len(shape, target, dataset)) < shape.n_ctx:
+        return dataset.with_seq_len(chosen)
+    return dataset
+
+
+def completed(
+    config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | None
+) -> ConfigDict:
+    """A copy with no automatic key unset. `dataset` is from `opened`; None means full rows."""
+    if not config_lib.is_automatic(config):
+        return config_lib.changed(config, {})
+    read = {
+        "data.seq_len": dataset.train.seq_len if dataset else shape.n_ctx,
+        "data.examples": bool(dataset and dataset.examples),
+    }
+    config = config_lib.changed(config, _unset(config, read))
+    facts = _facts(config, shape, target, dataset)
+    for rule in _RULES:
+        config = config_lib.changed(config, _unset(config, rule(config, facts)))
+    return config_lib.checked(config)
+
+
+def for_plan(config: ConfigDict, shape: Shape, target: Target) -> ConfigDict:
+    """The config that `train` would come to on this target."""
+    dataset = None
+    if config_lib.is_automatic(config) and config.data.train:
+        dataset = opened(config, shape, target, starting_point.source(config).tokenizer())
+    return completed(config, shape, target, dataset)
+
+
+def update_seconds(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset) -> float:
+    """A rough guess, from the device's kind alone. All hosts call it together."""
+    return _facts(config, shape, target, dataset).update_seconds(config)

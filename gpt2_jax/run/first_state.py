@@ -1,0 +1,87 @@
+"""The state that the loop starts from, and the record that goes with it."""
+
+import functools
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from gpt2_jax import hosts
+from gpt2_jax.errors import notice
+from gpt2_jax.planning import starting_point
+from gpt2_jax.run import folders, restoring, saving, standing
+from gpt2_jax.run import record as record_lib
+from gpt2_jax.run.job import Job
+from gpt2_jax.run.record import Identity
+from gpt2_jax.step.state import State, first_state
+from gpt2_jax.storage import atomic, records, run_folder
+from gpt2_jax.storage.records import Record
+from gpt2_jax.weights import fingerprint, placement
+
+
+def check_room(job: Job, done: int) -> None:
+    """Refuses a run whose checkpoints would fill the disk. `done` updates are saved."""
+    train, recipe = job.config.train, job.plan.recipe
+    bests = job.validates and bool(train.save_every or train.patience)
+    intervals = filter(None, (train.save_every, train.eval_every * bests))
+    later = sum(max(train.steps - done - 1, 0) // interval for interval in intervals)
+    saves = (len(job.run.steps()) if done else job.validates) + later + 1
+    copies = min(saves, train.keep_checkpoints + 1 + job.validates)  # one is being written
+    saving.check_room(job.run, recipe, copies, "lower train.keep_checkpoints")
+    if job.mirror:
+        saving.check_room(job.mirror, recipe, min(saves, 2), "choose another train.backup_dir")
+
+
+def begun(job: Job, asked: ConfigDict, restart: bool) -> State:
+    """Loads the first weights, and only then touches the run folder."""
+    recipe, noted = job.plan.recipe, list[str]()
+    source = fingerprint.noting(job.source, noted.append)
+    state = first_state(recipe, placement.place(source, recipe.setup.mesh, recipe.weights))
+    identity = Identity.new(noted[0], starting_point.mark(placement.reader(state.weights)))
+    if restart:
+        folders.restart(job.run, job.mirror)
+
+    def write() -> None:
+        for folder in filter(None, (job.run, job.mirror)):
+            with atomic.writing(folder.path):  # an earlier start got no further than its step 0
+                folder.remove(0)
+                if 0 in folder.steps():
+                    folder.set_aside(0)
+        _write(job, *_record(job, asked, identity))
+        with atomic.writing(job.run.path):
+            run_folder.write_tokenizer(job.run.path, job.source.tokenizer())
+
+    hosts.on_leader(write)
+    return state
+
+
+def resumed(
+    job: Job, asked: ConfigDict, record: Record, changes: bool
+) -> tuple[State, Callable[[], None] | None]:
+    """The newest whole state. With `changes`, also a function that records them once used."""
+    standing.rescore(job)  # first, while the devices have room for other weights
+    load = functools.partial(restoring.load_state, job.plan.recipe)
+    step, state = restoring.newest_whole(job.run, job.mirror, load, least=1)
+    if state is None:
+        raise restoring.nothing_left(job.run, job.mirror, [])
+    if hosts.is_leader():
+        notice(f"Resuming from step {step}.")
+    new = _record(job, asked, Identity.of(record))
+
+    def write() -> None:
+        hosts.on_leader(lambda: _write(job, *new))
+
+    if changes:
+        return state, write
+    write()
+    return state, None
+
+
+def _record(job: Job, asked: ConfigDict, identity: Identity) -> tuple[Record, int]:
+    return record_lib.build(
+        identity, asked, job.config, job.source, job.dataset, job.plan, job.validation_mark
+    )
+
+
+def _write(job: Job, record: Record, format: int) -> None:
+    with atomic.writing(job.run.path):
+        records.write(job.run.path / run_folder.RECORD, record, format)

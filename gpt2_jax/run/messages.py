@@ -1,0 +1,103 @@
+"""What a run says before its first update, and after its last."""
+
+from ml_collections import ConfigDict
+
+from gpt2_jax import config as config_lib
+from gpt2_jax import runtime
+from gpt2_jax.errors import notice
+from gpt2_jax.planning import fit
+from gpt2_jax.run.job import Job
+from gpt2_jax.storage.run_folder import RunFolder
+
+PATIENCE = "train.patience"
+
+
+def announce(job: Job, asked: ConfigDict, done: int) -> None:
+    """The plan, the data and the choices, with what looks wrong. `done` updates are saved."""
+    config, train, split = job.config, job.config.train, job.dataset.train
+    epochs = train.steps * train.batch_size / split.sequences
+    notice(fit.summary(fit.report(config, job.plan)))
+    examples = f" in {split.sequences:,} examples" * split.examples
+    notice(
+        f"Data:       {split.tokens:,} tokens{examples}; {train.steps:,} updates are "
+        f"{epochs:.3g} passes over them"
+    )
+    if config_lib.is_automatic(asked):
+        notice(_choices(asked, config))
+        seconds = 1.15 * (train.steps - done) * job.update_seconds  # with validation and samples
+        notice(f"Time:       roughly {_duration(seconds)}, guessed from the kind of device")
+        if epochs < 0.99 and asked.train.epochs is None and not asked.train.steps:
+            notice("All of the data would take long here. For that, set --config.train.epochs=1.")
+    for warning in _warnings(job):
+        notice(warning)
+
+
+def _choices(asked: ConfigDict, config: ConfigDict) -> str:
+    keys = [key for key in (*config_lib.AUTOMATIC, "optimizer.learning_rate") if asked[key] is None]
+    if asked.train.epochs is None:
+        keys[keys.index("train.epochs") : keys.index("train.epochs") + 1] = (
+            [] if asked.train.steps else ["train.steps"]
+        )
+    lines = [keys[i : i + 3] for i in range(0, len(keys), 3)]
+    listed = ("  ".join(f"{key}={config[key]}" for key in line) for line in lines)
+    return "Chosen:     " + "\n            ".join(listed)
+
+
+def _duration(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes} minute{'s' * (minutes > 1)}" if minutes < 90 else f"{minutes / 60:.1f} hours"
+
+
+def _warnings(job: Job) -> list[str]:
+    train, warmup, split = job.config.train, job.config.optimizer.warmup_steps, job.dataset.train
+    found = []
+    if split.sequences < train.batch_size or (split.tokens <= split.seq_len and not split.masked):
+        found.append("The corpus is shorter than one batch, so it repeats within each batch.")
+    if warmup > train.steps:
+        found.append(
+            f"Warning: the warm-up of {warmup:,} updates is longer than the run's {train.steps:,}, "
+            "so the rate never reaches its peak. Lower optimizer.warmup_steps or "
+            "train.batch_size, or leave out --config to have them chosen."
+        )
+    if extra := runtime.unused_accelerator():
+        found.append(
+            "Warning: this machine has an accelerator, but JAX is using the CPU. Install the "
+            f"`{extra}` extra, and leave JAX_PLATFORMS unset."
+        )
+    return found
+
+
+def out_of_patience(run: RunFolder, step: int, patience: int) -> str:
+    return (
+        f"The run in {run.path} is finished, at step {step}: {patience} validation(s) brought no "
+        f"new best. To continue it, raise {PATIENCE}."
+    )
+
+
+def conclude(job: Job, step: int, skipped: int, cause: str) -> None:
+    """Why the run ended, and which checkpoint to use. `cause` is what stopped it, if known."""
+    train, path = job.config.train, job.run.path
+    if skipped:
+        notice(f"Skipped {skipped} update(s) that were NaN or infinite.")
+    if step == train.steps:
+        notice(f"Finished {step} updates. The model is in {path}.")
+    elif cause == PATIENCE:
+        notice(out_of_patience(job.run, step, train.patience))
+    else:
+        notice(
+            f"Stopped{cause and ' by ' + cause} and saved at step {step} in {path}. Run the same "
+            "command again to resume."
+        )
+        return
+    best = job.run.best() if job.validates else None
+    if best == 0:
+        notice(
+            "Warning: training only harmed: no saved step does better on the held-out data than "
+            f"the start, so {path / 'best'} is the model as it was. Lower "
+            "optimizer.learning_rate, or give more data."
+        )
+    elif best is None or best == step:
+        notice(f"To use it:\n  {job.usage(str(path))}")
+    else:
+        notice(f"Step {best} did best on the held-out data. To use it:")
+        notice(f"  {job.usage(str(path / 'best'))}")

@@ -1,0 +1,99 @@
+"""What `run.json` says of a run, and in which format. See docs/format.md."""
+
+import os
+import uuid
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.model.shape import SIZES
+from gpt2_jax.planning.plans import Plan
+from gpt2_jax.storage.records import Record
+from gpt2_jax.weights.formats import native
+from gpt2_jax.weights.source import Source
+
+# Resolved, these are absolute paths, so that a run resumes from any working directory.
+PLACES = ("data.train", "data.validation", "data.cache_dir", "train.backup_dir")
+
+
+class Identity(NamedTuple):
+    """Fixed at a run's first start."""
+
+    id: str  # format 1 has no key for the first weights' fingerprint, so it stands after a dash
+    origin: int  # all that the first version knows of them
+
+    @classmethod
+    def new(cls, fingerprint: str, origin: int) -> "Identity":
+        return cls(f"{uuid.uuid4().hex}-{fingerprint}", origin)
+
+    @classmethod
+    def of(cls, record: Record) -> "Identity":
+        return cls(record["id"], record["origin"])
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the first weights; empty for a run of the first version."""
+        return self.id.partition("-")[2]
+
+
+def stored(record: Record, which: str) -> ConfigDict:
+    """The config "asked" or "resolved". A key that is newer than the run has its old meaning."""
+    values = {key: tuple(x) if isinstance(x, list) else x for key, x in record[which].items()}
+    if which == "resolved":
+        values.setdefault("data.packing", False)
+    return config_lib.changed(config_lib.default_config(), values)
+
+
+def reading(record: Record) -> int:
+    """The version of the readers that gives this run its batches."""
+    return record.get("reading", 1)
+
+
+def build(
+    identity: Identity,
+    asked: ConfigDict,
+    config: ConfigDict,
+    source: Source,
+    dataset: Dataset,
+    plan: Plan,
+    validation: str,
+) -> tuple[Record, int]:
+    """The record and its format, which is 1 if the first version can go on with the run."""
+    places = {key: _absolute(config[key]) for key in PLACES}
+    mesh = {f"mesh.{axis}": size for axis, size in plan.recipe.setup.mesh.shape.items()}
+    record = native.describe(source) | {
+        **identity._asdict(),
+        "corpus": dataset.fingerprint,
+        "validation": validation,
+        "devices": plan.target.name,
+        "asked": config_lib.flatten(asked),
+        "resolved": config_lib.flatten(config) | mesh | places,
+    }
+    if (
+        dataset.reading > 1
+        or config.data.packing
+        or config_lib.is_automatic(asked)
+        or any(_is_new(key, value) for key, value in record["resolved"].items())
+        or set(record["shape"]) != set(SIZES)
+        or source.tokenizer().format > 1
+        or (source.template and "reply" not in source.template)
+    ):
+        template = dataset.full_template or source.template
+        return record | {"reading": dataset.reading, "template": template}, 2
+    for which in ("asked", "resolved"):
+        record[which] = {k: v for k, v in record[which].items() if config_lib.KEYS[k].since == 1}
+    return record, 1
+
+
+def _is_new(name: str, value: Any) -> bool:
+    key = config_lib.KEYS[name]
+    if key.since > 1:
+        return name != "data.packing" and value != key.default
+    return value in config_lib.NEWER_CHOICES.get(name, ())
+
+
+def _absolute(path: str) -> str:
+    is_local = path and not path.startswith(("gs://", "tfds:"))
+    return os.path.join(os.getcwd(), path) if is_local and not os.path.isabs(path) else path

@@ -1,0 +1,62 @@
+"""The samples of a run, which show its task: a held-out prompt, the answer, and the true one."""
+
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from gpt2_jax.data import dialogue, templates
+from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.inference import copying, generation, scoring
+from gpt2_jax.inference.text import without_markers
+from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.weights.source import Source
+
+
+class Sample(NamedTuple):
+    text: str
+    remark: str
+
+
+def draw(
+    setup: Setup, weights: Weights, source: Source, dataset: Dataset, train: ConfigDict
+) -> Sample:
+    """The prompt and the seed are the same at every step, so that the samples show progress."""
+    tokenizer, context = source.tokenizer(), setup.shape.n_ctx
+
+    def continued(prompt: list[int], **options: float) -> tuple[str, str]:
+        settings = generation.options(
+            {"max_new_tokens": train.sample_tokens, "seed": train.seed, **options}
+        )
+        pieces = generation.Generator(setup, weights, tokenizer).pieces([prompt], settings)
+        text = "".join(piece.text for piece in pieces)
+        (share,) = copying.copied_shares([tokenizer.encode(text)], dataset.train.stream())
+        return text, copying.describe(share)
+
+    if not train.sample_prompt and (example := _example(dataset, len(tokenizer.prompt([])))):
+        prompt, truth = example
+        room = max(1, min(train.sample_tokens, context - len(prompt)))
+        answer, copied = continued(prompt, temperature=0, max_new_tokens=room)
+        parts = {
+            "Held-out prompt" if dataset.validation else "Prompt": tokenizer.decode(prompt),
+            "The model's answer": answer,
+            "The true answer": tokenizer.decode(truth),
+        }
+        shown = (f"--- {title} ---\n{without_markers(x).strip()}" for title, x in parts.items())
+        return Sample("\n".join(shown), copied)
+    start, prompt = train.sample_prompt, tokenizer.encode(train.sample_prompt)
+    if dataset.template and templates.is_dialogue(dataset.template):
+        prompt = dialogue.chat_prompt(dataset.template, tokenizer, [], [start or "Hello!"], context)
+        start = tokenizer.decode(prompt)
+    text, copied = continued(prompt)
+    return Sample(without_markers(start) + text, copied)
+
+
+def _example(dataset: Dataset, bare: int) -> tuple[list[int], list[int]] | None:
+    """A prompt of middling length and its answer. One of only `bare` tokens is no prompt."""
+    split = dataset.validation or dataset.train
+    if not split.masked:
+        return None
+    pairs = [split.prompt_and_answer(index) for index in scoring.spread(split, 9)]
+    pairs = [(prompt, answer) for prompt, answer in pairs if len(prompt) > bare and answer]
+    return sorted(pairs, key=lambda pair: len(pair[0]))[len(pairs) // 2] if pairs else None
