@@ -24,7 +24,9 @@ def of_row(row: Mapping[str, Any]) -> bytes:
     numbers = {tag: x for tag, x in row.items() if tag != "step" and x is not None}
     start = {"val_loss": numbers.pop("start_val_loss")} if "start_val_loss" in numbers else {}
     return b"".join(
-        _record(step=step, summary={"value": [{"tag": k, "simple_value": x} for k, x in own.items()]})
+        _record(
+            step=step, summary={"value": [{"tag": k, "simple_value": x} for k, x in own.items()]}
+        )
         for step, own in [(0, start), (row["step"], numbers)]
         if own
     )

@@ -58,9 +58,12 @@ def resumed(
     job: Job, asked: ConfigDict, record: Record, changes: bool
 ) -> tuple[State, Callable[[], None] | None]:
     """The newest whole state. With `changes`, also a function that records them once used."""
-    standing.rescore(job)  # first, while the devices have room for other weights
     load = functools.partial(restoring.load_state, job.plan.recipe)
     step, state = restoring.newest_whole(job.run, job.mirror, load, least=1)
+    if state and (steps := standing.to_rescore(job)):  # known only now, with the backup fetched
+        del state  # the devices may have no room for other weights beside it
+        standing.rescore(job, steps)
+        step, state = restoring.newest_whole(job.run, job.mirror, load, least=1)
     if state is None:
         raise restoring.nothing_left(job.run, job.mirror, [])
     if hosts.is_leader():

@@ -77,7 +77,8 @@ class Loop:
             self._exits.callback(self._reporter.close)
             # On a CPU a save reads the state where it is, so a copy would gain nothing.
             spare = 0 if plan.recipe.setup.platform == "cpu" else plan.target.limit - plan.peak
-            self._saver = Saver(job.run, job.mirror, self._train.keep_checkpoints, spare)
+            keep = self._train.keep_checkpoints
+            self._saver = Saver(job.run, job.mirror, keep, spare, plan.saves_in_background)
             self._exits.callback(self._saver.close)
             least = self._train.watchdog_minutes * 60
             self._watchdog = Watchdog(least, job.update_seconds, self._abort)
@@ -111,7 +112,7 @@ class Loop:
             self._reporter.amend(row)
             standing.write_score(self.job, self.step, metrics["val_loss"])
             self._best_owed = False
-        self._saver.back_up()
+        self._saver.back_up(verified=self.step)
         (stop,) = hosts.largest(self._hooks.stopping)
         return not (stop or self._standing.is_past(self._train.patience))
 
@@ -220,9 +221,8 @@ class Loop:
             self._saver.save(self.job.plan.recipe, self.state, facts, only_best)
         except Diverged:
             raise self._diverged(self.step) from None
-        if self._record_changes or not self.job.plan.saves_in_background:
-            self._saver.wait()
         if self._record_changes:
+            self._saver.wait()
             self._record_changes()
             self._record_changes = None
             self._saver.back_up()

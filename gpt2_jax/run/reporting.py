@@ -40,7 +40,9 @@ class Reporter:
         self._bar = None
         if history and _has_terminal():
             layout = "{n_fmt}/{total_fmt} {bar} {desc}"
-            self._bar = tqdm(total=self._steps, initial=start, bar_format=layout, dynamic_ncols=True)
+            self._bar = tqdm(
+                total=self._steps, initial=start, bar_format=layout, dynamic_ncols=True
+            )
 
     def update(self, row: Row) -> None:
         if not self._history:

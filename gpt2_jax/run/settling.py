@@ -57,7 +57,9 @@ def settle(
 def _run_source(asked: ConfigDict, run: RunFolder, record: Record) -> Source:
     """The run's own shape and tokenizer. The weights come from its checkpoints."""
     tokenizer = run_folder.read_tokenizer(run.path, record["tokenizer"])
-    source = placement.random_source(Shape.from_record(record["shape"]), tokenizer, asked.train.seed)
+    source = placement.random_source(
+        Shape.from_record(record["shape"]), tokenizer, asked.train.seed
+    )
     return dataclasses.replace(source, name=str(run.path), template=record["template"])
 
 

@@ -46,13 +46,19 @@ def stored(run: RunFolder, mark: str, step: int) -> Standing:
     return standing
 
 
-def rescore(job: Job) -> None:
-    """Scores the kept checkpoints again if the held-out data has changed, so the best stays."""
+def to_rescore(job: Job) -> list[int]:
+    """The kept steps whose score is from other held-out data. All hosts call this."""
     if not job.dataset.validation:
-        return
-    for step in hosts.together(lambda: job.run.scored_otherwise(job.validation_mark)):
+        return []
+    return hosts.together(lambda: job.run.scored_otherwise(job.validation_mark))
+
+
+def rescore(job: Job, steps: list[int]) -> None:
+    for step in steps:
         try:
-            metrics = job.validate(restoring.load_weights(job.plan.recipe, job.run.checkpoint(step)))
+            metrics = job.validate(
+                restoring.load_weights(job.plan.recipe, job.run.checkpoint(step))
+            )
         except Damaged:
             continue  # it keeps its old score; loading it as a model reports the damage
         write_score(job, step, metrics["val_loss"])

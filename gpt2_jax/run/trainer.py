@@ -73,7 +73,9 @@ def train(
     check_paths(asked.data)
     hosts.join()
     runtime.start(cache_folder("programs"))
-    run, mirror = folders.named(asked, settings.default_workdir(asked) if workdir is None else workdir)
+    run, mirror = folders.named(
+        asked, settings.default_workdir(asked) if workdir is None else workdir
+    )
     with (
         _forgetting_locals(),
         folders.claimed(run, mirror, restart),
@@ -94,7 +96,9 @@ def train(
                 state, record_changes = first_state.resumed(job, asked, record, settled.changes)
             else:
                 state, record_changes = first_state.begun(job, asked, restart), None
-            loop = Loop(job, state, began, Hooks(on_update, callbacks, make_model), abort, record_changes)
+            loop = Loop(
+                job, state, began, Hooks(on_update, callbacks, make_model), abort, record_changes
+            )
             del state  # the loop owns it
             loop.run()
     return native.read(str(run.path))
