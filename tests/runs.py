@@ -76,6 +76,10 @@ class Small:
     def finetune(self, workdir, on_update=None, allow_changes=False, **changes):
         return gpt2_jax.finetune(self.config(**changes), workdir, on_update, allow_changes)
 
+    def call(self, workdir, changes, **options):
+        """`finetune` with its own keywords."""
+        return gpt2_jax.finetune(self.config(**changes), workdir, **options)
+
     def flags(self, **changes):
         return ["--config=124m", *(f"--config.{k}={v}" for k, v in self.settings(changes).items())]
 
@@ -103,6 +107,10 @@ def rows(workdir):
     file = workdir / "metrics.jsonl"
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return [json.loads(line) for line in lines]
+
+
+def record(workdir):
+    return json.loads((workdir / "run.json").read_text())
 
 
 def losses(workdir):

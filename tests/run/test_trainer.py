@@ -13,7 +13,7 @@ from gpt2_jax.run import trainer
 from tests import runs, tiny
 from tests.support import oracle
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
 
 def test_a_run_folder_holds_everything_and_can_move(small, tmp_path, capsys):
@@ -32,6 +32,9 @@ def test_a_run_folder_holds_everything_and_can_move(small, tmp_path, capsys):
     printed = capsys.readouterr()
     assert (run / "samples/0000030.txt").read_bytes().decode() in printed.out
     assert "Attention:  xla" in printed.err and "copied from the corpus" in printed.err
+
+    assert "gpt2-jax sample --model=" in printed.err and "warm-up" not in printed.err
+    assert seen[0]["start_val_loss"] > seen[-1]["val_loss"] + 1
 
     small.finetune(run, seen.append, steps=30)
     assert "is finished" in capsys.readouterr().err and len(seen) == 30
@@ -87,7 +90,8 @@ def test_another_experiment_is_refused_with_the_difference(small, tmp_path):
 def test_another_model_is_always_refused(small, tmp_path):
     run, model = tmp_path / "run", shutil.copytree(small.model, tmp_path / "model")
     small.finetune(run, steps=2, source=model)
-    small.export(model, {name: x + 1 for name, x in tiny.tensors(runs.SHAPE).items()})
+    tensors = dict(tiny.tensors(runs.SHAPE))  # as after tuning that left the last norm alone
+    small.export(model, tensors | {"h0/mlp/c_fc/b": tensors["h0/mlp/c_fc/b"] + 0.01})
     for changes in ({"source": model}, {"source": "355M"}, {"added_tokens": ["<a>"]}):
         with pytest.raises(UserError, match="another model or tokenizer"):
             small.finetune(run, allow_changes=True, **changes)
@@ -105,18 +109,9 @@ def test_epochs_set_the_length_and_the_first_start_fixes_the_decay(small, tmp_pa
     assert rates[3] > rates[4] and rates[4:] == [pytest.approx(3e-4)] * 2
 
     corpus.write_text("tiny")
-    small.finetune(tmp_path / "repeats", corpus=corpus)
-    assert "repeats" in capsys.readouterr().err
-
-
-def test_the_best_checkpoint_is_kept_and_a_rise_is_reported(small, tmp_path, capsys):
-    (held_out := tmp_path / "held_out.txt").write_text("QXZ#" * 100)
-    run = tmp_path / "run"
-    small.finetune(run, steps=12, eval_every=2, validation=held_out, keep_checkpoints=1)
-    assert "validation loss is rising" in capsys.readouterr().err
-    assert runs.saved(run) == [2, 12]
-    np.testing.assert_equal(runs.tensors(run / "best"), runs.tensors(run / "checkpoints/2"))
-    assert (runs.tensors(run)["wte"] != runs.tensors(run / "best")["wte"]).any()
+    small.finetune(tmp_path / "repeats", corpus=corpus, steps=1)
+    printed = capsys.readouterr().err
+    assert "repeats" in printed and "warm-up of 2 updates is longer than the run's 1" in printed
 
 
 def test_time_causes_saves_and_a_clean_stop(small, tmp_path, capsys):
@@ -133,17 +128,19 @@ def test_a_failing_callback_loses_nothing(small, tmp_path):
 
 
 def test_check_dataset_shows_what_training_uses(small, tmp_path, monkeypatch):
-    used, batch = {}, Split.batch
+    used, drawn = {}, Split.drawn
+
+    def noting(split, step, *rest):
+        used[step] = [split.sequence(index, True)[0] for index in drawn(split, step, *rest)]
+        return drawn(split, step, *rest)
+
     small.finetune(tmp_path, steps=2, seed=5)
     shown = trainer.describe_dataset(small.config(seed=5), tmp_path, None)
-    monkeypatch.setattr(
-        Split, "batch", lambda s, step, *a: used.setdefault(step, batch(s, step, *a))
-    )
+    monkeypatch.setattr(Split, "drawn", noting)
     small.finetune(tmp_path, steps=3, seed=5)
-    assert "step 3," in shown
-    for row, (inputs, targets) in enumerate(zip(*used[3][:2], strict=True), 1):
-        text = small.tokenizer.decode([inputs[0], *targets])
-        assert f"Row {row}: 16 tokens count ---\n{text}" in shown
+    assert "step 3," in shown and len(used[3]) == 4
+    for row, ids in enumerate(used[3], 1):
+        assert f"Row {row}: 16 tokens count ---\n{small.tokenizer.decode(ids)}" in shown
 
 
 def test_added_tokens_survive_saving_and_export(small, tmp_path):

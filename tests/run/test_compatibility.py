@@ -1,0 +1,78 @@
+"""Runs pass between this version and the first released one, whose code comes from git."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+
+from gpt2_jax import config as config_lib
+from tests import runs, support
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
+
+RELEASED = "6458e31"
+# Does each [settings, workdir] on its standard input, and lists the config keys that it knows.
+PROGRAM = """
+import json, sys
+import gpt2_jax
+from gpt2_jax import config, training
+for settings, workdir in json.load(sys.stdin):
+    gpt2_jax.finetune(config.changed(gpt2_jax.get_config("124m"), settings), workdir)
+print(json.dumps(list(config.KEYS)))
+"""
+
+
+def released_runs(folder, jobs):
+    packed = subprocess.run(
+        ["git", "archive", RELEASED, "gpt2_jax", "configs"], cwd=support.ROOT, capture_output=True
+    )
+    if packed.returncode:
+        support.skip(f"this checkout lacks commit {RELEASED}")
+    with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    result = subprocess.run(
+        [sys.executable, "-c", PROGRAM],
+        input=json.dumps(jobs, default=str),
+        cwd=folder,
+        env=support.environment(PYTHONPATH=str(folder)),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_runs_pass_both_ways(small, tmp_path):
+    rows = [{"q": f"n {i} is ", "a": "odd" if i % 2 else "even"} for i in range(200)]
+    (table := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    kinds = {
+        "text": {"eval_every": 4},
+        "prompts": {"corpus": table, "prompt_column": "q", "column": "a", "eval_every": 4},
+    }
+    kinds = {name: own | {"keep_checkpoints": 9} for name, own in kinds.items()}
+    ours = tmp_path / "ours"
+    small.finetune(ours, steps=4, **kinds["text"])
+    written = runs.record(ours)
+    jobs = [[small.settings(own), tmp_path / name] for name, own in kinds.items()]
+    known = released_runs(tmp_path / "code", [*jobs, [small.settings(kinds["text"]), ours]])
+
+    assert written["format"] == 1 and written.keys() == runs.record(tmp_path / "text").keys()
+    assert list(written["asked"]) == list(written["resolved"]) == known
+    assert known == [name for name, key in config_lib.KEYS.items() if key.since == 1]
+    assert runs.rows(ours)[0]["start_val_loss"]  # so it went on, and did not begin again
+    np.testing.assert_allclose(runs.losses(ours), runs.losses(tmp_path / "text"), atol=1e-4)
+
+    for name, own in kinds.items():
+        run = tmp_path / name
+        theirs = runs.rows(run)
+        for step in (6, 8):
+            shutil.rmtree(run / f"checkpoints/{step}")
+        small.finetune(run, **own)
+        np.testing.assert_allclose(runs.losses(run), [row["loss"] for row in theirs], atol=1e-4)
+        assert runs.rows(run)[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=1e-4)
+        assert runs.record(run)["format"] == 1  # read as before, and unpacked

@@ -1,0 +1,85 @@
+"""The best checkpoint, patience and callbacks."""
+
+import numpy as np
+import pytest
+
+from gpt2_jax import UserError
+from gpt2_jax.storage.run_folder import RunFolder
+from tests import runs
+from tests.support import oracle
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
+
+
+@pytest.fixture
+def harmful(tmp_path):
+    """Settings under which every update makes the held-out loss worse."""
+    (held_out := tmp_path / "held_out.txt").write_text("QXZ#" * 50 + "WV%!" * 50)
+    return {"validation": held_out, "eval_every": 2, "keep_checkpoints": 1}
+
+
+def test_the_best_may_be_the_start_and_is_scored_again(small, tmp_path, harmful, capsys):
+    run = tmp_path / "run"
+    small.finetune(run, steps=6, **harmful)
+    printed = capsys.readouterr().err
+    assert "validation loss is rising" in printed and "training only harmed" in printed
+    assert runs.saved(run) == [0, 6]
+    np.testing.assert_equal(runs.tensors(run / "best"), runs.tensors(small.model))
+
+    small.finetune(run, eval_sequences=1, **harmful)
+    small.finetune(tmp_path / "fresh", steps=1, eval_sequences=1, **harmful)
+    scores = RunFolder(run).val_losses(runs.record(run)["validation"])
+    assert runs.saved(run) == [0, 8] and RunFolder(run).best() == 0
+    assert scores[0] == runs.rows(tmp_path / "fresh")[0]["start_val_loss"]
+    assert scores[0] != runs.rows(run)[0]["start_val_loss"]
+
+
+def test_patience_survives_a_stop_that_cuts_off_a_validation(small, tmp_path, harmful, capsys):
+    run, changes = tmp_path / "run", harmful | {"steps": 50, "patience": 3, "save_every": 0}
+    changes["eval_every"] = 1
+    small.finetune(run, max_hours=1e-9, **changes)
+    assert "val_loss" not in runs.rows(run)[0]
+    small.call(run, changes, callbacks=[lambda event: event.step == 2 and event.stop()])
+    assert runs.saved(run) == [0, 2]
+    for _ in range(2):  # the second finds it finished
+        capsys.readouterr()
+        small.finetune(run, **changes)
+        assert ["val_loss" in row for row in runs.rows(run)] == [True] * 3
+        assert "raise train.patience" in capsys.readouterr().err
+    assert runs.record(run)["format"] == 2
+
+
+def test_a_callback_logs_uses_the_model_and_stops(small, tmp_path):
+    events, logits = [], []
+
+    def callback(event):
+        events.append(event)
+        logits.append(event.model.logits([1, 2]))
+        event.log(double=np.float32(2 * event.step), undefined=float("nan"))
+        for wrong in ({"loss": 1}, {"words": "many"}):
+            with pytest.raises(UserError, match=next(iter(wrong))):
+                event.log(**wrong)
+        if event.step == 6:
+            event.stop()
+
+    model = small.call(tmp_path, {"eval_every": 3, "save_every": 0}, callbacks=[callback])
+    rows = [row for row in runs.rows(tmp_path) if "double" in row]
+    assert rows == [event.metrics for event in events] and rows[0]["undefined"] is None
+    assert [(row["step"], row["double"]) for row in rows] == [(3, 6), (6, 12)]
+    assert len(runs.losses(tmp_path)) == runs.saved(tmp_path)[-1] == 6
+    np.testing.assert_array_equal(logits[1], model.logits([1, 2]))
+    with pytest.raises(UserError, match="only while the callback runs"):
+        events[0].model  # noqa: B018
+
+    (file,) = tmp_path.glob("tensorboard/*")
+    read = oracle("tensorflow").compat.v1.train.summary_iterator
+    found = [(v.tag, e.step, v.simple_value) for e in read(str(file)) for v in e.summary.value]
+    assert [entry[1:] for entry in found if entry[0] == "double"] == [(3, 6), (6, 12)]
+    assert [step for tag, step, _ in found if tag == "val_loss"] == [0, 3, 6]
+
+
+def test_patience_and_callbacks_need_validation(small, tmp_path):
+    with pytest.raises(UserError, match="no validation, but train.patience"):
+        small.finetune(tmp_path / "run", patience=1)
+    with pytest.raises(UserError, match="no validation, but callbacks"):
+        small.call(tmp_path / "run", {}, callbacks=[print])

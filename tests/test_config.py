@@ -1,0 +1,72 @@
+import re
+
+import numpy as np
+import pytest
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.errors import UserError
+from gpt2_jax.run import settings
+from tests.support import ROOT
+
+
+def checked(changes, preset="124m"):
+    return config_lib.checked(config_lib.changed(config_lib.get_config(preset), changes))
+
+
+ODD = [10**5000, -(10**400), 1e400, float("nan"), "x" * 10**5, ["text"] * 10**4, b"", "a\0", object]
+
+
+@pytest.mark.parametrize("name", config_lib.KEYS)
+def test_any_value_is_taken_or_gets_a_short_message_with_the_key(name):
+    for value in ODD:
+        try:
+            config_lib.check_value(name, value)
+        except UserError as error:
+            assert name in str(error) and len(str(error)) < 400
+        else:
+            assert config_lib.KEYS[name].kind in (str, tuple) and isinstance(value, str | list)
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("optimizer.epsilon", 1e-60),
+        ("data.encoding", "base64"),
+        ("data.train", "~no-such-user/x"),
+        ("train.steps", True),
+    ],
+)
+def test_values_that_would_fail_later_are_refused(name, value):
+    with pytest.raises(UserError, match=name):
+        checked({name: value})
+
+
+def test_homes_are_expanded_and_numpy_numbers_taken(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    config = checked(
+        {"train.backup_dir": "~/b", "data.train": "~$a.txt", "train.steps": np.int64(3)}
+    )
+    assert (config.train.backup_dir, config.data.train) == ("/home/ann/b", "./~$a.txt")
+    assert type(config.train.steps) is int
+
+
+@pytest.mark.parametrize(
+    "model, data, name",
+    [
+        ("124M", "data/My Poems.txt.gz", "124m-my-poems"),
+        ("EleutherAI/gpt-neo-1.3B", "talks/**/*.jsonl", "gpt-neo-1.3b-talks"),
+        ("runs/first/best", "../..", "first"),
+        ("", "tfds:tiny_shakespeare", "scratch-tfds-tiny_shakespeare"),
+    ],
+)
+def test_an_automatic_run_is_named_after_its_model_and_data(model, data, name):
+    config = checked({"model.source": model, "data.train": data}, "auto")
+    assert settings.default_workdir(config) == f"runs/{name}"
+
+
+def test_the_docs_name_every_key_and_preset():
+    named = set(re.findall(r"`([^`]+)`", (ROOT / "docs/configuration.md").read_text("utf-8")))
+    presets = [file.stem for file in (ROOT / "configs").glob("[!_]*.py")]
+    assert not {*config_lib.KEYS, *presets} - named
+    automatic = [name for name in presets if config_lib.is_automatic(config_lib.get_config(name))]
+    assert automatic == ["auto"]
