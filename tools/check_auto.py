@@ -93,7 +93,8 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     options.work.mkdir(parents=True, exist_ok=True)
     corpora = [builders[name](options.data, options.work) for name in options.only.split(",")]
-    sys.exit(0 if all([check(corpus, flags) for corpus in corpora]) else 1)
+    passed = [check(corpus, flags) for corpus in corpora]
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":
