@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from gpt2_jax import sharding
-from gpt2_jax.data.dataset import Batch
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape, is_matrix, tensor_shapes
 from gpt2_jax.step import optimizers, steps
@@ -56,23 +55,20 @@ class Masked:
 
     seq_len: int
     vocabulary: int
+    ragged: bool = False
 
-    def batch(self, step, batch_size, seed, rows):
-        ids = np.stack(
-            [
-                np.random.default_rng([step % 2, row]).integers(
-                    self.vocabulary, size=self.seq_len + 1
-                )
-                for row in rows
-            ]
-        ).astype(np.int32)
-        counted = np.array([(1 if row % 2 else self.seq_len) * (row < batch_size) for row in rows])
-        mask = np.arange(self.seq_len)[::-1] < counted[:, None]
-        return Batch(ids[:, :-1], ids[:, 1:], mask.astype(np.float32))
+    def drawn(self, step, batch_size, seed):
+        return [(step % 2, row) for row in range(batch_size)]
+
+    def sequence(self, index, fill):
+        ids = np.random.default_rng(index).integers(self.vocabulary, size=self.seq_len + 1)
+        ids = ids[: 2 + ids[0] % self.seq_len] if self.ragged else ids
+        return ids, np.arange(len(ids))[::-1] < (1 if index[1] % 2 else self.seq_len)
 
 
-def batch(recipe, step=1):
-    return steps.device_batch(recipe, Masked(recipe.seq_len, recipe.setup.shape.n_vocab), step)
+def batch(recipe, step=1, data=None):
+    data = data or Masked(recipe.seq_len, recipe.setup.shape.n_vocab)
+    return steps.device_batch(recipe, data, step)
 
 
 def state(recipe):
@@ -82,12 +78,12 @@ def state(recipe):
 compiled = functools.cache(steps.jitted_step)
 
 
-def train(recipe, updates=10, start=None, rate=None):
+def train(recipe, updates=10, start=None, rate=None, data=None):
     """Returns the losses and the last state."""
     now, losses = start or state(recipe), []
     rate = np.float32(rate or 10 * optimizers.DEFAULTS[recipe.optimizer.name]["learning_rate"])
     for _ in range(updates):
-        now, loss = compiled(recipe)(now, batch(recipe, int(now.step) + 1), rate)
+        now, loss = compiled(recipe)(now, batch(recipe, int(now.step) + 1, data), rate)
         losses.append(float(loss))
     return np.array(losses), now
 

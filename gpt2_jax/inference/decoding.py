@@ -11,8 +11,10 @@ from gpt2_jax.inference.filters import Filters, choose
 from gpt2_jax.model import gpt2, noise
 from gpt2_jax.model.attention import Past
 from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.model.layers import Context
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import is_stacked
+from gpt2_jax.model.tokens import Tokens
 from gpt2_jax.sharding import ROWS, constrain, replicated
 
 MOST_STEPS = 16  # tokens between two looks at the text
@@ -38,7 +40,9 @@ class Unstacked(NamedTuple):
 
 def unstacked(setup: Setup, weights: Weights) -> Unstacked:
     def narrow(name: str, x: jax.Array) -> jax.Array:
-        return x.astype(setup.dtype) if name == "wte" or name.endswith("/w") else x
+        return (
+            x.astype(setup.dtype) if name == setup.shape.output_table or name.endswith("/w") else x
+        )
 
     return Unstacked(
         {name: narrow(name, x) for name, x in weights.items() if not is_stacked(name)},
@@ -54,13 +58,17 @@ def _outside_blocks(weights: Weights | Unstacked) -> Weights:
 
 
 def _over_layers(function: Callable, weights: Weights | Unstacked, x: Any, cache: Cache) -> tuple:
-    """`function(block's weights, x, its cache)` gives x and an output; all outputs are returned."""
+    """`function(weights, x, number, cache)` of a block gives x and an output; all are returned."""
     if not isinstance(weights, Unstacked):
         stacks = {name: value for name, value in weights.items() if is_stacked(name)}
-        return jax.lax.scan(lambda x, item: function(item[0], x, item[1]), x, (stacks, cache))
+        return jax.lax.scan(
+            lambda x, item: function(item[0], x, *item[1:]),
+            x,
+            (stacks, jnp.arange(len(stacks["h/ln_1/g"])), cache),
+        )
     outputs = []
     for index, layer in enumerate(weights.layers):
-        x, output = function(layer, x, cache and cache[index])
+        x, output = function(layer, x, index, cache and cache[index])
         outputs.append(output)
     return x, outputs
 
@@ -69,12 +77,13 @@ def _over_layers(function: Callable, weights: Weights | Unstacked, x: Any, cache
 def prefill(setup: Setup, room: int, weights: Weights | Unstacked, ids: jax.Array) -> Cache:
     """ids: [rows, length], padded at the end. Decoding overwrites what the padding leaves."""
 
-    def fill(layer: Weights, x: jax.Array, _: None) -> tuple:
-        x, present = gpt2.block(setup, layer, x, None)
+    def fill(layer: Weights, x: jax.Array, number: Any, _: None) -> tuple:
+        x, present = gpt2.block(setup, layer, x, number, context)
         spare = [(0, 0), (0, 0), (0, room - ids.shape[1]), (0, 0)]
         return x, tuple(constrain(jnp.pad(part, spare), setup.mesh, ROWS) for part in present)
 
-    x = gpt2.embed(setup, _outside_blocks(weights), ids, None)
+    context = Context(Tokens.plain(ids))
+    x = gpt2.embed(setup, _outside_blocks(weights), context)
     return _over_layers(fill, weights, x, None)[1]
 
 
@@ -84,14 +93,15 @@ def next_logits(
     """Feeds one token a row. Returns [rows, vocabulary] and the longer cache."""
     rest = _outside_blocks(weights)
 
-    def through(layer: Weights, x: jax.Array, past: tuple) -> tuple:
-        return gpt2.block(setup, layer, x, None, Past(past[0], past[1], position))
+    def through(layer: Weights, x: jax.Array, number: Any, past: tuple) -> tuple:
+        return gpt2.block(setup, layer, x, number, context._replace(past=Past(*past, position)))
 
     def write(stored: jax.Array, new: jax.Array) -> jax.Array:
         rows = jnp.arange(len(token))
         return stored.at[..., rows, :, position, :].set(jnp.moveaxis(new[..., 0, :], -3, 0))
 
-    x = gpt2.embed(setup, rest, token[:, None], None, position[:, None])
+    context = Context(Tokens.plain(token[:, None], position[:, None]))
+    x = gpt2.embed(setup, rest, context)
     x, present = _over_layers(through, weights, x, cache)
     logits = gpt2.logits(setup, rest, gpt2.final_norm(setup, rest, x))
     return logits[:, 0], jax.tree.map(write, cache, present)

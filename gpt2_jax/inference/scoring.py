@@ -1,8 +1,8 @@
-"""Scores given tokens, in batches that are sharded like training's."""
+"""Scores and embeds given tokens. Sequences of a like length go together, in bounded memory."""
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -10,16 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax import sharding
-from gpt2_jax.data.dataset import Batch, Split
-from gpt2_jax.inference.generation import bucket
+from gpt2_jax.data.split import Split
+from gpt2_jax.inference import validation
 from gpt2_jax.model import gpt2
-from gpt2_jax.model.gpt2 import Weights
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.model.loss import token_scores
+from gpt2_jax.model.loss import Targets, token_scores
 from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.model.tokens import Tokens
+from gpt2_jax.objectives.batches import Layout
+from gpt2_jax.objectives.language import Language
 from gpt2_jax.weights.placement import to_devices
 
 PASS_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}  # on one device
+
+# Takes ids [rows, length + 1] and what counts [rows, length], and gives [rows, ...].
+RowProgram = Callable[[Setup, Weights, jax.Array, jax.Array], jax.Array]
 
 
 class Example(NamedTuple):
@@ -34,81 +40,104 @@ class Totals(NamedTuple):
     exact: int = 0  # examples whose every scored token is the likeliest
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def row_scores(setup: Setup, weights: Weights, batch: Batch, most: int = 0) -> jax.Array:
-    """[3, rows]: the summed loss, the tokens scored, and those that were not the likeliest.
-
-    If no row scores more than `most` tokens, the others need no logits.
-    """
-    hidden, (_, targets, counts) = gpt2.hidden_states(setup, weights, batch.inputs), batch
-    if 0 < most < counts.shape[1]:
-        counts, places = jax.lax.top_k(counts, most)
-        hidden = jnp.take_along_axis(hidden, places[..., None], axis=1)
-        targets = jnp.take_along_axis(targets, places, axis=1)
-    losses, likeliest = token_scores(setup, weights["wte"], hidden, targets)
-    sums = jnp.stack([losses * counts, counts, ~likeliest * counts]).sum(-1)
+@functools.partial(jax.jit, static_argnums=0)
+def row_scores(setup: Setup, weights: Weights, ids: jax.Array, counts: jax.Array) -> jax.Array:
+    """[rows, 3]: the summed loss, the tokens scored, and those that were not the likeliest."""
+    hidden = gpt2.hidden_states(setup, weights, Tokens.plain(ids[:, :-1]))
+    table, targets = weights[setup.shape.output_table], Targets(ids[:, 1:], counts)
+    losses, likeliest = token_scores(setup, table, hidden, targets)
+    sums = jnp.stack([losses * counts, counts, ~likeliest * counts], axis=-1).sum(1)
     return jax.lax.with_sharding_constraint(sums, sharding.replicated(setup.mesh))
 
 
-def _scored(setup: Setup, weights: Weights, batch: Batch, most: int = 0) -> np.ndarray:
-    placed = Batch(*(to_devices(x, sharding.by_rows(setup.mesh)) for x in batch))
-    return np.asarray(row_scores(setup, weights, placed, most), np.float64)
+@functools.partial(jax.jit, static_argnums=0)
+def row_means(setup: Setup, weights: Weights, ids: jax.Array, counts: jax.Array) -> jax.Array:
+    """[rows, width]: the mean of the last hidden states that count."""
+    hidden = gpt2.hidden_states(setup, weights, Tokens.plain(ids[:, :-1]))
+    means = (hidden * counts[..., None]).sum(1) / jnp.maximum(counts.sum(1, keepdims=True), 1)
+    return jax.lax.with_sharding_constraint(means, sharding.replicated(setup.mesh))
 
 
-def spread(split: Split, most: int) -> list[int]:
-    """At most `most` sequences, evenly over the split."""
-    places = np.linspace(0, split.sequences - 1, min(most, split.sequences))
-    return places.round().astype(int).tolist()
-
-
-def mean_loss(setup: Setup, weights: Weights, split: Split, most: int, rows: int) -> float:
-    chosen = spread(split, most)
-    chosen += [split.sequences] * (-len(chosen) % rows)  # padding
-    batches = (split.ordered(chosen[i : i + rows]) for i in range(0, len(chosen), rows))
-    loss, tokens, _ = sum(_scored(setup, weights, batch).sum(1) for batch in batches)  # type: ignore
-    return float(loss / max(tokens, 1))
+def scores(setup: Setup, weights: Weights, examples: Iterable[Example]) -> np.ndarray:
+    """float64 [examples, 3], in order, as `row_scores`."""
+    return _in_order(_by_rows(row_scores, setup, weights, examples), 3).astype(np.float64)
 
 
 def totals(setup: Setup, weights: Weights, examples: Iterable[Example]) -> Totals:
-    result, hardware = np.zeros(4), Hardware.of(setup.mesh.devices.flat[0])
-    for batch in _batches(setup, iter(examples)):
-        kernel, _ = hardware.kernel(setup.shape, batch.inputs.shape[1], setup.compute, 0)
-        most = bucket(int(batch.weights.sum(1).max()), 8, batch.inputs.shape[1])
-        how = dataclasses.replace(setup, kernel=kernel)
-        loss, tokens, misses = _scored(how, weights, batch, most)
-        result += loss.sum(), tokens.sum(), (tokens > 0).sum(), ((tokens > 0) & (misses == 0)).sum()
-    return Totals(float(result[0]), *map(int, result[1:]))
+    loss, tokens, misses = scores(setup, weights, examples).T
+    exact = (tokens > 0) & (misses == 0)
+    return Totals(float(loss.sum()), int(tokens.sum()), int((tokens > 0).sum()), int(exact.sum()))
+
+
+def embeddings(
+    setup: Setup, weights: Weights, sequences: Iterable[np.ndarray], pooling: str
+) -> np.ndarray:
+    """float32 [sequences, width]: the "last" hidden state of each, or their "mean"."""
+
+    def example(ids: np.ndarray) -> Example:
+        first = 0 if pooling == "mean" else len(ids) - 1
+        return Example(ids, np.arange(len(ids)) >= first)
+
+    rows = _by_rows(row_means, setup, weights, map(example, sequences))
+    return _in_order(rows, setup.shape.n_embd)
+
+
+def _in_order(parts: Iterable[tuple[list[int], np.ndarray]], width: int) -> np.ndarray:
+    found = list(parts)
+    whole = np.empty((sum(len(numbers) for numbers, _ in found), width), np.float32)
+    while found:
+        numbers, rows = found.pop()
+        whole[numbers] = rows
+    return whole
 
 
 def padded_length(setup: Setup, length: int) -> int:
     step = 32 if length <= 128 else 128
-    return min(setup.shape.n_ctx, -(-length // step) * step)
+    return min(setup.shape.n_ctx, max(1, -(-length // step)) * step)
 
 
-def _batches(setup: Setup, examples: Iterator[Example]) -> Iterator[Batch]:
-    """Examples of a like length go together."""
-    waiting: dict[int, list[Example]] = {}
+def _by_rows(
+    program: RowProgram, setup: Setup, weights: Weights, examples: Iterable[Example]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """The numbers of some examples, and their results."""
+    shards, hardware = sharding.row_shards(setup.mesh), Hardware.of(setup.mesh.devices.flat[0])
+    waiting: dict[int, dict[int, Example]] = {}
+    rows_at: dict[int, int] = {}  # by length, once a program has been compiled for it
 
-    def rows(length: int) -> int:
-        return max(1, PASS_TOKENS[setup.platform] // length) * sharding.row_shards(setup.mesh)
-
-    def batch(length: int) -> Batch:
-        ids = np.zeros((rows(length), length + 1), np.int32)
-        counts = np.zeros((rows(length), length), np.float32)
-        for row, example in enumerate(waiting.pop(length)):
+    def run(length: int) -> tuple[list[int], np.ndarray]:
+        group = waiting.pop(length)
+        few = 1 << (-(-len(group) // shards) - 1).bit_length()
+        rows = rows_at.setdefault(length, min(few * shards, most_rows(length)))
+        ids, counts = np.zeros((rows, length + 1), np.int32), np.zeros((rows, length), np.float32)
+        for row, example in enumerate(group.values()):
             ids[row, : len(example.ids)], counts[row, : len(example.counts)] = example
-        return Batch(ids[:, :-1], ids[:, 1:], counts)
+        kernel, _ = hardware.kernel(setup.shape, length, setup.compute, 0)
+        placed = (to_devices(x, sharding.by_rows(setup.mesh)) for x in (ids, counts))
+        found = program(dataclasses.replace(setup, kernel=kernel), weights, *placed)
+        return list(group), np.array(found)[: len(group)]
 
-    for example in examples:
+    def most_rows(length: int) -> int:
+        return max(1, PASS_TOKENS[setup.platform] // length) * shards
+
+    for number, example in enumerate(examples):
         length = padded_length(setup, len(example.counts))
-        waiting.setdefault(length, []).append(example)
-        if len(waiting[length]) == rows(length):
-            yield batch(length)
-    yield from map(batch, list(waiting))
+        waiting.setdefault(length, {})[number] = example
+        if len(waiting[length]) == most_rows(length):
+            yield run(length)
+    yield from map(run, list(waiting))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def all_logits(setup: Setup, weights: Weights, ids: jax.Array) -> jax.Array:
     """Of the first row: [length, vocabulary]."""
-    logits = gpt2.logits(setup, weights, gpt2.hidden_states(setup, weights, ids))[0]
+    logits = gpt2.GPT2.of(setup).apply({"params": gpt2.as_params(weights)}, ids)[0]
     return jax.lax.with_sharding_constraint(logits, sharding.replicated(setup.mesh))
+
+
+def spread(split: Split, most: int) -> list[int]:
+    return validation.spread(split.sequences, most)
+
+
+def mean_loss(setup: Setup, weights: Weights, split: Split, most: int, rows: int) -> float:
+    layout = Layout(Language(), setup.mesh, rows, split.seq_len)
+    return validation.metrics(setup, layout, weights, split, most)["loss"]

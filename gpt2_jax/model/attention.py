@@ -1,19 +1,20 @@
 """Causal attention. Queries, keys and values are [rows, heads, length, head size]."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from gpt2_jax import sharding
-from gpt2_jax.model import noise
+from gpt2_jax.model import blockwise
+from gpt2_jax.model.blockwise import MASKED, Mask
 from gpt2_jax.model.products import contract
 from gpt2_jax.model.setup import Setup
-
-MASKED = -1e30  # scores are float32 in every precision, so this stays finite
-QUERY_BLOCK = 256
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.tokens import Tokens
 
 
 class Past(NamedTuple):
@@ -24,92 +25,99 @@ class Past(NamedTuple):
     length: jax.Array  # [rows]
 
 
+def _scale(shape: Shape, q: jax.Array) -> float:
+    return q.shape[-1] ** -0.5 if shape.scale_by_head else 1.0
+
+
+def _by_layer(shape: Shape, q: jax.Array, layer: ArrayLike) -> jax.Array:
+    return (q / jnp.float32(layer + 1)).astype(q.dtype) if shape.scale_by_layer else q
+
+
+def _window(shape: Shape, layer: ArrayLike) -> jax.Array | None:
+    sizes = [size or shape.n_ctx for size in shape.windows]
+    return jnp.asarray(sizes)[layer] if any(shape.windows) else None
+
+
 def attend(
-    setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array | None
+    setup: Setup,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    tokens: Tokens,
+    keys: jax.Array | None = None,
+    layer: ArrayLike = 0,
 ) -> jax.Array:
-    """`q` is already scaled. `keys` are the rows' dropout keys."""
+    """`keys` are the tokens' dropout keys."""
+    shape, q = setup.shape, _by_layer(setup.shape, q, layer)
     if setup.kernel == "xla":
-        return _in_blocks(setup, q, k, v, keys)
+        mask = Mask(tokens.segments, _window(shape, layer), tokens.positions, keys)
+        return blockwise.attend(setup, q * _scale(shape, q), k, v, mask)
+    # A fused kernel is built for one window, so a scanned block chooses among them.
+    windows = sorted(set(shape.windows)) or [0]
+    kernels = [functools.partial(_fused, setup, window) for window in windows]
+    choice = jnp.asarray([windows.index(size) for size in shape.windows or [0]])[layer]
+    return jax.lax.switch(choice, kernels, q, k, v, tokens.segments)
+
+
+def _fused(
+    setup: Setup, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> jax.Array:
     # The compiler cannot split a kernel, so each device gets its own rows and heads.
     heads, spec = q.shape[1], P(sharding.ROWS, "tensor")
     spare = [(0, 0), (0, -heads % setup.mesh.shape["tensor"]), (0, 0), (0, 0)]
     kernel = jax.shard_map(
-        functools.partial(_kernel, setup),
+        functools.partial(_splash if setup.kernel == "splash" else _cudnn, setup, window),
         mesh=setup.mesh,
-        in_specs=spec,
+        in_specs=(spec, spec, spec, P(sharding.ROWS)),
         out_specs=spec,
         check_vma=False,
     )
-    return kernel(*(jnp.pad(x, spare) for x in (q, k, v)))[:, :heads]
+    return kernel(*(jnp.pad(x, spare) for x in (q, k, v)), segments)[:, :heads]
 
 
-def _kernel(setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    if setup.kernel == "splash":
-        from gpt2_jax.model import splash  # Pallas is slow to import
+def _splash(
+    setup: Setup, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> jax.Array:
+    from gpt2_jax.model import splash  # Pallas is slow to import
 
-        return splash.attend(q, k, v, interpret=setup.platform != "tpu")
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    q *= _scale(setup.shape, q)
+    return splash.attend(q, k, v, setup.platform != "tpu", segments, window)
+
+
+def _cudnn(
+    setup: Setup, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> jax.Array:
+    length, mask = q.shape[2], None
+    window = window if window < length else 0
+    if segments is not None:  # cuDNN takes a mask or a window, not both
+        mask = blockwise.visible(segments, window or None, 0, length)
     return jax.nn.dot_product_attention(
-        q, k, v, scale=1.0, is_causal=True, implementation="cudnn"
+        *(x.swapaxes(1, 2) for x in (q, k, v)),
+        mask=mask,
+        scale=_scale(setup.shape, q),
+        is_causal=True,
+        local_window_size=(window - 1, 0) if window and mask is None else None,
+        implementation="cudnn",
     ).swapaxes(1, 2)
 
 
-# Written out by hand, since JAX's own gradient passes over the scores twice as often.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _in_blocks(
-    setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array | None
+def attend_to_past(
+    setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, past: Past, layer: ArrayLike
 ) -> jax.Array:
-    """Each block of queries meets only the keys up to its end, which skips most masked pairs."""
-    return _forward(setup, q, k, v, keys)[0]
-
-
-def _spans(length: int) -> list[tuple[int, int]]:
-    return [(start, min(start + QUERY_BLOCK, length)) for start in range(0, length, QUERY_BLOCK)]
-
-
-def _forward(setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, keys: Any) -> tuple:
-    """The odds are left unnormalised: dividing the outputs is cheaper."""
-    all_odds, totals, outputs = [], [], []
-    for block, (start, end) in enumerate(_spans(q.shape[2])):
-        scores = contract("bhqd,bhkd->bhqk", setup, q[:, :, start:end], k[:, :, :end])
-        scores += jnp.where(jnp.arange(start, end)[:, None] >= jnp.arange(end), 0, MASKED)
-        odds = jnp.exp(scores - scores.max(-1, keepdims=True))
-        totals.append(odds.sum(-1, keepdims=True))
-        all_odds.append(odds.astype(setup.dtype))
-        kept = noise.dropout(odds, keys, block, setup.dropout)
-        outputs.append(contract("bhqk,bhkd->bhqd", setup, kept, v[:, :, :end]))
-    total = jnp.concatenate(totals, axis=2)
-    output = jnp.concatenate(outputs, axis=2) / total
-    return output.astype(setup.dtype), (q, k, v, keys, all_odds, total, output)
-
-
-def _backward(setup: Setup, saved: tuple, grad: jax.Array) -> tuple:
-    q, k, v, keys, all_odds, total, output = saved
-    grad = (grad / total).astype(setup.dtype)
-    mean = jnp.sum(grad * output, axis=-1, keepdims=True)  # of the odds' gradient, under the odds
-    q_grads, k_grad, v_grad = [], jnp.zeros(()), jnp.zeros(())
-    for block, (start, end) in enumerate(_spans(q.shape[2])):
-        drop = functools.partial(noise.dropout, keys=keys, site=block, rate=setup.dropout)
-        odds, rows = all_odds[block].astype(jnp.float32), (..., slice(start, end), slice(None))
-        odds_grad = drop(contract("bhqd,bhkd->bhqk", setup, grad[rows], v[:, :, :end]))
-        scores_grad = odds * (odds_grad - mean[rows])
-        q_grads.append(contract("bhqk,bhkd->bhqd", setup, scores_grad, k[:, :, :end], wide=False))
-        # As [head size, keys], so that the operand to transpose is the small one.
-        later = [(0, 0)] * 3 + [(0, q.shape[2] - end)]
-        k_grad += jnp.pad(contract("bhqd,bhqk->bhdk", setup, q[rows], scores_grad), later)
-        v_grad += jnp.pad(contract("bhqd,bhqk->bhdk", setup, grad[rows], drop(odds)), later)
-    grads = jnp.concatenate(q_grads, axis=2), jnp.swapaxes(k_grad, 2, 3), jnp.swapaxes(v_grad, 2, 3)
-    return *(x.astype(setup.dtype) for x in grads), None
-
-
-_in_blocks.defvjp(_forward, _backward)
-
-
-def attend_to_past(setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, past: Past) -> jax.Array:
-    """One new position a row attends to the cache and to itself."""
-    visible = jnp.arange(past.keys.shape[2]) < past.length[:, None, None, None]
+    """Each row's new positions attend to its cache, and causally to each other."""
+    new, room, window = q.shape[2], past.keys.shape[2], _window(setup.shape, layer)
+    q = _by_layer(setup.shape, q, layer) * _scale(setup.shape, q)
+    filled = past.length[:, None, None, None]
+    visible = jnp.arange(room) < filled
+    if window is not None:
+        visible &= jnp.arange(room) > filled + jnp.arange(new)[:, None] - window
     earlier = jnp.where(visible, contract("bhqd,bhkd->bhqk", setup, q, past.keys), MASKED)
-    own = jnp.sum(q.astype(jnp.float32) * k, axis=-1, keepdims=True)
-    odds = jax.nn.softmax(jnp.concatenate([earlier, own], axis=-1))
-    mixed = contract("bhqk,bhkd->bhqd", setup, odds[..., :-1], past.values) + odds[..., -1:] * v
-    return mixed.astype(setup.dtype)
+    if new == 1:  # too small for a matrix product
+        own = jnp.sum(q.astype(jnp.float32) * k, axis=-1, keepdims=True)
+    else:
+        own = contract("bhqd,bhkd->bhqk", setup, q, k)
+        own = jnp.where(blockwise.visible(None, window, 0, new), own, MASKED)
+    shares = jax.nn.softmax(jnp.concatenate([earlier, own], axis=-1))
+    earlier, own = shares[..., :room], shares[..., room:]
+    mixed = own * v if new == 1 else contract("bhqk,bhkd->bhqd", setup, own, v)
+    return (contract("bhqk,bhkd->bhqd", setup, earlier, past.values) + mixed).astype(setup.dtype)

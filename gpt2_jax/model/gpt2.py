@@ -1,158 +1,148 @@
-"""GPT-2. Weights are a flat dict under the names of `shape.stacked_shapes`."""
+"""GPT-2 as one Flax module, and its parts as functions of a flat dict of weights."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
-from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
 
-from gpt2_jax.model import attention, noise
-from gpt2_jax.model.products import product
+from gpt2_jax import sharding
+from gpt2_jax.model import noise
+from gpt2_jax.model.layers import Context, Norm, recomputed_block
+from gpt2_jax.model.products import Pair, product
 from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import is_stacked
-from gpt2_jax.sharding import ROWS, constrain
+from gpt2_jax.model.shape import EMBEDDINGS, SIZES, Shape, is_stacked, stacked_shapes
+from gpt2_jax.model.tensors import Weights, initializer
+from gpt2_jax.model.tokens import Tokens
 
-Weights = dict[str, jax.Array]
-
-REMAT_POLICIES = {
-    "full": jax.checkpoint_policies.nothing_saveable,
-    "matmuls": jax.checkpoint_policies.save_only_these_names("product"),
-    "none": jax.checkpoint_policies.everything_saveable,
-}
+Entry = TypeVar("Entry")
 
 
-def layer_norm(x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
-    x = x.astype(jnp.float32)  # the residual stream's square overflows float16
-    x -= x.mean(-1, keepdims=True)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-5) * gain + bias
+class GPT2(nn.Module):
+    """A GPT-2 with `nn.remat` on every block. The defaults are those of 124M.
 
+    Its parameters have OpenAI's names, and those of the blocks are stacked: `h/mlp/c_fc/w` is
+    [n_layer, in, out]. Dropout is on only where `apply` is given `rngs={"dropout": key}`.
 
-# The modules only declare shapes: first values come from a SOURCE or from `initial.py`.
-class Norm(nn.Module):
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gain = self.param("g", nn.initializers.ones, x.shape[-1:])
-        return layer_norm(x, gain, self.param("b", nn.initializers.zeros, x.shape[-1:]))
+    Attributes:
+        n_layer, n_head, n_embd, n_ctx, n_vocab: blocks, heads, width, context and vocabulary.
+        dropout: the rate on the embedding, the attention and both residual branches.
+        compute: "float32", "bfloat16" or "float16", the precision of the matrix products.
+        remat: what the backward pass recomputes: "full", "matmuls" or "none".
+        basis: a loaded model's devices and variant of the architecture.
+    """
 
+    n_layer: int = 12
+    n_head: int = 12
+    n_embd: int = 768
+    n_ctx: int = 1024
+    n_vocab: int = 50257
+    dropout: float = 0.0
+    compute: str = "float32"
+    remat: str = "full"
+    basis: Setup | None = dataclasses.field(default=None, repr=False)
 
-class Dense(nn.Module):
-    how: Setup
-    features: int
+    @classmethod
+    def of(cls, setup: Setup) -> "GPT2":
+        sizes = (getattr(setup.shape, name) for name in SIZES)
+        return cls(*sizes, setup.dropout, setup.compute, setup.remat, setup)  # type: ignore
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("w", nn.initializers.zeros, (x.shape[-1], self.features))
-        bias = self.param("b", nn.initializers.zeros, (self.features,))
-        y = product("bti,io->bto", self.how, False, x.astype(self.how.dtype), kernel) + bias
-        split = None if self.name == "c_proj" else "tensor"
-        y = constrain(y.astype(self.how.dtype), self.how.mesh, ROWS, None, split)
-        return checkpoint_name(y, "product")
-
-
-class Attention(nn.Module):
-    how: Setup
-
-    @nn.compact
-    def __call__(self, x: jax.Array, keys: jax.Array | None, past: attention.Past | None) -> tuple:
-        rows, length, width = x.shape
-        heads = self.how.shape.n_head
-        q, k, v = (  # each [rows, heads, length, head size]
-            part.reshape(rows, length, heads, -1).swapaxes(1, 2)
-            for part in jnp.split(Dense(self.how, 3 * width, name="c_attn")(x), 3, axis=-1)
+    @property
+    def how(self) -> Setup:
+        sizes = {name: getattr(self, name) for name in SIZES}
+        basis = self.basis or Setup(
+            Shape(**sizes),
+            sharding.make_mesh(devices=jax.local_devices()[:1]),
+            platform=jax.default_backend(),
         )
-        q *= (width // heads) ** -0.5
-        if past is None:
-            mixed = attention.attend(self.how, q, k, v, keys)
+        shape = dataclasses.replace(basis.shape, **sizes)
+        return dataclasses.replace(
+            basis, shape=shape, dropout=self.dropout, compute=self.compute, remat=self.remat
+        )
+
+    def setup(self) -> None:
+        how = self.how
+        self.tables = {
+            name: self.param(name, initializer(name, dims, how.shape), dims)
+            for name, dims in stacked_shapes(how.shape).items()
+            if name in EMBEDDINGS
+        }
+        self.h = nn.scan(
+            recomputed_block(how.remat),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast),
+        )(how)
+        self.ln_f = Norm(how)
+
+    def __call__(self, ids: ArrayLike | Tokens) -> jax.Array:
+        """Whole numbers [..., length] to float32 logits [..., length, vocabulary]."""
+        hidden = self.hidden(ids)
+        rows = logits(self.how, self.tables, hidden.reshape(-1, *hidden.shape[-2:]))
+        return rows.reshape(*hidden.shape[:-1], -1)
+
+    def hidden(self, ids: ArrayLike | Tokens) -> jax.Array:
+        """Whole numbers [..., length] to the last norm's output [..., length, width]."""
+        if isinstance(ids, Tokens):
+            dims, tokens = ids.ids.shape, ids
         else:
-            mixed = attention.attend_to_past(self.how, q, k, v, past)
-        return Dense(self.how, width, name="c_proj")(mixed.swapaxes(1, 2).reshape(x.shape)), (k, v)
+            dims = jnp.asarray(ids).shape
+            tokens = Tokens.plain(jnp.asarray(ids).reshape(-1, dims[-1]))
+        if tokens.segments is None and dims[-1] > self.n_ctx:
+            raise ValueError(f"ids has {dims[-1]} positions, but the context is {self.n_ctx}.")
+        context = Context(tokens, self._dropout_keys(tokens))
+        x, _ = self.h(embed(self.how, self.tables, context), jnp.arange(self.n_layer), context)
+        return self.ln_f(x).reshape(*dims, -1)
+
+    def _dropout_keys(self, tokens: Tokens) -> jax.Array | None:
+        if not (self.dropout and self.has_rng("dropout")):
+            return None
+        keys = jax.random.bits(self.make_rng("dropout"), (len(tokens.ids), 1), jnp.uint32)
+        segments = jnp.zeros_like(tokens.ids) if tokens.segments is None else tokens.segments
+        return noise.fold(keys, segments)
 
 
-class MLP(nn.Module):
-    how: Setup
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = Dense(self.how, 4 * x.shape[-1], name="c_fc")(x)
-        hidden = jax.nn.gelu(hidden.astype(jnp.float32), approximate=True)
-        return Dense(self.how, x.shape[-1], name="c_proj")(hidden)
+def as_params(weights: Mapping[str, jax.Array]) -> dict[str, dict]:
+    """The tree that the module takes."""
+    return unflatten_dict(dict(weights), sep="/")
 
 
-class Block(nn.Module):
-    """x: [rows, length, width]; keys: [rows] or None. Returns x and its attention's (k, v)."""
-
-    how: Setup
-
-    @nn.compact
-    def __call__(
-        self, x: jax.Array, keys: jax.Array | None, past: attention.Past | None = None
-    ) -> tuple[jax.Array, tuple]:
-        rate, x = self.how.dropout, x.astype(jnp.float32)
-        inner_keys = None if keys is None else noise.fold(keys, 0)
-        y, present = Attention(self.how, name="attn")(Norm(name="ln_1")(x), inner_keys, past)
-        x += noise.dropout(y.astype(jnp.float32), keys, 1, rate)
-        y = MLP(self.how, name="mlp")(Norm(name="ln_2")(x))
-        x += noise.dropout(y.astype(jnp.float32), keys, 2, rate)
-        return constrain(x.astype(self.how.dtype), self.how.mesh, ROWS), present
-
-
-def _variables(weights: Mapping[str, jax.Array]) -> dict[str, Any]:
-    blocks = {name: value for name, value in weights.items() if is_stacked(name)}
-    return {"params": unflatten_dict(blocks, sep="/")["h"]}
-
-
-def layer_keys(keys: jax.Array | None, layer: Any) -> jax.Array | None:
-    return None if keys is None else noise.fold(keys, layer + 1)  # 0 is the embedding's
-
-
-def one_layer(stacks: Any, layer: Any) -> Any:
+def one_layer(stacks: Mapping[str, Entry], layer: ArrayLike) -> dict[str, Entry]:
     """The blocks' entries of a dict of weights or statistics, at one layer."""
     blocks = {name: value for name, value in stacks.items() if is_stacked(name)}
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, layer, keepdims=False), blocks)
 
 
-def embed(
-    setup: Setup, weights: Weights, ids: jax.Array, keys: jax.Array | None, start: Any = 0
-) -> jax.Array:
-    """ids: [rows, length], from position `start` ([rows, 1] or a scalar) on."""
-    positions = start + jnp.arange(ids.shape[1])
-    x = weights["wte"][ids].astype(jnp.float32) + weights["wpe"][positions]
-    x = noise.dropout(x, keys, 0, setup.dropout)
-    return constrain(x.astype(setup.dtype), setup.mesh, ROWS)
+def embed(setup: Setup, weights: Mapping[str, jax.Array], context: Context) -> jax.Array:
+    ids, positions, _ = context.tokens
+    x = jnp.asarray(weights["wte"])[ids].astype(jnp.float32)
+    x += jnp.asarray(weights["wpe"])[positions]
+    x = noise.dropout(x, context.keys, positions, 0, setup.dropout)
+    return sharding.constrain(x.astype(setup.dtype), setup.mesh, sharding.ROWS)
 
 
 def block(
-    setup: Setup,
-    layer: Weights,
-    x: jax.Array,
-    keys: jax.Array | None,
-    past: attention.Past | None = None,
-) -> Any:
-    return Block(setup).apply(_variables(layer), x, keys, past)
-
-
-def blocks(
-    setup: Setup, stacks: Weights, x: jax.Array, keys: jax.Array | None, first: int = 0
-) -> jax.Array:
-    """Runs the blocks from `first` to the last, whose weights `stacks` holds."""
-    layers = jnp.arange(first, setup.shape.n_layer)
-    recomputed = nn.remat(Block, policy=REMAT_POLICIES[setup.remat], prevent_cse=False)
-    stack = nn.scan(recomputed, variable_axes={"params": 0}, length=len(layers))
-    return stack(setup).apply(_variables(stacks), x, layer_keys(keys, layers[:, None]))[0]
+    setup: Setup, weights: Weights, x: jax.Array, layer: ArrayLike, context: Context
+) -> tuple[jax.Array, Pair]:
+    """The block `layer`, whose own weights are given. Returns x, and the new keys and values."""
+    module = recomputed_block(setup.remat)(setup)
+    return module.apply({"params": as_params(weights)["h"]}, x, layer, context)  # type: ignore
 
 
 def final_norm(setup: Setup, weights: Weights, x: jax.Array) -> jax.Array:
-    return layer_norm(x, weights["ln_f/g"], weights["ln_f/b"]).astype(setup.dtype)
+    params = {"g": weights["ln_f/g"], "b": weights["ln_f/b"]}
+    return Norm(setup).apply({"params": params}, x)  # type: ignore[return-value]
 
 
-def hidden_states(setup: Setup, weights: Weights, ids: jax.Array) -> jax.Array:
-    """ids: [rows, length] to [rows, length, width], without dropout."""
-    x = blocks(setup, weights, embed(setup, weights, ids, None), None)
-    return final_norm(setup, weights, x)
+def hidden_states(setup: Setup, weights: Weights, tokens: Tokens) -> jax.Array:
+    """[rows, length, width], without dropout."""
+    variables = {"params": as_params(weights)}
+    return GPT2.of(setup).apply(variables, tokens, method=GPT2.hidden)  # type: ignore
 
 
-def logits(setup: Setup, weights: Weights, hidden: jax.Array) -> jax.Array:
-    return product("btd,vd->btv", setup, True, hidden, weights["wte"])
+def logits(setup: Setup, weights: Mapping[str, jax.Array], hidden: jax.Array) -> jax.Array:
+    return product("btd,vd->btv", setup, True, hidden, weights[setup.shape.output_table])

@@ -15,6 +15,7 @@ from gpt2_jax.errors import notice
 from gpt2_jax.model import attention
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.tokens import Tokens
 
 TOLERANCE = 0.03  # rounding to bfloat16 gives about 0.005
 _ROWS, _HEADS = 2, 2
@@ -61,7 +62,7 @@ def error(kernel: str, head_size: int, length: int, compute: str) -> float:
     fused = dataclasses.replace(plain, kernel=kernel, compute=compute)
     # Queries, keys, values and the output's gradient.
     inputs = np.random.default_rng(0).normal(size=(4, _ROWS, _HEADS, length, head_size))
-    inputs[0] *= 2 / head_size**0.5  # scores that differ enough for a wrong mask to show
+    inputs[0] *= 2  # scores that differ enough for a wrong mask to show
     inputs = inputs.astype(fused.dtype)
     got, expected = (
         np.asarray(jax.jit(functools.partial(_both_ways, setup))(inputs))
@@ -77,7 +78,8 @@ def error(kernel: str, head_size: int, length: int, compute: str) -> float:
 
 def _both_ways(setup: Setup, inputs: jax.Array) -> jax.Array:
     q, k, v, grad = inputs.astype(setup.dtype)
-    output, pull = jax.vjp(lambda *qkv: attention.attend(setup, *qkv, None), q, k, v)
+    tokens = Tokens.plain(jnp.zeros((len(q), q.shape[2]), jnp.int32))
+    output, pull = jax.vjp(lambda *qkv: attention.attend(setup, *qkv, tokens), q, k, v)
     return jnp.stack([output, *pull(grad)]).astype(jnp.float32)
 
 

@@ -1,120 +1,144 @@
-"""Cross-entropy against the tied embedding, a few positions at a time.
+"""Cross-entropy against the output table, a few positions at a time.
 
-hidden: [rows, length, width]; targets and their weights: [rows, length].
+hidden: [rows, length, width]; everything else about the tokens: [rows, length].
 """
 
-import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gpt2_jax.model.attention import MASKED
-from gpt2_jax.model.products import contract
+from gpt2_jax.model.blockwise import MASKED
+from gpt2_jax.model.products import Pair, contract
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.sharding import ROWS, constrain, like_weight, row_shards
 
 MOST_CHUNK_TOKENS = 2048  # on one device
+# A chunk reads the whole table, and its gradient rewrites it, so a smaller one would save nothing.
+_LEAST_CHUNK_TOKENS = {"cpu": 256, "gpu": 512, "tpu": 512}
+_LEAST_SCORED_TOKENS = 64
 
 
 def chunk_count(rows: int, length: int) -> int:
     """For the rows of one device."""
-    return min(length, max(2, -(-rows * length // MOST_CHUNK_TOKENS)))
+    return min(rows * length, max(2, -(-rows * length // MOST_CHUNK_TOKENS)))
 
 
-def _chunks(setup: Setup, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """[rows, length, ...] to [chunks, rows, positions, ...], padded with zeros."""
-    rows, length = arrays[0].shape[:2]
-    count = chunk_count(-(-rows // row_shards(setup.mesh)), length)
-
-    def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % count)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1)
-
-    return tuple(map(split, arrays))
+class Targets(NamedTuple):
+    ids: jax.Array
+    # If given, only these positions get logits. What comes back for the others means nothing.
+    wanted: jax.Array | None = None
 
 
-def _joined(chunks: jax.Array, length: int) -> jax.Array:
-    return chunks.swapaxes(0, 1).reshape(chunks.shape[1], -1, *chunks.shape[3:])[:, :length]
+class _Chunks:
+    """Lays each device's tokens out as [chunks, devices, tokens, ...], the wanted ones first."""
+
+    def __init__(self, setup: Setup, targets: Targets, least: int) -> None:
+        self._dims, self._shards = targets.ids.shape, row_shards(setup.mesh)
+        self._tokens = targets.ids.size // self._shards
+        self._size = -(-self._tokens // chunk_count(1, self._tokens))
+        self._order = None
+        if targets.wanted is not None:
+            wanted = targets.wanted.reshape(self._shards, -1) != 0
+            self._size = min(self._size, max(least, self._tokens // 64 * 8))
+            self._order = jnp.argsort(~wanted, axis=1, stable=True)
+        self.needed = -(
+            -(self._tokens if self._order is None else wanted.sum(1).max()) // self._size
+        )
+
+    def split(self, x: jax.Array) -> jax.Array:
+        x = _reordered(x.reshape(self._shards, -1, *x.shape[2:]), self._order)
+        x = jnp.pad(x, [(0, 0), (0, -self._tokens % self._size)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(self._shards, -1, self._size, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(self, x: jax.Array) -> jax.Array:
+        x = x.swapaxes(0, 1).reshape(self._shards, -1, *x.shape[3:])[:, : self._tokens]
+        x = _reordered(x, None if self._order is None else jnp.argsort(self._order, axis=1))
+        return x.reshape(*self._dims, *x.shape[2:])
 
 
-def _table(setup: Setup, wte: jax.Array) -> jax.Array:
-    table = wte.astype(setup.dtype)
-    if setup.platform == "gpu":  # tensor cores want aligned sizes; a TPU pads by itself
-        table = jnp.pad(table, [(0, -len(table) % 128), (0, 0)])
+def _reordered(x: jax.Array, order: jax.Array | None) -> jax.Array:
+    return x if order is None else jax.vmap(lambda own, places: own[places])(x, order)
+
+
+def table_rows(setup: Setup) -> int:
+    """Tensor cores want aligned sizes. A TPU pads by itself."""
+    return setup.shape.n_vocab + -setup.shape.n_vocab % (128 if setup.platform == "gpu" else 1)
+
+
+def _prepared(setup: Setup, table: jax.Array) -> jax.Array:
+    table = jnp.pad(table.astype(setup.dtype), [(0, table_rows(setup) - len(table)), (0, 0)])
     return constrain(table, setup.mesh, "tensor")
 
 
-def _softmax(setup: Setup, table: jax.Array, hidden: jax.Array, targets: jax.Array) -> tuple:
+def _softmax(
+    setup: Setup, table: jax.Array, hidden: jax.Array, ids: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the logits, their log-sum-exp, and each target's loss."""
-    logits = constrain(
-        contract("btd,vd->btv", setup, hidden, table), setup.mesh, ROWS, None, "tensor"
-    )
+    raw = constrain(contract("btd,vd->btv", setup, hidden, table), setup.mesh, ROWS, None, "tensor")
+    logits = raw
     if len(table) > setup.shape.n_vocab:
-        logits = jnp.where(jnp.arange(len(table)) < setup.shape.n_vocab, logits, MASKED)
+        logits = jnp.where(jnp.arange(len(table)) < setup.shape.n_vocab, raw, MASKED)
     total = jax.nn.logsumexp(logits, axis=-1)
-    return logits, total, total - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    return logits, total, total - jnp.take_along_axis(raw, ids[..., None], -1)[..., 0]
 
 
-def token_scores(
-    setup: Setup, wte: jax.Array, hidden: jax.Array, targets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def token_scores(setup: Setup, table: jax.Array, hidden: jax.Array, targets: Targets) -> Pair:
     """Each target's loss, and whether it is the likeliest token."""
-    table = _table(setup, wte)
+    chunks, table = _Chunks(setup, targets, _LEAST_SCORED_TOKENS), _prepared(setup, table)
+    hidden, ids = chunks.split(hidden), chunks.split(targets.ids)
 
-    def score(chunk: tuple) -> tuple[jax.Array, jax.Array]:
-        logits, _, losses = _softmax(setup, table, *chunk)
-        return losses, logits.argmax(-1) == chunk[1]
+    def score(i: jax.Array, found: Pair) -> Pair:
+        logits, _, losses = _softmax(setup, table, hidden[i], ids[i])
+        return found[0].at[i].set(losses), found[1].at[i].set(logits.argmax(-1) == ids[i])
 
-    losses, likeliest = jax.lax.map(score, _chunks(setup, hidden, targets))
-    return _joined(losses, targets.shape[1]), _joined(likeliest, targets.shape[1])
+    empty = jnp.zeros(ids.shape), jnp.zeros(ids.shape, bool)
+    losses, likeliest = jax.lax.fori_loop(0, chunks.needed, score, empty)
+    return chunks.join(losses), chunks.join(likeliest)
 
 
-def loss_and_gradients(
+class Gradients(NamedTuple):
+    losses: jax.Array  # of each target
+    hidden: jax.Array
+    table: jax.Array | None
+
+
+def losses_and_gradients(
     setup: Setup,
-    wte: jax.Array,
+    table: jax.Array,
     hidden: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-    wte_grad: jax.Array | None,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The weighted sum of losses, its gradient for `hidden`, and `wte_grad` plus that for `wte`.
+    targets: Targets,
+    factors: jax.Array,
+    table_sum: jax.Array | None,
+    first_row: int,
+) -> Gradients:
+    """The gradients of `sum(factors * losses)`, taken while a chunk's logits are at hand.
 
-    A chunk's gradient is taken while its logits are at hand, so none is computed twice.
+    The table's is added to `table_sum`, which stands for its rows from `first_row` on. Returning
+    it apart, as a vjp does, would hold a second array of that size.
     """
-    table = _table(setup, wte)
+    chunks = _Chunks(setup, targets, _LEAST_CHUNK_TOKENS[setup.platform])
+    table, shards = _prepared(setup, table), row_shards(setup.mesh)
+    hidden, ids, factors = map(chunks.split, (hidden, targets.ids, factors))
 
-    def add(wte_grad: jax.Array | None, chunk: tuple) -> tuple:
-        hidden, targets, weights = chunk
-        logits, total, losses = _softmax(setup, table, hidden, targets)
-        is_target = jnp.arange(len(table)) == targets[..., None]
-        grad = (jnp.exp(logits - total[..., None]) - is_target) * weights[..., None]
-        if wte_grad is not None:
-            wte_grad += contract("btv,btd->vd", setup, grad, hidden)[: len(wte)]
-            wte_grad = like_weight(wte_grad, setup.mesh, "wte")
-        hidden_grad = contract("btv,vd->btd", setup, grad, table, wide=False)
-        return wte_grad, (jnp.sum(losses * weights), hidden_grad.astype(hidden.dtype))
+    def add(i: jax.Array, found: Gradients) -> Gradients:
+        logits, total, losses = _softmax(setup, table, hidden[i], ids[i])
+        is_target = jnp.arange(len(table)) == ids[i][..., None]
+        grad = (jnp.exp(logits - total[..., None]) - is_target) * factors[i][..., None]
+        hidden_grad = contract("btv,vd->btd", setup, grad, table, wide=False).astype(hidden.dtype)
+        own = found.table
+        if own is not None:
+            spec = "btv,btd->vd" if shards == 1 else "sqv,sqd->svd"
+            own += contract(spec, setup, grad[..., first_row:][..., : own.shape[-2]], hidden[i])
+        return Gradients(found.losses.at[i].set(losses), found.hidden.at[i].set(hidden_grad), own)
 
-    parts: tuple[jax.Array, jax.Array]
-    wte_grad, parts = jax.lax.scan(add, wte_grad, _chunks(setup, hidden, targets, weights))
-    return parts[0].sum(), _joined(parts[1], targets.shape[1]), wte_grad
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def summed_loss(
-    setup: Setup, wte: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
-) -> jax.Array:
-    return jnp.sum(token_scores(setup, wte, hidden, targets)[0] * weights)
-
-
-def _forward(setup: Setup, wte: jax.Array, *batch: jax.Array) -> tuple:
-    hidden, targets, weights = batch
-    zeros = jnp.zeros(wte.shape, jnp.float32)
-    loss, hidden_grad, wte_grad = loss_and_gradients(setup, wte, hidden, targets, weights, zeros)
-    return loss, (jnp.asarray(wte_grad, wte.dtype), hidden_grad)
-
-
-def _backward(setup: Setup, grads: tuple, scale: jax.Array) -> tuple:
-    return *((grad * scale).astype(grad.dtype) for grad in grads), None, None
-
-
-summed_loss.defvjp(_forward, _backward)
+    # Each device sums its own chunks, so that the sums cross the devices once.
+    apart = table_sum is not None and shards > 1
+    start = table_sum
+    if table_sum is not None and apart:
+        start = constrain(jnp.zeros((shards, *table_sum.shape)), setup.mesh, ROWS, "tensor")
+    empty = Gradients(jnp.zeros(ids.shape), jnp.zeros_like(hidden), start)
+    losses, hidden_grad, own = jax.lax.fori_loop(0, chunks.needed, add, empty)
+    if apart:
+        own = table_sum + like_weight(own.sum(0), setup.mesh, "wte")
+    return Gradients(chunks.join(losses), chunks.join(hidden_grad), own)

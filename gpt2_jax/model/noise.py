@@ -5,23 +5,26 @@ They are the same on any mesh and in any JAX version, and cost far less than Thr
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
+Words = TypeVar("Words", jax.Array, np.ndarray)
 
-def mix(x: Any) -> Any:
+
+def mix(x: Words) -> Words:
     """MurmurHash3's finalizer: a bijection on uint32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
-def fold(key: Any, *values: Any) -> jax.Array:
+def fold(key: ArrayLike, *values: ArrayLike) -> jax.Array:
     """A new uint32 key for each combination of values. Broadcasts."""
     key = jnp.asarray(key, jnp.uint32)
     for value in values:
@@ -42,16 +45,26 @@ def bits(key: jax.Array, dims: Sequence[int]) -> jax.Array:
     return mix(indices(dims) * _GOLDEN ^ key)
 
 
-def dropout(x: jax.Array, keys: jax.Array | None, site: int, rate: float) -> jax.Array:
-    """x: [rows, ...]; keys: [rows], or None outside training."""
-    if keys is None or not rate:
-        return x
-    keys = fold(keys, site).reshape(-1, *[1] * (x.ndim - 1))
-    keep = bits(keys, x.shape[1:]) >= np.uint32(rate * 2**32)
+def dropped(x: jax.Array, keys: jax.Array, index: jax.Array, rate: float) -> jax.Array:
+    """`keys` and `index` broadcast to `x`, and alone decide which elements go."""
+    keep = mix(index.astype(jnp.uint32) * _GOLDEN ^ keys) >= np.uint32(rate * 2**32)
     return jnp.where(keep, x / (1 - rate), 0)
 
 
+def dropout(
+    x: jax.Array, keys: jax.Array | None, positions: jax.Array, site: int, rate: float
+) -> jax.Array:
+    """x: [rows, length, width]; keys: [rows, length], each token's sequence's, or None.
+
+    A token's mask follows from its key and its position, wherever it stands in a row.
+    """
+    if keys is None or not rate:
+        return x
+    index = positions[..., None] * x.shape[-1] + jnp.arange(x.shape[-1])
+    return dropped(x, fold(keys, site)[..., None], index, rate)
+
+
 def round_stochastically(x: jax.Array, key: jax.Array) -> jax.Array:
-    """float32 to bfloat16, up or down with the odds that make the mean exact."""
+    """float32 to bfloat16, up or down with the probabilities that make the mean exact."""
     noisy = jax.lax.bitcast_convert_type(x, jnp.uint32) + (bits(key, x.shape) >> 16)
     return jax.lax.bitcast_convert_type((noisy >> 16).astype(jnp.uint16), jnp.bfloat16)

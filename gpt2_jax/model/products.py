@@ -7,6 +7,11 @@ import jax.numpy as jnp
 
 from gpt2_jax.model.setup import Setup
 
+KEPT = "product"  # marks the values that `memory.remat=matmuls` keeps for the backward pass
+
+Pair = tuple[jax.Array, jax.Array]
+_Saved = tuple[jax.Array, Pair]
+
 
 def _axes(spec: str) -> list[str]:
     """Of the two operands and the result."""
@@ -41,11 +46,11 @@ def product(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> 
     return contract(spec, setup, a, b, wide)
 
 
-def _forward(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> tuple:
+def _forward(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> _Saved:
     return contract(spec, setup, a, b, wide), (a, b)
 
 
-def _backward(spec: str, setup: Setup, wide: bool, operands: tuple, grad: jax.Array) -> tuple:
+def _backward(spec: str, setup: Setup, wide: bool, operands: Pair, grad: jax.Array) -> Pair:
     a, b = operands
     left, right, out = _axes(spec)
     return (
@@ -55,3 +60,19 @@ def _backward(spec: str, setup: Setup, wide: bool, operands: tuple, grad: jax.Ar
 
 
 product.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def add_bias(setup: Setup, y: jax.Array, bias: jax.Array) -> jax.Array:
+    """A product [rows, length, features] and its float32 bias, in the compute type."""
+    if setup.platform == "gpu":  # cuBLAS adds it before the result is written, if it is narrow
+        return y.astype(setup.dtype) + bias.astype(setup.dtype)
+    return (y + bias).astype(setup.dtype)
+
+
+def _bias_gradients(setup: Setup, _: None, grad: jax.Array) -> Pair:
+    wide = grad.astype(jnp.float32)
+    return wide, wide.sum((0, 1))
+
+
+add_bias.defvjp(lambda setup, y, bias: (add_bias(setup, y, bias), None), _bias_gradients)

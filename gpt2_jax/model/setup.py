@@ -1,9 +1,9 @@
 """How a model is computed: precision, attention kernel, recomputation and mesh."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from gpt2_jax.model.shape import Shape
@@ -19,7 +19,9 @@ class Setup:
     kernel: str = "xla"
     remat: str = "full"
     dropout: float = 0.0
+    # The length that attention's dropout masks are laid out for, where a row's differs from it.
+    dropout_length: int = 0
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return jnp.dtype(self.compute)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 BLOCKS = "h/"
+EMBEDDINGS = ("wte", "wpe", "lm_head")
 SIZES = ("n_layer", "n_head", "n_embd", "n_ctx", "n_vocab")
 
 
@@ -29,6 +30,10 @@ class Shape:
     qkv_bias: bool = True
     tied: bool = True  # otherwise the logits come from `lm_head`, not from `wte`
     windows: tuple[int, ...] = ()  # for each block, the positions that a query sees; 0 is all
+    # Low-rank adapters beside the blocks' frozen matrices, such as "attn/c_attn".
+    lora_rank: int = 0
+    lora_alpha: float = 0.0
+    lora_targets: tuple[str, ...] = ()
 
     @property
     def inner(self) -> int:
@@ -49,7 +54,11 @@ class Shape:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Shape":
-        return cls(**{**record, "windows": tuple(record.get("windows", ()))})
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in record.items()
+        }
+        return cls(**fields)
 
 
 def stacked_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -64,6 +73,9 @@ def stacked_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
         ("mlp/c_proj", shape.inner, width),
     ]:
         block |= {f"{name}/w": (fan_in, fan_out), f"{name}/b": (fan_out,)}
+        if name in shape.lora_targets:
+            rank = shape.lora_rank
+            block |= {f"{name}/lora_a": (fan_in, rank), f"{name}/lora_b": (rank, fan_out)}
     if not shape.qkv_bias:
         del block["attn/c_attn/b"]
     return {
@@ -81,8 +93,12 @@ def is_stacked(name: str) -> bool:
 
 
 def is_matrix(name: str) -> bool:
-    """False for biases and norms, which always stay in float32."""
-    return name in ("wte", "wpe", "lm_head") or name.endswith("/w")
+    """False for biases, norms and adapters, which always stay in float32."""
+    return name in EMBEDDINGS or (is_stacked(split_name(name)[0]) and name.endswith("/w"))
+
+
+def is_adapter(name: str) -> bool:
+    return "/lora_" in name
 
 
 def layer_name(stacked_name: str, layer: int) -> str:
@@ -107,4 +123,5 @@ def weight_count(shape: Shape) -> int:
 def split_name(name: str) -> tuple[str, int | None]:
     """The inverse of `layer_name`; the layer is None outside the blocks."""
     scope, _, rest = name.partition("/")
-    return (BLOCKS + rest, int(scope[1:])) if scope.startswith("h") else (name, None)
+    in_block = scope.startswith("h") and scope[1:].isdecimal()
+    return (BLOCKS + rest, int(scope[1:])) if in_block else (name, None)

@@ -1,7 +1,8 @@
 """From a config to the recipes that it allows, fastest first."""
 
 import dataclasses
-from typing import Any
+import math
+from statistics import NormalDist
 
 from ml_collections import ConfigDict
 
@@ -9,31 +10,34 @@ from gpt2_jax import sharding
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning.recipes import base_recipe
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step.state import Recipe
 
 CHOSEN = ("train.micro_batch_size", "memory.remat", "memory.keep_every", "precision.compute")
 
-# Rough costs, in forward passes of one token. They only rank recipes.
-_RECOMPUTED = {"none": 0.0, "matmuls": 0.15, "full": 1.0}
-_ON_TPU = {"none": 2.5, "matmuls": 1.2, "full": 1.0}  # by its compiler, storing costs more
+# Rough costs, in forward passes of one token. They only rank recipes. Storing and loading
+# activations has a cost too, which the compilers show: see docs/speed.md.
+_REMAT_COST = {
+    "cpu": {"none": 0.3, "matmuls": 0.15, "full": 1.0},
+    "gpu": {"none": 0.9, "matmuls": 0.3, "full": 1.0},
+    "tpu": {"none": 2.5, "matmuls": 1.2, "full": 1.0},
+}
 _PASS_COST = {"cpu": 150, "gpu": 1000, "tpu": 1000}  # moving the weights and their gradient
 
 
-def candidates(config: ConfigDict, shape: Shape, target: Target) -> list[Recipe]:
-    base, memory = base_recipe(config, shape, target), config.memory
-    rows = -(-base.batch_size // sharding.row_shards(base.setup.mesh))
-    # For each number of passes, the smallest micro-batch: a larger one would only add padding.
-    micros = {-(-rows // passes) for passes in range(1, rows + 1)}
-    if config.train.micro_batch_size:
-        micros = {min(config.train.micro_batch_size, rows)}
+def candidates(
+    config: ConfigDict, shape: Shape, target: Target, workload: Workload | None = None
+) -> list[Recipe]:
+    workload, memory = workload or Workload(), config.memory
+    base = base_recipe(config, shape, target, workload)
     if memory.step == "layerwise":  # always recomputes a block
         spans = range(1, round(shape.n_layer**0.5) + 1)  # longer ones take more room again
-        ways = [
-            ("full", k)
-            for k in ([min(memory.keep_every, shape.n_layer)] if memory.keep_every else spans)
-        ]
+        asked = [min(memory.keep_every, shape.n_layer)] if memory.keep_every else spans
+        ways = [("full", keep_every) for keep_every in asked]
     else:
-        ways = [(remat, 1) for remat in (_RECOMPUTED if memory.remat == "auto" else [memory.remat])]
+        policies = _REMAT_COST[base.setup.platform] if memory.remat == "auto" else [memory.remat]
+        ways = [(remat, 1) for remat in policies]
+    passes = _expected_passes(base, workload, config.train.micro_batch_size)
     recipes = [
         dataclasses.replace(
             base,
@@ -41,20 +45,41 @@ def candidates(config: ConfigDict, shape: Shape, target: Target) -> list[Recipe]
             micro_batch_size=micro,
             keep_every=keep_every,
         )
-        for micro in sorted(micros)
+        for micro in passes
         for remat, keep_every in ways
     ]
-    return sorted(recipes, key=_cost)
+    return sorted(recipes, key=lambda recipe: passes[recipe.micro_batch_size] * _pass_cost(recipe))
 
 
-def _cost(recipe: Recipe) -> float:
-    again = (_ON_TPU if recipe.setup.platform == "tpu" else _RECOMPUTED)[recipe.setup.remat]
-    forwards = 3 + again + 1 - 1 / recipe.keep_every
-    tokens = recipe.micro_batch_size * recipe.seq_len
-    return recipe.passes * (tokens * forwards + _PASS_COST[recipe.setup.platform])
+def _expected_passes(base: Recipe, workload: Workload, asked: int) -> dict[int, float]:
+    """Of an update, by the sizes of micro-batch that are worth trying."""
+    shards = sharding.row_shards(base.setup.mesh)
+    most = -(-base.batch_size // (shards * (base.packed or 1)))
+    if not base.packed:
+        # For each number of passes, the smallest micro-batch: a larger would only add padding.
+        sizes = [min(asked, most)] if asked else sorted({-(-most // n) for n in range(1, most + 1)})
+        return {micro: -(-most // micro) for micro in sizes}
+    mean, deviation = workload.rows(base.batch_size, base.seq_len)
+    needed = NormalDist(mean, max(deviation, 1e-6))
+
+    def passes(micro: int) -> float:
+        rows = micro * shards * base.objective.sequences
+        sure = max(1, math.floor((mean - 5 * deviation) / rows))
+        return sure + sum(1 - needed.cdf(n * rows) for n in range(sure, -(-most // micro))[:64])
+
+    enough = min(most, math.ceil((mean + 4 * deviation) / shards))
+    sizes = sorted({math.ceil(enough * 0.98**n) for n in range(600)})
+    return {micro: passes(micro) for micro in ([min(asked, most)] if asked else sizes)}
 
 
-def choices(recipe: Recipe) -> dict[str, Any]:
+def _pass_cost(recipe: Recipe) -> float:
+    platform = recipe.setup.platform
+    forwards = 3 + _REMAT_COST[platform][recipe.setup.remat] + 1 - 1 / recipe.keep_every
+    tokens = recipe.micro_batch_size * recipe.objective.sequences * recipe.seq_len
+    return tokens * forwards + _PASS_COST[platform]
+
+
+def choices(recipe: Recipe) -> dict[str, int | str]:
     """What a recipe makes of the config's automatic values."""
     values = recipe.micro_batch_size, recipe.setup.remat, recipe.keep_every, recipe.setup.compute
     return dict(zip(CHOSEN, values, strict=True))

@@ -7,7 +7,7 @@ import jax
 
 from gpt2_jax.inference import generation
 from gpt2_jax.model import loss
-from gpt2_jax.model.attention import QUERY_BLOCK
+from gpt2_jax.model.blockwise import QUERY_BLOCK
 from gpt2_jax.model.shape import weight_count
 from gpt2_jax.step.state import Recipe
 

@@ -10,9 +10,9 @@ import jax
 import jax.export
 from jax.stages import Compiled, Wrapped
 
-from gpt2_jax import runtime, sharding
-from gpt2_jax.data.dataset import Batch
-from gpt2_jax.inference import generation, scoring
+from gpt2_jax import runtime
+from gpt2_jax.inference import generation
+from gpt2_jax.inference.validation import one_pass
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.planning import estimate
 from gpt2_jax.step import steps
@@ -77,11 +77,8 @@ def step(recipe: Recipe, limit: int) -> Step:
 def validation_program(recipe: Recipe) -> tuple[Wrapped, Sequence[Any]]:
     """The function, and its abstract arguments, of which the weights come first."""
     setup, weights = inference_setup(recipe), abstract_state(recipe).weights
-    where, dims = sharding.by_rows(setup.mesh), (recipe.pass_rows, recipe.seq_len)
-    batch = Batch(
-        *(jax.ShapeDtypeStruct(dims, x.dtype, sharding=where) for x in steps.abstract_batch(recipe))
-    )
-    return jax.jit(functools.partial(scoring.row_scores, setup)), (weights, batch)
+    score = jax.jit(functools.partial(one_pass, setup, recipe.layout))
+    return score, (weights, recipe.layout.abstract(1))
 
 
 def validation(recipe: Recipe) -> int | None:

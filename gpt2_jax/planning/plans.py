@@ -12,6 +12,7 @@ from gpt2_jax.inference import generation
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, estimate, host_memory, measure
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step.state import Recipe, abstract_state
 
 SPARE = 0.05
@@ -38,12 +39,18 @@ class Plan:
         return self.peak <= self.target.limit and self.host <= (self.target.host_limit or self.host)
 
 
-def make_plan(config: ConfigDict, shape: Shape, target: Target, tries: int = MOST_TRIES) -> Plan:
+def make_plan(
+    config: ConfigDict,
+    shape: Shape,
+    target: Target,
+    tries: int = MOST_TRIES,
+    workload: Workload | None = None,
+) -> Plan:
     """The plan of the fastest recipe that fits, or else of the leanest.
 
     `tries` limits the steps compiled: with 1 it is the leanest, and with 0 all is estimated.
     """
-    options = candidates.candidates(config, shape, target)
+    options = candidates.candidates(config, shape, target, workload)
     resident = _resident(options[0], target)
     room = (1 - SPARE) * target.limit - sum(resident.values())
     compile = tries > 0 and target.method == "compiler"

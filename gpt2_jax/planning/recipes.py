@@ -1,18 +1,25 @@
 """From a config to a recipe, before the plan has made its choices."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
+import optax
 from ml_collections import ConfigDict
 
+from gpt2_jax import config as config_lib
 from gpt2_jax import sharding
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.tensors import Selection
 from gpt2_jax.planning import kernels
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step import optimizers
+from gpt2_jax.step.chain import chain
 from gpt2_jax.step.state import Recipe
+
+Built = TypeVar("Built")
 
 
 def optimizer_settings(config: ConfigDict) -> dict[str, Any]:
@@ -28,12 +35,31 @@ def trains_embeddings(config: ConfigDict) -> bool:
     return not train.top_layers if train.embeddings is None else train.embeddings
 
 
-def built(kind: Any, settings: dict[str, Any]) -> Any:
-    return kind(**{field.name: settings[field.name] for field in dataclasses.fields(kind)})
+def built(kind: type[Built], settings: dict[str, Any]) -> Built:
+    return kind(**{field.name: settings[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
 
 
-def base_recipe(config: ConfigDict, shape: Shape, target: Target) -> Recipe:
-    train = config.train
+def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
+    """The trainer's chain for a checked config, applied to the mean of `every` gradients."""
+    settings, top = optimizer_settings(config), config.train.top_layers
+    settings["decay_steps"] = settings["decay_steps"] or config.train.steps
+    if settings["schedule"] != "constant" and not settings["decay_steps"]:
+        raise UserError(
+            f"The {settings['schedule']} schedule must know where to end, and this config counts "
+            "in epochs. Set train.steps or optimizer.decay_steps, or optimizer.schedule=constant."
+        )
+
+    def select(layers: int, vocabulary: int) -> Selection:
+        added = range(vocabulary - len(config.model.added_tokens), vocabulary)
+        return Selection(max(0, layers - (top or layers)), trains_embeddings(config), added)
+
+    optimizer = built(optimizers.Optimizer, settings | {"compute": "float32"})
+    return optax.MultiSteps(chain(optimizer, built(optimizers.Schedule, settings), select), every)
+
+
+def base_recipe(config: ConfigDict, shape: Shape, target: Target, workload: Workload) -> Recipe:
+    train, length = config.train, workload.row_length(config, target.hardware.platform)
+    new = range(shape.n_vocab - len(config.model.added_tokens), shape.n_vocab)
     if config.data.seq_len > shape.n_ctx:
         raise UserError(
             f"data.seq_len={config.data.seq_len} is longer than the model's context. "
@@ -49,17 +75,24 @@ def base_recipe(config: ConfigDict, shape: Shape, target: Target) -> Recipe:
         sharding.make_mesh([config.mesh[axis] for axis in sharding.AXES], target.devices),
         compute=target.hardware.compute_type(config.precision.compute),
         platform=target.hardware.platform,
-        kernel=kernels.attention(config, shape, target)[0],
+        kernel=kernels.attention(
+            config_lib.changed(config, {"data.seq_len": length}), shape, target
+        )[0],
         dropout=config.model.dropout,
+        dropout_length=config.data.seq_len if config.model.dropout else 0,
     )
     return Recipe(
         setup,
-        built(optimizers.Optimizer, optimizer_settings(config)),
-        seq_len=config.data.seq_len,
+        built(optimizers.Optimizer, optimizer_settings(config) | {"compute": setup.compute}),
+        seq_len=length,
         batch_size=train.batch_size,
         step_kind=config.memory.step,
         weights=config.precision.weights,
         frozen_layers=shape.n_layer - (train.top_layers or shape.n_layer),
         embeddings=trains_embeddings(config),
+        added=new if workload.added is None else workload.added,
         seed=train.seed,
+        objective=workload.objective,
+        packed=length // workload.longest if workload.sample else 0,
+        masked=workload.masked,
     )

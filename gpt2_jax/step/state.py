@@ -2,19 +2,25 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from gpt2_jax import sharding
-from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.model import tensors
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import is_stacked
-from gpt2_jax.step.optimizers import Optimizer, Slots
-from gpt2_jax.weights.placement import abstract_weights
+from gpt2_jax.model.tensors import Selection, Tensor, Weights
+from gpt2_jax.objectives.base import Objective
+from gpt2_jax.objectives.batches import Layout
+from gpt2_jax.objectives.language import Language
+from gpt2_jax.step.optimizers import Optimizer, Slots, for_tensor
 
 FIRST_LOSS_SCALE = 2.0**15
+
+Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,60 +29,78 @@ class Recipe:
 
     setup: Setup
     optimizer: Optimizer
-    seq_len: int
-    batch_size: int
-    micro_batch_size: int = 1
+    seq_len: int  # of a row
+    batch_size: int  # examples
+    micro_batch_size: int = 1  # rows on a device, for each sequence of an example
     step_kind: str = "standard"
     weights: str = "float32"
     keep_every: int = 1
     frozen_layers: int = 0
     embeddings: bool = True  # whether they are trained
+    added: range = range(0)  # the ids of new tokens, which are trained in any case
     seed: int = 0
+    objective: Objective = Language()
+    packed: int = 0  # the sequences that surely fit in a row, or 0 if each has its own
+    masked: bool = False  # whether some tokens are not learned
 
     @property
     def pass_rows(self) -> int:
-        return self.micro_batch_size * sharding.row_shards(self.setup.mesh)
+        shards = sharding.row_shards(self.setup.mesh)
+        return self.micro_batch_size * self.objective.sequences * shards
 
     @property
     def passes(self) -> int:
-        return -(-self.batch_size // self.pass_rows)
+        """The most that an update takes. Packing often needs fewer."""
+        examples = self.pass_rows * (self.packed or 1) // self.objective.sequences
+        return -(-self.batch_size // examples)
 
-    def trains(self, name: str) -> bool:
-        return self.embeddings or name not in ("wte", "wpe")
+    @property
+    def layout(self) -> Layout:
+        rows, packed = self.pass_rows, bool(self.packed)
+        return Layout(self.objective, self.setup.mesh, rows, self.seq_len, packed, self.masked)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        selection = Selection(self.frozen_layers, self.embeddings, self.added)
+        return tensors.table(self.setup.shape, self.setup.mesh, self.weights, selection)
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.trained}
 
 
 class State(NamedTuple):
     step: jax.Array  # finished updates, skipped ones included
     weights: Weights
-    optimizer: dict[str, Slots]  # the blocks' are stacked over the trained layers only
+    optimizer: dict[str, Slots]  # of the trained part of each tensor
     loss_scale: jax.Array  # used with float16 alone
     steady_steps: jax.Array  # since the loss scale last changed
 
 
 def abstract_state(recipe: Recipe) -> State:
     """The state's shapes, dtypes and shardings."""
-    mesh, shape = recipe.setup.mesh, recipe.setup.shape
-    weights = abstract_weights(shape, mesh, recipe.weights)
+    mesh = recipe.setup.mesh
 
-    def slots(name: str) -> Any:
-        layers = (shape.n_layer - recipe.frozen_layers,) if is_stacked(name) else ()
-        dims = weights[name].shape[len(layers) :]
-        empty = jax.eval_shape(functools.partial(recipe.optimizer.empty_slots, dims))
+    def slots(name: str, dims: tuple[int, ...]) -> Slots:
+        layers = dims[: is_stacked(name)]
+        one = jax.ShapeDtypeStruct(dims[len(layers) :], jnp.float32)
+        empty = jax.eval_shape(for_tensor(recipe.optimizer, name, one.shape).init, one)
         return jax.tree.map(lambda x: placed(name, layers + x.shape, x.dtype), empty)
 
-    def placed(name: str, dims: tuple[int, ...], dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct(dims, dtype, sharding=sharding.for_tensor(mesh, name, dims))
+    def placed(name: str, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        where = sharding.for_tensor(mesh, name, dims)
+        return jax.ShapeDtypeStruct(dims, dtype, sharding=where)  # type: ignore[return-value]
 
     return State(
         step=placed("", (), jnp.int32),
-        weights=weights,
-        optimizer={name: slots(name) for name in weights if recipe.trains(name)},
+        weights={name: placed(name, x.dims, x.dtype) for name, x in recipe.tensors.items()},
+        optimizer={name: slots(name, x.trained_dims) for name, x in recipe.trained.items()},
         loss_scale=placed("", (), jnp.float32),
         steady_steps=placed("", (), jnp.int32),
     )
 
 
-def shardings(abstract: Any) -> Any:
+def shardings(abstract: Tree) -> Tree:
     return jax.tree.map(lambda x: x.sharding, abstract)
 
 

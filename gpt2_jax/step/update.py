@@ -1,99 +1,123 @@
-"""What the two steps share: token weights, dropout keys, and applying a gradient."""
+"""Applies gradients to the state, in place, and keeps float16's loss scale."""
 
+import functools
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from gpt2_jax.data.dataset import Batch
 from gpt2_jax.model import noise
-from gpt2_jax.model.gpt2 import Weights, one_layer
+from gpt2_jax.model.shape import is_matrix, is_stacked
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.step.optimizers import Slots, for_tensor
 from gpt2_jax.step.state import Recipe, State
 
 STEADY_STEPS = 1000  # without an overflow, after which the loss scale doubles
 LARGEST_LOSS_SCALE = 2.0**24
-_DROPOUT, _ROUNDING = 0, 1
+DROPOUT, ROUNDING = 0, 1  # the streams of random bits
 
 
-class Order(NamedTuple):
-    """How to apply a gradient."""
-
+class Descent(NamedTuple):
     rate: jax.Array
-    ok: jax.Array  # false leaves everything as it is
+    factor: ArrayLike  # on the gradient: it undoes the loss scale, and clips
+    finite: jax.Array  # false leaves everything as it is; for stacks, it may be given by layer
 
 
-def loss_scale(recipe: Recipe, state: State) -> Any:
+def loss_scale(recipe: Recipe, state: State) -> jax.Array | float:
     return state.loss_scale if recipe.setup.compute == "float16" else 1.0
 
 
-def prepared(recipe: Recipe, state: State, batch: Batch) -> tuple[Batch, jax.Array | None]:
-    """batch: [passes, rows, length]. Adds the rows' dropout keys, [passes, rows].
-
-    Each token's weight becomes its share of the whole update, so the passes' losses just add up.
-    """
-    share = loss_scale(recipe, state) / jnp.maximum(batch.weights.sum(), 1)
-    rows = noise.indices(batch.inputs.shape[:2])
-    keys = noise.fold(recipe.seed, _DROPOUT, state.step, rows) if recipe.setup.dropout else None
-    return batch._replace(weights=batch.weights * share), keys
-
-
-def squared_norm(grads: Weights) -> jax.Array:
+def squared_norm(grads: Weights, factor: ArrayLike) -> jax.Array:
     """Finite only if every gradient is, and every square that an optimizer will take."""
-    return jnp.asarray(sum(jnp.square(g.astype(jnp.float32)).sum() for g in grads.values()))
+    return jnp.asarray(
+        sum(jnp.square(g.astype(jnp.float32) * factor).sum() for g in grads.values())
+    )
 
 
 def _updated(
-    recipe: Recipe, part: State, grads: Weights, order: Order, layer: Any
-) -> tuple[dict, dict]:
-    weights, slots = {}, {}
+    recipe: Recipe,
+    name: str,
+    step: jax.Array,
+    descent: Descent,
+    weight: jax.Array,
+    grad: jax.Array,
+    slots: Slots,
+    layer: ArrayLike,
+) -> tuple[jax.Array, Slots]:
+    """One tensor of one layer."""
+    wide, rule = weight.astype(jnp.float32), for_tensor(recipe.optimizer, name, weight.shape)
+    direction, new_slots = rule.update(grad.astype(jnp.float32) * descent.factor, slots, wide)
+    wide, slots = jax.tree.map(
+        functools.partial(jnp.where, descent.finite),
+        (wide - descent.rate * direction, new_slots),
+        (wide, slots),
+    )
+    if weight.dtype == jnp.bfloat16:  # exact for a weight that was left as it is
+        key = noise.fold(recipe.seed, ROUNDING, step, layer, zlib.crc32(name.encode()))
+        return noise.round_stochastically(wide, key), slots
+    return wide, slots
+
+
+def update_rows(
+    recipe: Recipe, state: State, grads: Weights, descent: Descent, offset: ArrayLike = 0
+) -> State:
+    """`grads` are of each tensor's trained rows or layers, from the `offset`-th of them on."""
+    weights, optimizer = dict(state.weights), dict(state.optimizer)
     for name, grad in grads.items():
-        old = part.weights[name], part.optimizer[name]
-        weight, new_slots = recipe.optimizer.apply(
-            old[0].astype(jnp.float32), grad.astype(jnp.float32), old[1], order.rate
+        start, apply = (
+            recipe.tensors[name].trained.start + offset,
+            functools.partial(_updated, recipe, name, state.step),
         )
-        weight, slots[name] = jax.tree.map(
-            lambda new, old: jnp.where(order.ok, new, old), (weight, new_slots), old
-        )
-        if old[0].dtype == jnp.bfloat16:  # exact for a weight that was left as it is
-            key = noise.fold(recipe.seed, _ROUNDING, part.step, layer, zlib.crc32(name.encode()))
-            weight = noise.round_stochastically(weight, key)
-        weights[name] = weight
-    return weights, slots
+        weight = jax.lax.dynamic_slice_in_dim(weights[name], start, len(grad))
+        if is_stacked(name):
+            slots = jax.tree.map(
+                functools.partial(
+                    jax.lax.dynamic_slice_in_dim, start_index=offset, slice_size=len(grad)
+                ),
+                optimizer[name],
+            )
+            by_layer = Descent(None, None, 0 if descent.finite.ndim else None)  # type: ignore
+            weight, slots = jax.vmap(apply, (by_layer, 0, 0, 0, 0))(
+                descent, weight, grad, slots, start + jnp.arange(len(grad))
+            )
+            optimizer[name] = {
+                slot: jax.lax.dynamic_update_slice_in_dim(optimizer[name][slot], x, offset, 0)
+                for slot, x in slots.items()
+            }
+        else:
+            weight, optimizer[name] = apply(descent, weight, grad, optimizer[name], 0)
+        weights[name] = jax.lax.dynamic_update_slice_in_dim(weights[name], weight, start, 0)
+    return state._replace(weights=weights, optimizer=optimizer)
 
 
-def update_tensors(recipe: Recipe, state: State, grads: Weights, order: Order) -> State:
-    """Applies gradients of tensors outside the blocks."""
-    weights, slots = _updated(recipe, state, grads, order, 0)
-    return state._replace(weights=state.weights | weights, optimizer=state.optimizer | slots)
+def update_all(recipe: Recipe, state: State, grads: Weights, descent: Descent) -> State:
+    """Applies the gradients of whole tensors.
+
+    A GPU updates a stack at once, which saves thousands of launches and holds nothing more.
+    Elsewhere, and for Muon's products, temporaries of a stack's size would be held.
+    """
+    at_once = recipe.setup.platform == "gpu" and recipe.optimizer.name != "muon"
+    looped = {n: g for n, g in grads.items() if is_stacked(n) and is_matrix(n) and not at_once}
+
+    def one_layer(offset: jax.Array, state: State) -> State:
+        own = {name: jax.lax.dynamic_slice_in_dim(g, offset, 1) for name, g in looped.items()}
+        return update_rows(recipe, state, own, descent, offset)
+
+    if looped:
+        state = jax.lax.fori_loop(0, len(next(iter(looped.values()))), one_layer, state)
+    return update_rows(recipe, state, {n: g for n, g in grads.items() if n not in looped}, descent)
 
 
-def update_block(recipe: Recipe, state: State, layer: Any, grads: Weights, order: Order) -> State:
-    """Applies one block's gradients and writes it back into the stacks."""
-    slot = layer - recipe.frozen_layers
-    part = state._replace(
-        weights=one_layer(state.weights, layer), optimizer=one_layer(state.optimizer, slot)
-    )
-    weights, slots = _updated(recipe, part, grads, order, layer)
-    return state._replace(
-        weights=_written(state.weights, weights, layer),
-        optimizer=_written(state.optimizer, slots, slot),
-    )
-
-
-def _written(stacks: dict, layer: dict, index: Any) -> dict:
-    def write(stack: jax.Array, x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(stack, x, index, 0)
-
-    return stacks | {name: jax.tree.map(write, stacks[name], x) for name, x in layer.items()}
-
-
-def finished(recipe: Recipe, state: State, scaled_loss: Any, ok: Any) -> tuple[State, jax.Array]:
+def finished(
+    recipe: Recipe, state: State, scaled_loss: jax.Array, finite: jax.Array
+) -> tuple[State, jax.Array]:
     """The next state, and the loss, which is NaN if anything was skipped."""
-    loss = jnp.where(ok, scaled_loss / loss_scale(recipe, state), jnp.nan)
+    loss = jnp.where(finite, scaled_loss / loss_scale(recipe, state), jnp.nan)
     if recipe.setup.compute == "float16":
-        steady = jnp.where(ok, state.steady_steps + 1, 0)
-        factor = jnp.where(ok, jnp.where(steady == STEADY_STEPS, 2, 1), 0.5)
+        steady = jnp.where(finite, state.steady_steps + 1, 0)
+        factor = jnp.where(finite, jnp.where(steady == STEADY_STEPS, 2, 1), 0.5)
         scale = jnp.clip(state.loss_scale * factor, 1, LARGEST_LOSS_SCALE)
         state = state._replace(loss_scale=scale, steady_steps=steady % STEADY_STEPS)
     return state._replace(step=state.step + 1), loss

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +12,22 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from gpt2_jax import sharding
-from gpt2_jax.model.gpt2 import Weights
-from gpt2_jax.model.initial import initial_tensor
+from gpt2_jax.model import tensors
 from gpt2_jax.model.shape import (
     Shape,
     is_matrix,
     is_stacked,
     layer_name,
     split_name,
-    stacked_shapes,
     tensor_shapes,
 )
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import ReadTensor, Source
 
 
-def abstract_weights(shape: Shape, mesh: Mesh, dtype: str) -> dict[str, Any]:
-    return {
-        name: jax.ShapeDtypeStruct(
-            dims,
-            jnp.dtype(dtype if is_matrix(name) else "float32"),
-            sharding=sharding.for_tensor(mesh, name, dims),
-        )
-        for name, dims in stacked_shapes(shape).items()
-    }
+def abstract_weights(shape: Shape, mesh: Mesh, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: x.abstract(mesh) for name, x in tensors.table(shape, mesh, dtype).items()}
 
 
 def to_devices(array: np.ndarray, where: NamedSharding) -> jax.Array:
@@ -66,7 +56,7 @@ def place(source: Source, mesh: Mesh, dtype: str | None = None) -> Weights:
     return weights
 
 
-def _stacked(layers: Iterator[np.ndarray], target: Any) -> jax.Array:
+def _stacked(layers: Iterator[np.ndarray], target: jax.ShapeDtypeStruct) -> jax.Array:
     where = NamedSharding(target.sharding.mesh, P(*tuple(target.sharding.spec)[1:]))
     for index, layer in enumerate(layers):
         if not index:
@@ -78,7 +68,7 @@ def _stacked(layers: Iterator[np.ndarray], target: Any) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=16)
-def _layer_writer(where: NamedSharding) -> Any:
+def _layer_writer(where: NamedSharding) -> jax.stages.Wrapped:
     write = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0)
     return jax.jit(write, donate_argnums=0, out_shardings=where)
 
@@ -95,7 +85,7 @@ def random_source(shape: Shape, tokenizer: Tokenizer, seed: int) -> Source:
     shapes = tensor_shapes(shape)
 
     def read(name: str) -> np.ndarray:
-        return initial_tensor(name, shapes[name], shape, seed)
+        return tensors.initializer(name, shapes[name], shape).on_host(name, shapes[name], seed)
 
     return Source("random weights", shape, lambda: tokenizer, lambda: contextlib.nullcontext(read))
 
@@ -105,6 +95,8 @@ def with_tokenizer(source: Source, tokenizer: Tokenizer) -> Source:
     known = source.tokenizer().vocab_size
     rows = max(source.shape.n_vocab, tokenizer.vocab_size)
 
+    tables = ("wte", source.shape.output_table)
+
     def grown(wte: np.ndarray) -> np.ndarray:
         wte = np.pad(wte, [(0, rows - len(wte)), (0, 0)])
         wte[known : tokenizer.vocab_size] = wte[:known].mean(0, dtype=np.float32)
@@ -113,7 +105,7 @@ def with_tokenizer(source: Source, tokenizer: Tokenizer) -> Source:
     @contextlib.contextmanager
     def open_grown() -> Iterator[ReadTensor]:
         with source.open() as read:
-            yield lambda name: grown(read(name)) if name == "wte" else read(name)
+            yield lambda name: grown(read(name)) if name in tables else read(name)
 
     if tokenizer.vocab_size == known:
         return source

@@ -29,7 +29,9 @@ def same_losses(optimizer, **options):
 
 def torch_loss(model, recipe, step):
     torch = oracle("torch")
-    inputs, targets, weights = (torch.tensor(np.array(x[0])) for x in tiny.batch(recipe, step))
+    tokens, labels, *_ = tiny.batch(recipe, step)
+    arrays = tokens.ids, labels["targets"], labels["learned"]
+    inputs, targets, weights = (torch.tensor(np.array(x[0])) for x in arrays)
     logits = model(inputs.long()).logits.transpose(1, 2)
     losses = torch.nn.functional.cross_entropy(logits, targets.long(), reduction="none")
     return (losses * weights).sum() / weights.sum()
@@ -38,9 +40,7 @@ def torch_loss(model, recipe, step):
 def test_gradients_agree_with_transformers():
     recipe, model = tiny.recipe(), tiny.in_transformers()
     state = tiny.state(recipe)
-    loss, grads = jax.jit(functools.partial(standard.gradients, recipe))(
-        state.weights, *update.prepared(recipe, state, tiny.batch(recipe))
-    )
+    loss, grads = jax.jit(functools.partial(standard.gradients, recipe))(state, tiny.batch(recipe))
     expected = torch_loss(model, recipe, 1)
     expected.backward()
     assert float(loss) == pytest.approx(expected.item(), abs=1e-5)

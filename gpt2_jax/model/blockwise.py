@@ -1,0 +1,114 @@
+"""Attention without a fused kernel: the path of a T4, of a CPU, and of dropout.
+
+Each block of queries meets only the keys up to its end, which skips most masked pairs. Queries,
+keys and values are [rows, heads, length, head size], and the queries are already scaled.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from gpt2_jax.model import noise
+from gpt2_jax.model.products import KEPT, contract
+from gpt2_jax.model.setup import Setup
+
+MASKED = -1e30  # scores are float32 in every precision, so this stays finite
+QUERY_BLOCK = 256
+_DROPOUT_BLOCK = 256  # resumed runs depend on it
+
+
+class Mask(NamedTuple):
+    """What hides a pair of positions, beside their order. Arrays are [rows, length]."""
+
+    segments: jax.Array | None
+    window: jax.Array | None  # a scalar
+    positions: jax.Array
+    keys: jax.Array | None  # of dropout
+
+
+class _Saved(NamedTuple):
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    mask: Mask
+    exponentials: list[jax.Array]  # by block; left unnormalised, as dividing the output is cheaper
+    total: jax.Array
+    output: jax.Array
+
+
+def visible(
+    segments: jax.Array | None, window: jax.Array | int | None, start: int, end: int
+) -> jax.Array:
+    """[rows or 1, 1, queries, keys] for the queries from `start` to `end`."""
+    distance = (jnp.arange(start, end)[:, None] - jnp.arange(end))[None, None]
+    seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    if segments is None:
+        return seen
+    return seen & (segments[:, None, start:end, None] == segments[:, None, None, :end])
+
+
+def _dropout(setup: Setup, mask: Mask, start: int, end: int, x: jax.Array) -> jax.Array:
+    """x: [rows, heads, queries, keys]. A pair gets the draw that it has in a row of its own."""
+    if mask.keys is None or not setup.dropout:
+        return x
+    query, key = mask.positions[:, None, start:end, None], mask.positions[:, None, None, :end]
+    block, place = jnp.divmod(query, _DROPOUT_BLOCK)
+    first = block * _DROPOUT_BLOCK
+    stop = jnp.minimum(first + _DROPOUT_BLOCK, setup.dropout_length or mask.positions.shape[1])
+    index = (jnp.arange(x.shape[1])[:, None, None] * (stop - first) + place) * stop + key
+    keys = noise.fold(mask.keys[:, None, start:end, None], block)
+    return noise.dropped(x, keys, index, setup.dropout)
+
+
+def _spans(length: int) -> list[tuple[int, int]]:
+    return [(start, min(start + QUERY_BLOCK, length)) for start in range(0, length, QUERY_BLOCK)]
+
+
+# Written out by hand, since JAX's own gradient passes over the scores twice as often.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attend(setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+    return _forward(setup, q, k, v, mask)[0]
+
+
+def _forward(
+    setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask
+) -> tuple[jax.Array, _Saved]:
+    exponentials, totals, outputs = [], [], []
+    for start, end in _spans(q.shape[2]):
+        scores = contract("bhqd,bhkd->bhqk", setup, q[:, :, start:end], k[:, :, :end])
+        scores = jnp.where(visible(mask.segments, mask.window, start, end), scores, MASKED)
+        # With the rows' statistics kept, recomputing takes one pass over the scores.
+        powers = jnp.exp(scores - checkpoint_name(scores.max(-1, keepdims=True), KEPT))
+        totals.append(powers.sum(-1, keepdims=True))
+        exponentials.append(powers.astype(setup.dtype))
+        kept = _dropout(setup, mask, start, end, powers)
+        outputs.append(contract("bhqk,bhkd->bhqd", setup, kept, v[:, :, :end]))
+    total = checkpoint_name(jnp.concatenate(totals, axis=2), KEPT)
+    output = checkpoint_name((jnp.concatenate(outputs, axis=2) / total).astype(setup.dtype), KEPT)
+    return output, _Saved(q, k, v, mask, exponentials, total, output)
+
+
+def _backward(setup: Setup, saved: _Saved, grad: jax.Array) -> tuple[jax.Array | None, ...]:
+    q, k, v, mask, exponentials, total, output = saved
+    grad = (grad / total).astype(setup.dtype)
+    # Of the exponentials' gradient, under the attention's own distribution.
+    mean = jnp.sum(grad.astype(jnp.float32) * output, axis=-1, keepdims=True)
+    q_grads, k_grad, v_grad = [], jnp.zeros(()), jnp.zeros(())
+    for (start, end), powers in zip(_spans(q.shape[2]), exponentials, strict=True):
+        drop = functools.partial(_dropout, setup, mask, start, end)
+        powers, rows = powers.astype(jnp.float32), (..., slice(start, end), slice(None))
+        powers_grad = drop(contract("bhqd,bhkd->bhqk", setup, grad[rows], v[:, :, :end]))
+        scores_grad = powers * (powers_grad - mean[rows])
+        q_grads.append(contract("bhqk,bhkd->bhqd", setup, scores_grad, k[:, :, :end], wide=False))
+        # As [head size, keys], so that the operand to transpose is the small one.
+        later = [(0, 0)] * 3 + [(0, q.shape[2] - end)]
+        k_grad += jnp.pad(contract("bhqd,bhqk->bhdk", setup, q[rows], scores_grad), later)
+        v_grad += jnp.pad(contract("bhqd,bhqk->bhdk", setup, grad[rows], drop(powers)), later)
+    grads = jnp.concatenate(q_grads, axis=2), jnp.swapaxes(k_grad, 2, 3), jnp.swapaxes(v_grad, 2, 3)
+    return *(x.astype(setup.dtype) for x in grads), None
+
+
+attend.defvjp(_forward, _backward)

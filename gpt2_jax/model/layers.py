@@ -1,0 +1,120 @@
+"""The Flax modules of one block. Activations are [rows, length, width], in the compute type."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from gpt2_jax.model import attention, noise
+from gpt2_jax.model.elementwise import activation, layer_norm
+from gpt2_jax.model.products import KEPT, Pair, add_bias, product
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.tensors import initializer
+from gpt2_jax.model.tokens import Tokens
+from gpt2_jax.sharding import ROWS, constrain
+
+
+class Context(NamedTuple):
+    """What every block reads beside its input."""
+
+    tokens: Tokens
+    keys: jax.Array | None = None  # [rows, length]: of dropout, or None for none
+    past: attention.Past | None = None  # the block's own cache, in decoding
+
+
+class Layer(nn.Module):
+    how: Setup
+
+    def tensor(self, name: str, *dims: int) -> jax.Array:
+        first = initializer("/".join([*self.path, name]), dims, self.how.shape)
+        return self.param(name, first, dims)
+
+
+class Norm(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gain, bias = (self.tensor(name, x.shape[-1]).astype(jnp.float32) for name in "gb")
+        return layer_norm(self.how.shape.epsilon, x, gain, bias)
+
+
+class Dense(Layer):
+    features: int
+    has_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        how, shape = self.how, self.how.shape
+        y = product("bti,io->bto", how, False, x, self.tensor("w", x.shape[-1], self.features))
+        if self.has_bias:
+            y = add_bias(how, y, self.tensor("b", self.features).astype(jnp.float32))
+        if "/".join(self.path[-2:]) in shape.lora_targets:
+            down = self.tensor("lora_a", x.shape[-1], shape.lora_rank)
+            up = self.tensor("lora_b", shape.lora_rank, self.features)
+            low = product("bti,ir->btr", how, False, x, down).astype(how.dtype)
+            up *= shape.lora_alpha / shape.lora_rank
+            y += product("btr,ro->bto", how, False, checkpoint_name(low, KEPT), up).astype(y.dtype)
+        split = None if self.name == "c_proj" else "tensor"
+        return constrain(y.astype(how.dtype), how.mesh, ROWS, None, split)
+
+
+class Attention(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array, layer: ArrayLike, context: Context) -> tuple[jax.Array, Pair]:
+        """Returns the output, and the new keys and values."""
+        how, (rows, length, width) = self.how, x.shape
+        qkv = Dense(how, 3 * width, how.shape.qkv_bias, name="c_attn")(x)
+        q, k, v = (  # each [rows, heads, length, head size]
+            checkpoint_name(part.reshape(rows, length, how.shape.n_head, -1), KEPT).swapaxes(1, 2)
+            for part in jnp.split(qkv, 3, axis=-1)
+        )
+        if context.past is None:
+            mixed = attention.attend(how, q, k, v, context.tokens, context.keys, layer)
+        else:
+            mixed = attention.attend_to_past(how, q, k, v, context.past, layer)
+        return Dense(how, width, name="c_proj")(mixed.swapaxes(1, 2).reshape(x.shape)), (k, v)
+
+
+class MLP(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = checkpoint_name(Dense(self.how, self.how.shape.inner, name="c_fc")(x), KEPT)
+        hidden = activation(self.how.shape.activation, hidden)
+        return Dense(self.how, x.shape[-1], name="c_proj")(hidden)
+
+
+class Block(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array, layer: ArrayLike, context: Context) -> tuple[jax.Array, Pair]:
+        """`layer` is the block's number. Returns x, and its attention's new keys and values."""
+        how, keys = self.how, context.keys
+        if keys is not None:
+            keys = noise.fold(keys, layer + 1)  # 0 is the embedding's
+            context = context._replace(keys=noise.fold(keys, 0))
+
+        def dropout(y: jax.Array, site: int) -> jax.Array:
+            return noise.dropout(y, keys, context.tokens.positions, site, how.dropout)
+
+        y, present = Attention(how, name="attn")(Norm(how, name="ln_1")(x), layer, context)
+        x = checkpoint_name(x + dropout(y, 1), KEPT)
+        x += dropout(MLP(how, name="mlp")(Norm(how, name="ln_2")(x)), 2)
+        return constrain(x, how.mesh, ROWS), present
+
+
+def _keeps_products(primitive: object, *operands: object, **params: object) -> bool:
+    """cuDNN's statistics cannot be marked by name, and without them it would run twice."""
+    return params.get("name") == KEPT or str(primitive).startswith("dot_product_attention_fwd")
+
+
+REMAT_POLICIES = {
+    "full": jax.checkpoint_policies.nothing_saveable,
+    "matmuls": _keeps_products,
+    "none": jax.checkpoint_policies.everything_saveable,
+}
+
+
+def recomputed_block(remat: str) -> type[Block]:
+    # Blocks run inside loops, so the compiler cannot merge a recomputation with the original.
+    return nn.remat(Block, policy=REMAT_POLICIES[remat], prevent_cse=False)
