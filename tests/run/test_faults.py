@@ -204,7 +204,7 @@ def test_a_full_disk_is_reported_and_harms_nothing(small, undisturbed, little_di
 def test_a_new_machine_resumes_from_the_mirror(small, undisturbed, tmp_path):
     mirror = tmp_path / "mirror"
     small.finetune(tmp_path / "old", steps=4, backup_dir=mirror)
-    assert runs.saved(mirror) == [4]
+    assert runs.saved(mirror) == [2, 4]
     with open(runs.largest_file(mirror / "checkpoints"), "rb") as deleted:
         small.finetune(tmp_path / "new", backup_dir=mirror)
         assert deleted.read() == b""  # so it takes no room in Drive's trash
