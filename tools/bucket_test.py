@@ -12,6 +12,7 @@ import collections
 import contextlib
 import functools
 import http.server
+import logging
 import multiprocessing
 import os
 import random
@@ -55,6 +56,7 @@ def emulator(on_request: Callable[[str], None]) -> Iterator[None]:
             if not isinstance(sys.exception(), ConnectionError):  # a killed client's
                 super().handle_error(*args)
 
+    logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # it logs each 404
     storage = Storage(use_memory_fs=True)
     buckets.create_bucket("bucket", storage)
     with (

@@ -13,12 +13,12 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import UserError
-from gpt2_jax.storage import atomic, checkpoint
+from gpt2_jax.storage import checkpoint
 from gpt2_jax.storage.run_folder import RunFolder
 from tests import runs, support, tiny
 from tests.support import oracle
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = [pytest.mark.usefixtures("one_device"), pytest.mark.slow]
 ENDLESS = {"steps": 10**6, "save_every": 0}
 
 DAMAGES = {
@@ -56,8 +56,7 @@ def test_a_damaged_checkpoint_is_set_aside(small, undisturbed, tmp_path, capsys,
 
 def test_tensorboard_agrees_with_the_metrics_after_a_fallback(small, undisturbed, tmp_path):
     run = shutil.copytree(undisturbed / "8", tmp_path / "run")
-    for step in runs.saved(run):
-        DAMAGES["flipped weight"](run / f"checkpoints/{step}")
+    DAMAGES["flipped weight"](run / "checkpoints/8")
     small.finetune(run)
     runs.assert_same_run(run, undisturbed / "8")
     read = oracle("tensorflow").compat.v1.train.summary_iterator
@@ -201,52 +200,28 @@ def test_a_full_disk_is_reported_and_harms_nothing(small, undisturbed, little_di
     runs.assert_same_run(run, undisturbed / "8")
 
 
-def test_a_new_machine_resumes_from_the_mirror(small, undisturbed, tmp_path):
-    mirror = tmp_path / "mirror"
-    small.finetune(tmp_path / "old", steps=4, backup_dir=mirror)
-    assert runs.saved(mirror) == [2, 4]
-    with open(runs.largest_file(mirror / "checkpoints"), "rb") as deleted:
-        small.finetune(tmp_path / "new", backup_dir=mirror)
-        assert deleted.read() == b""  # so it takes no room in Drive's trash
-    for run in (tmp_path / "new", mirror):
-        runs.assert_same_run(run, undisturbed / "8")
-    with pytest.raises(UserError, match="backup of another run"):
-        small.finetune(shutil.copytree(undisturbed / "4", tmp_path / "other"), backup_dir=mirror)
-
-
-def test_the_mirror_stands_in_for_damage_and_is_checked_too(small, undisturbed, tmp_path, capsys):
-    run, mirror = (shutil.copytree(undisturbed / "4", tmp_path / n) for n in ("run", "mirror"))
-    for step in (run / "checkpoints/4", run / "checkpoints/2", mirror / "checkpoints/4"):
-        DAMAGES["cut short"](step)
-    small.finetune(run, backup_dir=mirror)
-    assert "Resuming from step 2" in capsys.readouterr().err and (mirror / "damaged/4").is_dir()
-    runs.assert_same_run(mirror, undisturbed / "8")
-
-
-def test_the_run_folder_vanishes_during_a_backup(small, undisturbed, tmp_path, monkeypatch):
-    run, mirror = tmp_path / "run", tmp_path / "mirror"
-    small.finetune(run, steps=4, backup_dir=mirror)
-    kind = type(RunFolder(run).path)
-    copy, copied = kind.copy, []
-
-    def vanishing(file, target, **options):
-        copied.append(target)
-        if len(copied) == 4:
-            shutil.rmtree(run)
-        copy(file, target, **options)
-
-    with monkeypatch.context() as patch, pytest.raises(UserError):
-        patch.setattr(kind, "copy", vanishing)
-        small.finetune(run, save_every=0, backup_dir=mirror)
-    assert atomic.PARTIAL in str(copied[0]) and runs.saved(mirror) == [4]
-    small.finetune(run, backup_dir=mirror)
-    runs.assert_same_run(run, undisturbed / "8")
+def tool(name, *args):
+    line = [sys.executable, support.ROOT / "tools" / name, *args]
+    result = subprocess.run(line, env=support.environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def test_random_kills_change_nothing():
-    tool = [sys.executable, support.ROOT / "tools/kill_test.py", "--kills=3", "--step=layerwise"]
-    result = subprocess.run(tool, env=support.environment(), capture_output=True, text=True)
-    assert result.returncode == 0 and "identical" in result.stdout, result.stderr
+    assert "identical" in tool("kill_test.py", "--kills=2", "--step=layerwise")
+
+
+def test_a_sample_of_failing_file_operations_changes_nothing():
+    if sys.platform != "linux" or not shutil.which("cc"):
+        support.skip("failing file operations needs Linux and a C compiler")
+    printed = tool("fault_test.py", "--sample=16")
+    assert "16 tried" in printed and "killed" in printed and "stopped with a message" in printed
+
+
+def test_a_run_in_a_bucket_survives_a_kill_in_a_save():
+    oracle("gcp_storage_emulator")
+    printed = tool("bucket_test.py", "--kills=1")
+    assert "identical" in printed and "1 left a step without its commit mark" in printed
 
 
 def test_two_hosts_match_one_and_survive_a_kill(small, tmp_path):

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
-from gpt2_jax.storage import checksums
+from gpt2_jax.storage import checksums, records
 from tests import runs
 from tests.support import ROOT
 
@@ -23,6 +23,7 @@ FIXTURES = ROOT / "tests/fixtures/format1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run", "run/best", "export"])
 def test_format_1_gives_the_same_logits(name):
     model = gpt2_jax.load(FIXTURES / name)
@@ -30,6 +31,7 @@ def test_format_1_gives_the_same_logits(name):
     np.testing.assert_allclose(logits, EXPECTED["logits"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_resumes_as_if_never_stopped(tmp_path, capsys):
     run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
     asked = json.loads((run / "run.json").read_text())["asked"]
@@ -49,6 +51,12 @@ def test_a_newer_format_is_refused(tmp_path, record):
         gpt2_jax.load(file.parent)
 
 
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_record_says_which_format_it_needs(tmp_path, format):
+    records.write(file := records.locate(tmp_path / "run.json"), {"a": 1}, format)
+    assert json.loads(file.read_text())["format"] == format and records.read(file) == {"a": 1}
+
+
 def as_documented(words):
     total = 0
     for i, word in enumerate(words.ravel().tolist()):
@@ -59,6 +67,7 @@ def as_documented(words):
     return total % 2**32
 
 
+@pytest.mark.slow
 @given(arrays(st.sampled_from(["u2", "u4"]), array_shapes(max_dims=2, max_side=3)), st.data())
 def test_checksums_are_as_documented_and_see_any_flipped_bit(words, data):
     expected = as_documented(words)
