@@ -29,7 +29,7 @@ class Backups:
         self._due, self._closing = math.inf, False  # when the next backup should begin
         self._last = self._idle_at = -math.inf  # when the last ended, and will be uploaded
         self._uploaded_at: dict[int, float] = {}  # of the steps that we copied or verified
-        self._place = mirror.path
+        self._place, self._start_owed = mirror.path, False
         self._worker = concurrent.futures.ThreadPoolExecutor(1)
 
     def request(self, only_best: bool = False) -> None:
@@ -45,6 +45,9 @@ class Backups:
             self._closing = True
             self._changed.notify()
         self._worker.shutdown()
+        if self._start_owed:
+            self._due, self._start_owed = -math.inf, False
+            self._serve()
 
     def _serve(self) -> None:
         with self._changed:
@@ -67,9 +70,12 @@ class Backups:
         """Copies the logs, the newest checkpoint and, where there is room, the best."""
         files.check_mounted(self._mirror.path)
         with self.guard:
-            if not (steps := self._run.steps()):
+            if not any(steps := self._run.steps()):
                 return
             newest, best = steps[0], self._run.best()
+            # Step 0 can be made again, and is seldom the best for long.
+            self._start_owed = best == 0 and not self._closing
+            best = None if self._start_owed else best
             self.in_use.update([newest] if best is None else [newest, best])
             place = self._own_place()
         size = checkpoint.size(self._run.checkpoint(newest))
@@ -81,8 +87,7 @@ class Backups:
                 if not _has_room(place, size):
                     place.remove(step)
             self._copy(place, newest, size)
-        if newest:
-            place.mark_saved()
+        place.mark_saved()
         # On a new machine the backup may know a better one than the run does.
         self._prune(place, keep={best, place.best()})
         if best is not None and not self._holds(place, best) and _has_room(place, size):

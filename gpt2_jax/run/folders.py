@@ -87,7 +87,12 @@ def restart(run: RunFolder, mirror: RunFolder | None) -> None:
     hosts.on_leader(set_aside)
 
 
-def is_finished(config: ConfigDict, run: RunFolder, mirror: RunFolder | None) -> bool:
+def is_finished(
+    config: ConfigDict,
+    run: RunFolder,
+    mirror: RunFolder | None,
+    advice: str = "raise train.steps or train.epochs",
+) -> bool:
     """Whether a whole checkpoint reaches the run's length. If so, tidies up and says so."""
 
     def verify(folder: epath.Path) -> None:
@@ -99,8 +104,5 @@ def is_finished(config: ConfigDict, run: RunFolder, mirror: RunFolder | None) ->
         saver = saving.Saver(run, mirror, config.train.keep_checkpoints)
         saver.back_up(verified=step)  # the last one may have been cut off
         saver.close()
-        notice(
-            f"The run in {run.path} is finished, at step {step}. To continue it, raise "
-            "train.steps or train.epochs."
-        )
+        notice(f"The run in {run.path} is finished, at step {step}. To continue it, {advice}.")
     return bool(step)

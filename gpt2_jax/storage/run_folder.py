@@ -99,7 +99,9 @@ class RunFolder:
     def prune(self, newest: int, spare: Collection[int]) -> None:
         """Losses on different held-out data cannot be compared, so the best of each stays."""
         kept = {*spare, *map(_lowest, self._scores().values())}
-        for step in self.steps()[newest:]:
+        steps = self.steps()
+        kept.update([step for step in steps if step][:newest] or steps)  # 0 only as the best
+        for step in steps:
             if step not in kept:
                 self.remove(step)
 

@@ -151,6 +151,17 @@ def test_the_rate_is_bounded_but_the_end_is_backed_up(
     assert made == [1, 4]
 
 
+def test_step_0_is_backed_up_only_if_it_ends_as_the_best(saver_parts, tmp_path):
+    (run, save), mirror = saver_parts(tmp_path), RunFolder(tmp_path / "backup")
+    saver = saving.Saver(run, mirror, 2)
+    for step in (0, 1):
+        save(saver, step, 1.0 + step)
+    runs.wait_for(mirror.steps)
+    assert mirror.steps() == [1]
+    saver.close()
+    assert mirror.steps() == run.steps() == [1, 0] and mirror.best() == 0
+
+
 def test_what_drive_renamed_is_found_or_named(small, finished, pair, tmp_path, capsys):
     backup = pair[1]
     (backup / "checkpoints/4").rename(backup / "checkpoints/4 (1)")

@@ -116,7 +116,7 @@ def test_the_watchdog_ends_a_hung_command(small, undisturbed, tmp_path):
         tmp_path, prefix=[sys.executable, "-c", STUCK], watchdog_minutes=0.05
     ) as process:
         printed = process.communicate(timeout=300)[1]
-    assert process.returncode == 5 and "It hangs here" in printed and "_prefetched" in printed
+    assert process.returncode == 5 and "It hangs here" in printed and "prefetched" in printed
     small.finetune(tmp_path)
     runs.assert_same_run(tmp_path, undisturbed / "8")
 

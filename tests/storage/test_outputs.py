@@ -15,9 +15,8 @@ from tests.support import ROOT
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     shutil.copytree(ROOT / "tests/fixtures/format1/run", home / "runs/run")
-    for (
-        name
-    ) in ["model/config.json", "old/a", "blobs/b", "runs/run/export/a", "runs/run/mine.txt", "in.txt"]:
+    mine = ["model/config.json", "old/a", "blobs/b", "in.txt"]
+    for name in (*mine, "runs/run/export/a", "runs/run/mine.txt"):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_text("mine")
     (home / "model/weights").symlink_to(home / "blobs/b")
