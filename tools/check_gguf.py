@@ -33,10 +33,10 @@ def llama(program: Path, *arguments: object) -> subprocess.CompletedProcess[str]
 
 
 def same_text(model: "gpt2_jax.Model", programs: Path, file: Path, prompt: str) -> bool:
-    options = ["--temp", 0, "-n", NEW_TOKENS, "-no-cnv", "--no-display-prompt", "--no-escape"]
+    options = ["--temp", 0, "-n", NEW_TOKENS, "-no-cnv", "--no-escape"]
     theirs = llama(programs / "llama-completion", "-m", file, "-p", prompt, *options).stdout
     (ours,) = model.generate(prompt, max_new_tokens=NEW_TOKENS, temperature=0)
-    same = theirs.removesuffix(" [end of text]\n\n\n").rstrip("\n") == ours.rstrip("\n")
+    same = theirs.removesuffix("\n\n").removesuffix(" [end of text]\n") == ours
     print(f"same greedy text: {ours!r}" if same else f"ours {ours!r}\nllama.cpp's {theirs!r}")
     return same
 

@@ -30,6 +30,7 @@ def same_loss(model: "gpt2_jax.Model", network: torch.nn.Module, ids: list[int])
 def same_text(model: "gpt2_jax.Model", network: torch.nn.Module, ids: list[int]) -> bool:
     prompt = model.decode(ids)
     (ours,) = model.generate(prompt, max_new_tokens=NEW_TOKENS, temperature=0)
+    ours = ours.removeprefix(prompt)
     given = torch.tensor([model.encode(prompt)])
     new = network.generate(given, max_new_tokens=NEW_TOKENS, do_sample=False)[0, given.shape[1] :]
     theirs = model.decode(new.tolist()).removesuffix("<|endoftext|>")
