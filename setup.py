@@ -14,6 +14,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["gpt2_jax", "gpt2_jax.*"]), "gpt2_jax.configs"],
     package_dir={"gpt2_jax.configs": "configs"},
+    package_data={"gpt2_jax.configs": ["demo.txt"]},
     entry_points={"console_scripts": ["gpt2-jax = gpt2_jax.__main__:main"]},
     # The lower bounds admit Colab's TPU image, so installing there replaces nothing.
     install_requires=[
@@ -48,6 +49,7 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
+        "gcs": ["gcsfs", "google-cloud-storage"],
         "test": [
             "pytest",
             "pytest-xdist",
@@ -58,6 +60,6 @@ setup(
             "ruff",
             "mypy",
         ],
-        "oracles": ["torch", "transformers", "tensorflow"],
+        "oracles": ["torch", "transformers", "tensorflow", "gcp-storage-emulator"],
     },
 )

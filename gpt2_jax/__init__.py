@@ -6,10 +6,19 @@ from gpt2_jax.config import get_config
 from gpt2_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from gpt2_jax.api import check_fit, finetune, load
+    from gpt2_jax.api import GPT2, Model, check_fit, finetune, load, make_optimizer
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "check_fit", "finetune", "get_config", "load"]
+__all__ = [
+    "GPT2",
+    "Model",
+    "UserError",
+    "check_fit",
+    "finetune",
+    "get_config",
+    "load",
+    "make_optimizer",
+]
 
 
 def __getattr__(name: str) -> Any:

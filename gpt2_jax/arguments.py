@@ -77,6 +77,36 @@ def texts(name: str, value: object) -> list[str]:
     return [text(f"{name}[{index}]", item) for index, item in enumerate(value)]
 
 
+def ids(name: str, value: object, vocabulary: int) -> list[int]:
+    try:
+        array = np.asarray(value if hasattr(value, "ndim") else list(value))  # type: ignore
+    except (TypeError, ValueError, OverflowError):
+        array = np.asarray(None)
+    if array.ndim == 1 and not array.size:
+        return []
+    if (
+        array.ndim == 1
+        and array.dtype.kind in "iu"
+        and 0 <= array.min() <= array.max() < vocabulary
+    ):
+        return array.tolist()
+    raise refusal(name, value, f"a flat list of whole numbers from 0 to {vocabulary - 1}")
+
+
+def data(name: str, value: object) -> object:
+    """A path, or rows in memory, whose reader checks them."""
+    if isinstance(value, str | os.PathLike):
+        if not (named := path(name, value)):
+            raise UserError(f"No {name} is named. Give a file, a folder or a glob.")
+        return named
+    is_table = hasattr(value, "column_names") or hasattr(value, "columns")
+    if isinstance(value, bytes) or not (isinstance(value, Iterable) or is_table):
+        raise refusal(
+            name, value, "a path, a list of texts or dicts, a DataFrame or an Arrow table"
+        )
+    return value
+
+
 def path(name: str, value: object) -> str:
     """A path, glob or model's name, with `~` expanded. Others may then expand it again safely."""
     given = os.fspath(value) if isinstance(value, str | os.PathLike) else None

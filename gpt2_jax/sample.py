@@ -1,88 +1,132 @@
-"""Generates text, or chats with a model that was tuned on dialogue.
+"""Generates text, answers the rows of a table, or chats.
 
-python -m gpt2_jax.sample --model=runs/774m --prompt="Once upon a time"
+gpt2-jax sample --model=runs/774m --prompt="Once upon a time"
+gpt2-jax sample --model=runs/quotes --data=authors.csv --output=answers.csv
 """
 
 import dataclasses
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from gpt2_jax import cli
-from gpt2_jax.api import Model
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.inference import copying, generation, sample_files
-from gpt2_jax.inference.generation import Options
-from gpt2_jax.inference.text import without_markers
-from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.inference.options import Options
+
+if TYPE_CHECKING:
+    from gpt2_jax.api import Model
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
-def define_flags() -> flags.FlagValues:
-    values, usual = flags.FlagValues(), Options()
+def define_flags() -> cli.Flags:
+    values, usual = cli.Flags(), Options()
+    cli.define_model(values)
+    flags.DEFINE_string("prompt", "", "The text to continue.", flag_values=values)
+    cli.define_path(values, "prompts_file", "", "A UTF-8 file with one prompt a line.")
     for define, name, default, text in [
-        (flags.DEFINE_string, "model", "", "A size, a Hub id or a model's folder."),
-        (flags.DEFINE_string, "prompt", "", "The text to continue."),
-        (flags.DEFINE_string, "prompts_file", "", "A UTF-8 file with one prompt a line."),
         (flags.DEFINE_integer, "max_new_tokens", usual.max_new_tokens, "The most tokens a sample."),
+        (flags.DEFINE_integer, "min_new_tokens", 0, "No sample ends or stops before so many."),
         (flags.DEFINE_float, "temperature", usual.temperature, "0 is greedy."),
         (flags.DEFINE_integer, "top_k", usual.top_k, "Draw among the k likeliest; 0 is off."),
         (flags.DEFINE_float, "top_p", usual.top_p, "Draw among the likeliest up to this mass."),
         (flags.DEFINE_float, "repetition_penalty", usual.repetition_penalty, "1 is off."),
-        (flags.DEFINE_multi_string, "stop", [], "End a sample before this text."),
+        (flags.DEFINE_multi_string, "stop", [], r"End before this text or '\n'. May be repeated."),
         (flags.DEFINE_integer, "num_samples", usual.num_samples, "Samples for each prompt."),
         (flags.DEFINE_integer, "seed", None, "Repeats the text; without it, each call differs."),
         (flags.DEFINE_bool, "include_prompt", usual.include_prompt, "Start with the prompt."),
         (flags.DEFINE_string, "compute", "auto", "auto, float32, bfloat16 or float16."),
-        (flags.DEFINE_string, "output", "", "A file to write; .jsonl holds one sample a line."),
-        (flags.DEFINE_string, "corpus", "", "Report how much of each sample is copied from it."),
         (flags.DEFINE_bool, "chat", False, "Answer each line of the standard input."),
         (flags.DEFINE_multi_string, "persona", [], "A sentence about the bot, for --chat."),
     ]:
         define(name, default, text, flag_values=values)  # type: ignore[operator]
+    cli.define_path(values, "output", "", "A file to write; .jsonl holds one sample a line.")
+    cli.define_path(values, "corpus", "", "Report how much of each sample is copied from it.")
+    cli.define_data(values, "Rows that fill the model's template. Each is written with its answer.")
+    cli.define_distributed(values)
     return values
 
 
-def main(values: flags.FlagValues) -> None:
-    options = Options(**{f.name: getattr(values, f.name) for f in dataclasses.fields(Options)})
-    if values.prompt and values.prompts_file:
-        raise UserError("Give --prompt or --prompts_file, not both.")
-    if values.chat and (values.prompt or values.prompts_file or values.output or values.corpus):
-        raise UserError(
-            "--chat reads and writes the terminal. Leave prompts, --output and --corpus out."
-        )
-    prompts = (
-        sample_files.read_prompts(Path(values.prompts_file))
-        if values.prompts_file
-        else [values.prompt]
-    )
-    model = Model(resolve(values.model), values.compute)
+def with_escapes(stops: list[str]) -> list[str]:
+    r"""A shell passes '\n' as two characters. They stop a sample, and so does a newline."""
+    meant = (re.sub(r"\\([nrt])", lambda match: _ESCAPES[match[1]], stop) for stop in stops)
+    return list(dict.fromkeys([*stops, *meant]))
+
+
+def _options(values: cli.Flags) -> Options:
+    given = [f"--{x}" for x in ("prompt", "prompts_file", "data", "chat") if values[x].value]
+    if len(given) > 1:
+        raise UserError(f"Give {given[0]} or {given[1]}, not both.")
+    if values.chat and (values.output or values.corpus):
+        raise UserError("--chat reads and writes the terminal. Leave --output and --corpus out.")
+    if (reading := cli.reading_options(values)) and not (values.data or values.corpus):
+        raise UserError(f"--{min(reading)} says how to read --data or --corpus. Name one of them.")
+    chosen = {field.name: values[field.name].value for field in dataclasses.fields(Options)}
+    return Options(**chosen | {"stop": with_escapes(values.stop)})
+
+
+def main(values: cli.Flags) -> None:
+    options, reading = _options(values), cli.reading_options(values)
+    from gpt2_jax.api import Model
+    from gpt2_jax.data import records
+    from gpt2_jax.inference import copying, generation, sample_files
+    from gpt2_jax.inference.text import without_markers
+
+    file = values.prompts_file
+    prompts = sample_files.read_prompts(Path(file)) if file else [values.prompt]
+    read = [x for name in (values.data, values.corpus) if name for x in records.input_files(name)]
+    source = cli.source(values)
+    inputs = [values.model, values.tokenizer, *source.inputs, file, *read]
+    sample_files.check_output(values.output, inputs)
+    model = Model(source, values.compute)
     if values.chat:
         _chat(model, values.persona, options)
         return
+    corpus_reading = {} if values.data else reading
+    if values.corpus:  # a bad corpus is refused before the weights load
+        model.copied("", values.corpus, **corpus_reading)
+    kind, each = Path(values.output).suffix.lower()[1:], options.num_samples
+    if values.data:
+        rows, ids = model._row_prompts(values.data, options, reading)
+        prompts, pieces = [""] * len(rows), model._pieces(ids, options, 16)
+        field, kind = "answer", "csv" if kind == "csv" else "jsonl"
+    else:
+        rows, pieces = [{"prompt": p} for p in prompts], model._text_pieces(prompts, options, 4)
+        field, kind = "text", "jsonl" if kind == "jsonl" else "text"
+    texts = sample_files.write(generation.in_order(pieces), rows, field, each, values.output, kind)
     if values.corpus:
-        model.copied("", values.corpus)  # a bad corpus is refused before the weights load
-    pieces = generation.in_order(model._pieces(prompts, options, 4))
-    texts = sample_files.write(pieces, prompts, options.num_samples, values.output)
-    if values.corpus:
-        starts = [
-            len(without_markers(p)) * options.include_prompt
-            for p in prompts
-            for _ in range(options.num_samples)
-        ]
-        own = [text[start:] for text, start in zip(texts, starts, strict=True)]
-        for number, share in enumerate(model.copied(own, values.corpus), 1):
+        starts = [len(without_markers(p)) * options.include_prompt for p in prompts]
+        own = [text[starts[number // each] :] for number, text in enumerate(texts)]
+        for number, share in enumerate(model.copied(own, values.corpus, **corpus_reading), 1):
             notice(f"Sample {number}: {copying.describe(share)}")
 
 
-def _chat(model: Model, persona: list[str], options: Options) -> None:
-    model._template()
+def _chat(model: "Model", persona: list[str], options: Options) -> None:
+    model._check_chat()
     notice("Type a message and press Enter. End with Ctrl-D.")
     turns: list[str] = []
-    for line in filter(None, map(str.strip, sys.stdin)):
+    for line in _typed_lines():
         turns += [line, model.reply([*turns, line], persona, **dataclasses.asdict(options))]
         print(turns[-1], flush=True)
 
 
+def _typed_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise UserError(f"The input is not {error.encoding} text. Convert it.") from None
+        if not line:
+            return
+        if line.strip():
+            yield line.strip()
+
+
 if __name__ == "__main__":
-    cli.run(main, define_flags(), __doc__)
+    cli.run(main, define_flags(), __doc__, needs_reader=True)

@@ -1,10 +1,11 @@
-"""From logits [rows, vocabulary] to the next token. The options mean what transformers' do."""
+"""From logits [rows, vocabulary] to the next token."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from gpt2_jax.model import noise
 
@@ -12,37 +13,39 @@ _FEW = 64  # up to this k, selecting is quicker than searching
 
 
 class Filters(NamedTuple):
-    """Traced, so new values compile nothing."""
+    """Each is [rows], or one value for all. They are traced, so new values compile nothing."""
 
-    temperature: Any = 1.0  # 0 is greedy
-    top_k: Any = 40  # 0 is off
-    top_p: Any = 1.0
-    repetition_penalty: Any = 1.0
+    temperature: ArrayLike = 1.0  # 0 is greedy
+    top_k: ArrayLike = 0  # 0 is off
+    top_p: ArrayLike = 1.0
+    repetition_penalty: ArrayLike = 1.0
 
 
 def filtered(logits: jax.Array, seen: jax.Array, filters: Filters) -> jax.Array:
-    """The logits to draw from, -inf for a token that is ruled out."""
-    temperature, top_k, top_p, penalty = filters
+    """The logits to draw from, -inf for a token that is ruled out. No row affects another."""
+    temperature, top_k, top_p, penalty = (jnp.reshape(x, (-1, 1)) for x in filters)
     logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
     # Shifted first, so that a tiny temperature cannot overflow the largest.
     logits = (logits - logits.max(-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
+    limited = (top_k > 0) & (top_k < logits.shape[-1])
 
     def among_few(x: jax.Array) -> jax.Array:
-        least = jax.lax.top_k(x, min(_FEW, x.shape[-1]))[0][:, top_k - 1, None]
-        return jnp.where(x >= least, x, -jnp.inf)
+        largest = jax.lax.top_k(x, min(_FEW, x.shape[-1]))[0]
+        least = jnp.take_along_axis(largest, top_k - 1, axis=-1, mode="clip")
+        return jnp.where(x >= jnp.where(limited, least, -jnp.inf), x, -jnp.inf)
 
     def among_many(x: jax.Array) -> jax.Array:
-        return _keep_largest(x, jnp.ones_like(x), top_k)
+        return jnp.where(limited, _keep_largest(x, jnp.ones_like(x), top_k), x)
 
     def nucleus(x: jax.Array) -> jax.Array:
-        return _keep_largest(x, jax.nn.softmax(x), top_p)
+        return jnp.where(top_p < 1, _keep_largest(x, jax.nn.softmax(x), top_p), x)
 
-    way = ((top_k > 0) & (top_k < logits.shape[-1])) * (1 + (top_k > _FEW))
+    way = jnp.max(limited * (1 + (top_k > _FEW)))
     logits = jax.lax.switch(way, [lambda x: x, among_few, among_many], logits)
-    return jax.lax.cond(top_p < 1, nucleus, lambda x: x, logits)
+    return jax.lax.cond(jnp.any(top_p < 1), nucleus, lambda x: x, logits)
 
 
-def _keep_largest(logits: jax.Array, mass: jax.Array, enough: Any) -> jax.Array:
+def _keep_largest(logits: jax.Array, mass: jax.Array, enough: jax.Array) -> jax.Array:
     """Keeps the fewest largest logits whose mass is `enough`.
 
     No logit is positive, so their magnitudes' bits order them. The cut is found bit by bit,
@@ -63,6 +66,7 @@ def choose(logits: jax.Array, seen: jax.Array, filters: Filters, keys: jax.Array
     """Draws by the Gumbel trick, with one key a row."""
     uniform = (noise.bits(keys[:, None], logits.shape[1:]).astype(jnp.float32) + 0.5) * 2.0**-32
     gumbel = -jnp.log(-jnp.log1p(-jnp.minimum(uniform, np.float32(1 - 2**-24))))
-    scores = filtered(logits, seen, filters) + (filters.temperature > 0) * gumbel
+    random = jnp.reshape(filters.temperature, (-1, 1)) > 0
+    scores = filtered(logits, seen, filters) + random * gumbel
     # A CPU's argmax takes one element at a time, with everything that is fused into it.
     return (scores == scores.max(-1, keepdims=True)).argmax(-1)

@@ -1,17 +1,22 @@
 """Prompts from a file, and samples to a file or the terminal."""
 
 import contextlib
+import csv
 import json
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from gpt2_jax import hosts
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.inference.generation import Piece
-from gpt2_jax.storage import atomic
+from gpt2_jax.inference.requests import Piece
+from gpt2_jax.storage import atomic, outputs
 
 MOST_PROMPT_BYTES = 2**28
+
+Row = Mapping[str, object]
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -30,31 +35,61 @@ def read_prompts(path: Path) -> list[str]:
     raise UserError(f"{path} is empty. Write one prompt on each line.")
 
 
+def check_output(output: str, inputs: Iterable[str | Path]) -> None:
+    if output:
+        outputs.check_output(output, inputs)
+        if Path(output).exists() and not Path(output).is_file():
+            raise UserError(f"{output} is not a file. Name a file as --output.")
+
+
 @contextlib.contextmanager
 def _opened(output: str) -> Iterator[TextIO]:
-    if not output:
+    if not output or not hosts.is_leader():
         yield sys.stdout
         return
-    path = Path(output).expanduser()
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is not a file. Name a file as --output.")
-    with atomic.new_file(path) as partial, open(partial, "w", encoding="utf-8") as file:
+    with (
+        atomic.new_file(Path(output)) as partial,
+        open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         yield file
-    notice(f"Wrote {path}")
+    notice(f"Wrote {output}")
 
 
-def write(pieces: Iterator[Piece], prompts: list[str], each: int, output: str) -> list[str]:
-    """Writes pieces that are in order, `each` samples a prompt. Returns the samples."""
-    as_json, texts = output.lower().endswith(".jsonl"), [""] * (len(prompts) * each)
+def write(
+    pieces: Iterator[Piece], rows: Sequence[Row], field: str, each: int, output: str, kind: str
+) -> list[str]:
+    """Writes pieces that are in order, `each` samples for a row, and returns the samples.
+
+    `kind` is "text" for the samples alone, or "jsonl" or "csv" for each as `field` of its row.
+    """
+    texts: list[str] = []
+    parts: list[str] = []
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    while field in names:
+        field = f"model_{field}"
     with _opened(output) as file:
-        for sample, text, last in pieces:
-            texts[sample] += text
-            if not as_json:
-                end = "\n" if sample == len(texts) - 1 else "\n\n"
-                print(text, end=end * last, file=file, flush=True)
-            elif last:
-                print(
-                    json.dumps({"prompt": prompts[sample // each], "text": texts[sample]}),
-                    file=file,
-                )
+        table = csv.writer(file)
+        if kind == "csv":
+            table.writerow(map(_cell, [*names, field]))
+        for piece in pieces:
+            parts.append(piece.text)
+            if kind == "text":
+                end = "\n" if piece.sample == len(rows) * each - 1 else "\n\n"
+                print(piece.text, end=end * piece.last, file=file, flush=True)
+            if not piece.last:
+                continue
+            texts.append("".join(parts))
+            parts, row = [], {**rows[piece.sample // each], field: texts[-1]}
+            if kind == "jsonl":
+                print(json.dumps(row), file=file, flush=True)
+            elif kind == "csv":
+                table.writerow(_cell(row.get(name)) for name in [*names, field])
     return texts
+
+
+def _cell(value: object) -> str:
+    """A text that a spreadsheet would take for a formula gets the apostrophe that prevents it."""
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    is_number = re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", value)
+    return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) and not is_number else value

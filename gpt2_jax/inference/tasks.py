@@ -3,8 +3,6 @@
 import dataclasses
 import itertools
 import math
-import numbers
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,17 +10,17 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from gpt2_jax import config as config_lib
+from gpt2_jax import arguments
+from gpt2_jax import reading as reading_lib
 from gpt2_jax.data.dataset import Split, open_corpus
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import scoring
 from gpt2_jax.inference.scoring import Example
-from gpt2_jax.model.gpt2 import Weights
 from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tokenizer import Tokenizer
 
 TASKS = ("perplexity", "lambada", "dialogue")
-READING = ("encoding", "documents", "column", "prompt_column")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,18 +32,14 @@ class Task:
 
 def reading_config(context: int, reading: dict[str, Any]) -> ConfigDict:
     """`config.data` with the options that say how to read a corpus."""
-    if unknown := sorted(reading.keys() - READING):
-        raise UserError(
-            f"There is no option {unknown[0]}. {config_lib.suggestion(unknown[0], READING)}"
-        )
-    changes = {f"data.{key}": value for key, value in reading.items()} | {"data.seq_len": context}
-    return config_lib.checked(config_lib.changed(config_lib.default_config(), changes)).data
+    return reading_lib.data_config(reading, seq_len=context)
 
 
 def prepare(
-    data: str | os.PathLike[str],
+    data: object,
     tokenizer: Tokenizer,
     context: int,
+    /,
     task: str = "perplexity",
     stride: int | None = None,
     limit: int | None = None,
@@ -53,20 +47,16 @@ def prepare(
 ) -> Task:
     """Checks the options and reads the data. Needs no weights."""
     stride = max(1, context // 2) if stride is None else stride
-    if task not in TASKS:
-        raise UserError(f"There is no task {task!r}. Choose from: {', '.join(TASKS)}.")
-    if not isinstance(stride, numbers.Integral) or not 1 <= stride <= context:
-        raise UserError(f"stride cannot be {stride!r}. Give 1 to {context}, the model's context.")
-    if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 1):
-        raise UserError(f"limit cannot be {limit!r}. Give a whole number above 0, or none.")
-    if not os.fspath(data):
-        raise UserError("No data is named. Give the file, folder or glob to evaluate on.")
+    arguments.choice("task", task, TASKS)
+    stride = arguments.whole("stride", stride, 1, context)
+    limit = None if limit is None else arguments.whole("limit", limit, 1, 2**63 - 1)
+    data = arguments.data("data", data)
     if task == "lambada":
         reading = {"documents": "lines"} | reading
     split = open_corpus(data, tokenizer, reading_config(context, reading))
     if task != "perplexity" and split.masked != (task == "dialogue"):
         raise UserError(
-            f"{data} holds {'dialogue' if split.masked else 'no dialogue'}, so the task {task} "
+            f"The data holds {'dialogue' if split.masked else 'no dialogue'}, so the task {task} "
             "does not apply. Choose the task perplexity, or other data."
         )
     protocol: dict[str, Any] = {"task": task, "context": context}

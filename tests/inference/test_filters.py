@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ from tests.support import oracle
 compiled = jax.jit(filtered)
 
 
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 1000),
     temperature=st.sampled_from([0.3, 1.0, 1.7]),
@@ -34,7 +36,7 @@ def test_filters_agree_with_transformers(seed, temperature, top_k, top_p, penalt
 
 
 def test_draws_follow_the_probabilities():
-    odds, count = np.array([0.5, 0.3, 0.15, 0.04, 0.01, 0]), 40_000
-    logits = np.tile(np.log(odds + 1e-30), (count, 1))
+    chances, count = np.array([0.5, 0.3, 0.15, 0.04, 0.01, 0]), 40_000
+    logits = np.tile(np.log(chances + 1e-30), (count, 1))
     drawn = choose(logits, logits > 0, Filters(top_k=0), noise.fold(1, np.arange(count)))
-    np.testing.assert_allclose(np.bincount(drawn, minlength=6) / count, odds, atol=0.008)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=6) / count, chances, atol=0.008)

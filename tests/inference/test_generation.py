@@ -1,14 +1,16 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 
 import gpt2_jax
-from gpt2_jax.inference import decoding, scoring
+from gpt2_jax.inference import cache as cache_lib
+from gpt2_jax.inference import decoding, layers, scoring
+from gpt2_jax.inference.generation import Generator, Options
 from gpt2_jax.model.setup import Setup
 from tests import tiny
 from tests.support import oracle
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("sizes, apart", [((), False), ((), True), ((2, 2, 2), False)])
@@ -21,10 +23,14 @@ def test_cached_and_uncached_logits_agree(sizes, apart):
     expected = np.array(
         [scoring.all_logits(setup, weights, np.roll(ids, -row, 0)) for row in range(4)]
     )
-    weights = decoding.unstacked(setup, weights) if apart else weights
+    weights = layers.arranged(setup, weights, apart)
     rows, position = np.arange(4), np.array([0, 3, 7, 5])
-    cache = decoding.prefill(
-        setup, 32, weights, np.where(np.arange(8) < position[:, None], ids[:, :8], 9)
+    prompts = np.where(np.arange(8) < position[:, None], ids[:, :8], 9)
+    cache = cache_lib.with_rows(
+        setup,
+        cache_lib.empty(setup, weights, 4, 32),
+        decoding.read_chunk(setup, weights, None, prompts[::-1], 0),
+        {row: 3 - row for row in rows},
     )
     for at in (position + step for step in range(6)):
         logits, cache = jax.jit(decoding.next_logits, static_argnums=0)(
@@ -73,6 +79,19 @@ def test_seeds_and_no_new_compilation(model):
     assert programs == (decoding.decode._cache_size(), decoding.prefill._cache_size())
 
 
+def test_seeded_texts_are_those_of_commit_6458e31(model):
+    options = {"max_new_tokens": 16, "top_p": 0.9, "repetition_penalty": 1.2}
+    texts = model.generate(
+        ["the cat", "a" * 60], seed=7, num_samples=2, include_prompt=False, **options
+    )
+    assert [text.replace("\ufffd", "?") for text in texts] == [
+        ")??\x1cP?@@?Y?\x1a44",
+        "??zz^??\x12\x1cZ?}z",
+        "?f?ZZ??????f?\u0433}",
+        "Y4??\x1c?Yz?\x13?i?\x13}P",
+    ]
+
+
 def test_a_thousand_samples_come_prompt_by_prompt(model):
     texts = model.generate(["x", "yy"], num_samples=500, max_new_tokens=12, seed=0)
     assert all(t.startswith("x") for t in texts[:500]) and all(
@@ -109,10 +128,11 @@ def test_generation_on_a_mesh_equals_one_device(small):
     model, options = gpt2_jax.load(small.model, compute="float32"), {"seed": 4, "max_new_tokens": 8}
     sharded = model.generate(["a", "bcd", "ef"], **options)
     setup = Setup(model._source.shape, tiny.mesh())
-    model._generator = dataclasses.replace(
-        model._generator, setup=setup, weights=tiny.weights(setup.shape)
-    )
-    assert sharded == model.generate(["a", "bcd", "ef"], **options)
+    generator = Generator(setup, tiny.weights(setup.shape), small.tokenizer)
+    texts = ["a", "bcd", "ef"]
+    for piece in generator.pieces(small.tokenizer.encode_batch(texts), Options(**options)):
+        texts[piece.sample] += piece.text
+    assert sharded == texts
 
 
 @pytest.mark.parametrize(

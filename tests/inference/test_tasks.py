@@ -12,6 +12,7 @@ from gpt2_jax.inference import tasks
 from tests import runs, support
 
 
+@pytest.mark.slow
 @given(st.integers(1, 200), st.integers(2, 20), st.integers(1, 20))
 def test_each_token_is_scored_once(small, tmp_path_factory, size, context, stride):
     (file := tmp_path_factory.mktemp("text") / "a.txt").write_text(text := runs.words(size)[:size])
@@ -21,6 +22,7 @@ def test_each_token_is_scored_once(small, tmp_path_factory, size, context, strid
     assert all(len(e.counts) <= context for e in examples)
 
 
+@pytest.mark.slow
 def test_sharded_perplexity_equals_that_of_the_logits(small, tmp_path):
     model, file = gpt2_jax.load(small.model), tmp_path / "a.txt"
     file.write_text("the cat sat on a mat.")
@@ -40,6 +42,7 @@ def test_sharded_perplexity_equals_that_of_the_logits(small, tmp_path):
             model.evaluate(file, **options)
 
 
+@pytest.mark.slow
 def test_a_slice_of_lambada_and_wikitext_agrees_with_transformers(shared, optimized):
     support.oracle("transformers")
     tool = [sys.executable, support.ROOT / "tools/check_evaluation.py", shared, "--slice"]

@@ -1,0 +1,22 @@
+"""The public functions, and the model object."""
+
+from gpt2_jax.api.functions import check_fit, finetune, load, make_optimizer
+from gpt2_jax.api.model import Model
+from gpt2_jax.arguments import PathLike
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference.options import Options
+from gpt2_jax.inference.requests import Piece
+from gpt2_jax.model.gpt2 import GPT2
+
+__all__ = [
+    "GPT2",
+    "Model",
+    "Options",
+    "PathLike",
+    "Piece",
+    "UserError",
+    "check_fit",
+    "finetune",
+    "load",
+    "make_optimizer",
+]

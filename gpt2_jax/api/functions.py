@@ -1,0 +1,122 @@
+"""Planning, training, loading, and the optimizer for a loop of one's own."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import optax
+from ml_collections import ConfigDict
+
+from gpt2_jax import arguments
+from gpt2_jax import config as config_lib
+from gpt2_jax.api.model import Model
+from gpt2_jax.arguments import PathLike
+from gpt2_jax.planning import fit, recipes
+from gpt2_jax.run import trainer
+from gpt2_jax.run.callbacks import Callback
+from gpt2_jax.weights.resolve import resolve
+
+
+def check_fit(
+    config: ConfigDict,
+    device: str | None = None,
+    memory_gib: float | None = None,
+    *,
+    hlo: PathLike | None = None,
+) -> dict[str, Any]:
+    """Prints what a run would use and whether it fits. It needs no weights.
+
+    Args:
+        config: from `get_config`.
+        device: such as "t4" or "v5e-8"; by default those present.
+        memory_gib: a device's memory. Alone, it means a GPU.
+        hlo: a file for the chosen step as compiled.
+
+    Returns:
+        The same as fields, as `plan --json` prints them.
+    """
+    if device is not None:
+        arguments.text("device", device)
+    if memory_gib is not None:
+        memory_gib = arguments.number("memory_gib", memory_gib, 0, 10**6)
+    fields = fit.check(config, device, memory_gib, _path("hlo", hlo))
+    print(fit.summary(fields), fit.verdict(fields), sep="\n")
+    return dict(fields)
+
+
+def finetune(
+    config: ConfigDict,
+    workdir: PathLike | None = None,
+    on_update: Callable[[dict[str, Any]], object] | None = None,
+    allow_changes: bool = False,
+    *,
+    data: object = None,
+    validation: object = None,
+    callbacks: Iterable[Callback] = (),
+    restart: bool = False,
+) -> Model:
+    """Trains, or resumes the run in `workdir`. After an interrupt it saves, then raises.
+
+    Args:
+        config: from `get_config`.
+        workdir: the run folder; by default one under `runs/`, named after the model.
+        on_update: is given each row of `metrics.jsonl`.
+        allow_changes: resume although the data or the training differs.
+        data: in place of `data.train`: texts, dicts, a DataFrame, an Arrow table, or paths.
+        validation: the same for `data.validation`.
+        callbacks: each is given an event at every validation.
+        restart: begin anew, and set the run's checkpoints aside.
+
+    Returns:
+        The model of the newest checkpoint.
+    """
+    if on_update is not None:
+        arguments.function("on_update", on_update)
+    if not isinstance(callbacks, Iterable):
+        raise arguments.refusal("callbacks", callbacks, "a list of functions")
+    for index, callback in enumerate(callbacks := list(callbacks)):
+        arguments.function(f"callbacks[{index}]", callback)
+    source = trainer.train(
+        config,
+        _path("workdir", workdir),
+        arguments.switch("allow_changes", allow_changes),
+        on_update,
+        restart=arguments.switch("restart", restart),
+        data=data,
+        validation=validation,
+        callbacks=callbacks,
+        make_model=Model._in_training,
+    )
+    return Model(source)._loaded()
+
+
+def load(
+    source: PathLike, compute: str | None = None, *, tokenizer: PathLike | None = None
+) -> Model:
+    """Loads a model onto the devices.
+
+    Args:
+        source: a size such as "124M", a Hub id, or a model's folder, checkpoint or file.
+        compute: "auto", "float32", "bfloat16" or "float16". Without it, the model generates in
+            "auto" and scores in "float32".
+        tokenizer: a tokenizer's file or folder, or another model, for one that lacks its own.
+    """
+    name = arguments.path("source", source)
+    # A Path is never taken for a Hub id, so it has to stay one.
+    found = resolve(name if isinstance(source, str) else Path(name), _path("tokenizer", tokenizer))
+    return Model(found, compute)._loaded()
+
+
+def make_optimizer(config: ConfigDict, every: int = 1) -> optax.MultiSteps:
+    """The trainer's own chain, schedule included, for `GPT2`'s tree of parameters.
+
+    Args:
+        config: its `optimizer` keys count, and those of `train` that give the length or freeze.
+        every: an update is made from the mean of so many gradients.
+    """
+    every = arguments.whole("every", every, 1, 2**31 - 1)
+    return recipes.own_loop_optimizer(config_lib.checked(config), every)
+
+
+def _path(name: str, value: PathLike | None) -> str | None:
+    return None if value is None else arguments.path(name, value)

@@ -1,0 +1,233 @@
+"""The model object."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpt2_jax import arguments, reading, sharding
+from gpt2_jax import config as config_lib
+from gpt2_jax.api.resident import Resident, memory_advice
+from gpt2_jax.arguments import PathLike
+from gpt2_jax.data import chat, records
+from gpt2_jax.data.dataset import open_corpus
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference import copying, scoring, tasks, text_scores
+from gpt2_jax.inference.decoding import MOST_STEPS
+from gpt2_jax.inference.generation import Generator
+from gpt2_jax.inference.options import MOST_SAMPLES, Options, from_keywords
+from gpt2_jax.inference.requests import Piece
+from gpt2_jax.inference.text import without_markers
+from gpt2_jax.model import gpt2
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.weights import export, placement
+from gpt2_jax.weights.source import Source
+
+Texts = str | Iterable[str]
+
+
+class Model:
+    """A GPT-2 with its tokenizer. Get one from `load` or `finetune`."""
+
+    def __init__(self, source: Source, compute: str | None = None) -> None:
+        if not isinstance(source, Source):
+            raise UserError("A Model is not made from its source by hand. Call gpt2_jax.load.")
+        if compute is not None:
+            arguments.choice("compute", compute, config_lib.COMPUTE_TYPES)
+        self._source, self._tokenizer = source, source.tokenizer()
+        self._resident = Resident(source, compute)
+
+    @classmethod
+    def _in_training(cls, source: Source, weights: Weights) -> "Model":
+        model = cls(_without_history(source))
+        model._resident = Resident(source, None, weights, borrowed=True)
+        return model
+
+    def _loaded(self) -> "Model":
+        """Reads the weights now, while the source is as it was found."""
+        self._resident.weights()
+        return self
+
+    def __repr__(self) -> str:
+        return f"<gpt2_jax model {self._source.name}: {self._source.shape}>"
+
+    @property
+    def module(self) -> gpt2.GPT2:
+        """The Flax module: `module.apply({"params": params}, ids)` gives logits."""
+        return gpt2.GPT2.of(self._resident.setup("float32"))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The module's tree of weights, on the devices and in their stored precision."""
+        return gpt2.as_params(self._resident.weights())
+
+    def with_params(self, params: Mapping[str, Any]) -> "Model":
+        """Another model, with this one's tokenizer and template, around a tree like `params`."""
+        other = Model(_without_history(self._source))
+        other._resident = self._resident.with_params(params)
+        return other
+
+    def encode(self, text: str) -> list[int]:
+        """The text's ids, with no special token added."""
+        return self._tokenizer.encode(arguments.text("text", text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The ids' text, with markers spelled out."""
+        return self._tokenizer.decode(arguments.ids("ids", ids, self._source.shape.n_vocab))
+
+    def logits(self, ids: Iterable[int]) -> np.ndarray:
+        """float32 [len(ids), vocabulary]: the prediction after each id."""
+        tokens = arguments.ids("ids", ids, self._source.shape.n_vocab)
+        setup = self._resident.setup("float32")
+        if not 1 <= len(tokens) <= setup.shape.n_ctx:
+            raise UserError(
+                f"Give 1 to {setup.shape.n_ctx} ids, the model's context, not {len(tokens)}."
+            )
+        dims = sharding.row_shards(setup.mesh), scoring.padded_length(setup, len(tokens))
+        rows = np.zeros(dims, np.int32)
+        rows[0, : len(tokens)] = tokens
+        with memory_advice():
+            placed = placement.to_devices(rows, sharding.by_rows(setup.mesh))
+            found = scoring.all_logits(setup, self._resident.weights(), placed)
+            return np.array(found)[: len(tokens)]
+
+    def score(self, texts: Texts, context: Texts = "") -> np.ndarray:
+        """float64 [len(texts)]: each text's summed log-probability, in nats.
+
+        A text follows the end-of-text token and `context`, which is one string or one for each
+        text, and is not scored.
+        """
+        scored, given = arguments.texts("texts", texts), arguments.texts("context", context)
+        given *= len(scored) if isinstance(context, str) else 1
+        if len(given) != len(scored):
+            raise UserError(f"context has {len(given)} strings for {len(scored)} texts.")
+        with memory_advice():
+            setup, weights = self._resident.setup("float32"), self._resident.weights()
+            return text_scores.log_probabilities(setup, weights, self._tokenizer, scored, given)
+
+    def embed(self, texts: Texts, pooling: str = "last") -> np.ndarray:
+        """float32 [len(texts), width]: the last layer at the "last" token, or its "mean"."""
+        given = arguments.texts("texts", texts)
+        arguments.choice("pooling", pooling, ("last", "mean"))
+        with memory_advice():
+            setup, weights = self._resident.setup("float32"), self._resident.weights()
+            return text_scores.embeddings(setup, weights, self._tokenizer, given, pooling)
+
+    def generate(self, prompt: Texts = "", **options: Any) -> list[str]:
+        """`num_samples` texts for each prompt, prompt by prompt. Keywords as `sample`'s flags."""
+        prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
+        pieces = self._text_pieces(prompts, settings, MOST_STEPS)
+        parts: list[list[str]] = [[] for _ in range(len(prompts) * settings.num_samples)]
+        for piece in pieces:
+            parts[piece.sample].append(piece.text)
+        return ["".join(own) for own in parts]
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """One sample, as it is drawn. It joins to what `generate` returns."""
+        prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
+        if len(prompts) != 1 or settings.num_samples != 1:
+            raise UserError("A stream has one prompt and num_samples=1. For more, use generate.")
+        return (piece.text for piece in self._text_pieces(prompts, settings, 2) if piece.text)
+
+    def reply(self, turns: Sequence[str], persona: Texts = (), **options: Any) -> str:
+        """A chat model's answer. `turns` alternate, and end with the user's."""
+        talk = chat.messages(arguments.texts("turns", turns), arguments.texts("persona", persona))
+        settings = dataclasses.replace(from_keywords(options), num_samples=1)
+        self._check_chat()
+        ids = chat.prompt(self._source.template, self._tokenizer, talk, self._room(settings))
+        return "".join(piece.text for piece in self._pieces([ids], settings, MOST_STEPS)).strip()
+
+    def _check_chat(self) -> None:
+        chat.check(self._source.name, self._source.template, self._tokenizer)
+
+    def _room(self, options: Options) -> int:
+        """For a dialogue's prompt, so that the reply need not slide the window."""
+        context = self._source.shape.n_ctx
+        return context - min(options.max_new_tokens, context // 2)
+
+    @property
+    def _generator(self) -> Generator:
+        resident = self._resident
+        return Generator(resident.setup("auto"), resident.for_generating(), self._tokenizer)
+
+    def _pieces(self, prompts: list[list[int]], options: Options, steps: int) -> Iterator[Piece]:
+        if len(prompts) * options.num_samples > MOST_SAMPLES:
+            raise UserError(
+                f"The prompts times num_samples are over {MOST_SAMPLES:,}. Ask for fewer at a time."
+            )
+
+        def drawn() -> Iterator[Piece]:
+            with memory_advice():
+                yield from self._generator.pieces(prompts, options, steps)
+
+        return drawn()
+
+    def _text_pieces(self, prompts: list[str], options: Options, steps: int) -> Iterator[Piece]:
+        ids = list(map(self._tokenizer.prompt, self._tokenizer.encode_batch(prompts)))
+        shown = list(map(without_markers, prompts)) if options.include_prompt else []
+        starts = (
+            Piece(sample, shown[sample // options.num_samples])
+            for sample in range(len(shown) * options.num_samples)
+        )
+        pieces = self._pieces(ids, options, steps)
+        self._resident.for_generating()  # so that a model that cannot load prints no prompt
+        return itertools.chain(starts, pieces)
+
+    def _row_prompts(
+        self, data: PathLike, options: Options, how: Mapping[str, object]
+    ) -> tuple[list[Mapping[str, object]], list[list[int]]]:
+        """Each row of `data`, and the ids that training has before its answer."""
+        config = reading.data_config(how, seq_len=self._source.shape.n_ctx)
+        template, room = self._source.template, self._room(options)
+        prompts = records.prompts(data, config, template, self._tokenizer, room)
+        found = list(itertools.islice(prompts, MOST_SAMPLES + 1))
+        return [prompt.cells for prompt in found], [list(prompt.ids) for prompt in found]
+
+    def evaluate(self, data: object, **options: Any) -> dict[str, Any]:
+        """What `evaluate` prints, for a path or data in memory. Keywords as its flags."""
+        task = tasks.prepare(data, self._tokenizer, self._source.shape.n_ctx, **options)
+        with memory_advice():
+            return tasks.run(self._resident.setup("float32"), self._resident.weights(), task)
+
+    def copied(self, texts: Texts, corpus: object, **reading: Any) -> list[float]:
+        """For each text, the share that stands word for word in the corpus."""
+        ids = self._tokenizer.encode_batch(arguments.texts("texts", texts))
+        data = tasks.reading_config(self._source.shape.n_ctx, reading)
+        found = open_corpus(arguments.data("corpus", corpus), self._tokenizer, data, held_out=False)
+        return copying.copied_shares(ids, found.stream())
+
+    def save(
+        self,
+        output: PathLike,
+        format: str = "huggingface",
+        dtype: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a self-contained folder, which appears whole or not at all.
+
+        Args:
+            output: a new or empty folder, unless `overwrite` is set.
+            format: "huggingface", "openai", "orbax" or "gguf".
+            dtype: the precision to store; by default the model's.
+            overwrite: replace all that `output` holds.
+        """
+        folder = Path(arguments.path("output", output))
+        arguments.choice("format", format, export.FORMATS)
+        if dtype is not None:
+            arguments.choice("dtype", dtype, export.DTYPES)
+        read = placement.reader(self._resident.weights())
+        source = dataclasses.replace(
+            self._source,
+            tokenizer=lambda: self._tokenizer,
+            open=lambda: contextlib.nullcontext(read),
+        )
+        export.export(source, folder, format, dtype, arguments.switch("overwrite", overwrite))
+
+
+def _without_history(source: Source) -> Source:
+    """For other weights than the source's own, whose card must not state its losses."""
+    return dataclasses.replace(source, training=lambda: None)
