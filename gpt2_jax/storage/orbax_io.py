@@ -9,6 +9,8 @@ import errno
 import logging
 import os
 import re
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +35,18 @@ _IN_PIECES = {"save_device_host_concurrent_gb": 1, "is_prioritized_key_fn": lamb
 
 # We report failures ourselves, in one message; Orbax would log each with its traceback.
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+# When one array of a call fails, Orbax abandons the coroutines of the others, and each of those
+# would print a traceback of its own whenever it is collected.
+logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
+
+
+def _unless_orbax(event: Any, report: Callable[[Any], object] = sys.unraisablehook) -> None:
+    frames = traceback.walk_tb(event.exc_traceback)
+    if not any("/orbax/" in frame.f_code.co_filename for frame, _ in frames):
+        report(event)
+
+
+sys.unraisablehook = _unless_orbax
 
 
 # Orbax turns a backslash into a slash, and TensorStore takes only UTF-8. When it saves, Orbax

@@ -56,8 +56,8 @@ def test_a_damaged_checkpoint_is_set_aside(small, undisturbed, tmp_path, capsys,
 
 def test_tensorboard_agrees_with_the_metrics_after_a_fallback(small, undisturbed, tmp_path):
     run = shutil.copytree(undisturbed / "8", tmp_path / "run")
-    DAMAGES["flipped weight"](run / "checkpoints/8")
-    small.finetune(run)
+    DAMAGES["cut short"](run / "checkpoints/8")
+    assert "Task was" not in small.command(run).stderr  # nor a traceback from Orbax's leftovers
     runs.assert_same_run(run, undisturbed / "8")
     read = oracle("tensorflow").compat.v1.train.summary_iterator
     events = [event for file in run.glob("tensorboard/*") for event in read(str(file))]
