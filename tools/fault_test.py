@@ -51,8 +51,14 @@ def make_trials_cheap() -> None:
 
     from gpt2_jax.planning import plans
 
-    make_plan, made = plans.make_plan, []
-    plans.make_plan = lambda *a, **k: (made or made.append(make_plan(*a, **k)) or made)[0]
+    make_plan, made = plans.make_plan, {}
+
+    def remembered(*args, **options):
+        if (key := options.get("tries")) not in made:
+            made[key] = make_plan(*args, **options)
+        return made[key]
+
+    plans.make_plan = remembered
     matplotlib.figure.Figure.savefig = lambda figure, file, **options: file.write(b"a plot")
 
     from gpt2_jax.run import backups, saving
@@ -227,7 +233,7 @@ def run_trials(args: argparse.Namespace, folder: Path) -> int:
             ending = "FAILED"
             print(f"FAILED: {', '.join(trial)}\n{traceback.format_exc(limit=-6)}", flush=True)
         endings[ending] += 1
-        if endings.total() % 100 == 0:
+        if endings.total() % 50 == 0:
             print(f"{endings.total()} so far: {dict(endings)}", flush=True)
     print(f"{endings.total()} tried: {dict(endings)}")
     return 1 if endings["FAILED"] else 0
