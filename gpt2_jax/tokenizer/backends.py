@@ -43,6 +43,8 @@ def from_json(file: Path, described: Description) -> Backend:
 def from_merges(file: Path, merges_file: Path, described: Description) -> Backend:
     _require(file, described, ("", "GPT2", "GPTNeoX", "Roberta"))
     lines = read_text(merges_file).split("\n")
+    if lines == [""]:  # even a vocabulary without merges has the line of its version
+        raise UserError(f"{merges_file} is empty. Download or copy it again.")
     merges = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
     with reading(file, f"It or {merges_file.name}"):
         backend = Backend(models.BPE(read_json(file), merges))  # type: ignore[arg-type]
@@ -98,7 +100,8 @@ def add_tokens(backend: Backend, described: Description) -> None:
     known |= {token.content for token in described.listed}
     special = [t for t in (*described.named.values(), *described.others) if t.content not in known]
     size, rows = backend.get_vocab_size(), described.rows
-    tokens, new, beyond = [], set(), []
+    tokens, beyond = [], []
+    new: set[str] = set()
     for token in (*described.listed, *special):
         if backend.token_to_id(token.content) is None and token.content not in new:
             if rows is not None and size + len(new) >= rows:

@@ -38,7 +38,7 @@ def read_bytes(file: Path) -> bytes:
 
 def read_text(file: Path) -> str:
     with reading(file):
-        return read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n")
+        return read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(file: Path) -> Json:

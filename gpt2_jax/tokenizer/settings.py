@@ -37,7 +37,7 @@ class Settings:
 
     @classmethod
     def from_record(cls, record: Json) -> "Settings":
-        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
+        fields: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
         if fields.pop("crc32") != _checksum(fields):
             raise ValueError("its settings fail their checksum")
         return cls(**fields)

@@ -109,7 +109,7 @@ def test_the_ids_of_a_models_configs(tmp_path, config, generation, start, ends, 
 
 def test_an_ordinary_word_is_neither_an_end_by_default_nor_hidden(tmp_path):
     vocabulary = {f"w{i}": i for i in range(50_300)} | {"</s>": 50_300}
-    files = {"vocab.json": vocabulary, "merges.txt": ""}
+    files = {"vocab.json": vocabulary, "merges.txt": "#version: 0.2"}
     ids = {"bos_token_id": 50256, "eos_token_id": 50256, "pad_token_id": 7}
     ours = tokenizer.load(saved(tmp_path, files, vocab_size=50_301, **ids))
     assert (ours.start_id, ours.end_ids, ours.pad_id) == (50_300, (50_300,), 7)
@@ -163,7 +163,8 @@ def test_aitextgens_names(tmp_path):
         (lambda: word_pieces() | options("BertJapaneseTokenizer"), "BertJapaneseTokenizer"),
         (lambda: t5() | options("XLMRobertaTokenizer"), "write a tokenizer.json"),
         (lambda: {"vocab.json": pair(EOT)["vocab.json"]}, "without its merges.txt"),
-        (lambda: {"vocab.json": {}, "merges.txt": ""}, "no tokens"),
+        (lambda: {"vocab.json": {}, "merges.txt": "#version: 0.2"}, "no tokens"),
+        (lambda: pair(EOT) | {"merges.txt": ""}, "merges.txt is empty"),
         (lambda: {"vocab.txt": "a\nb\n"}, r"no line of it is \[UNK\]"),
         (lambda: {"vocab.txt": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
         (lambda: pair(EOT) | {"added_tokens.json": "{"}, "added_tokens.json"),
