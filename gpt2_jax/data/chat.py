@@ -56,13 +56,7 @@ def prompt(
         return _by_chat_template(tokenizer, turns, max_tokens)
     # As the readers of training data do.
     turns = [turn._replace(text=re.sub(r"\r\n?", "\n", turn.text)) for turn in turns]
-    persona = [text for speaker, text, *_ in turns if speaker == "persona"]
-    talk: list[str] = []
-    for speaker, text, *_ in turns:
-        if speaker != "persona":  # an empty turn is left out, so it can stand between two of a kind
-            talk += [text] if (speaker == "user") == (len(talk) % 2 == 0) else ["", text]
-    talk += [""] * (len(talk) % 2 == 0)
-    return dialogue.chat_prompt(template or {}, tokenizer, persona, talk, max_tokens)
+    return dialogue.prompt(template or {}, tokenizer, turns, max_tokens)
 
 
 def _by_chat_template(

@@ -9,9 +9,9 @@ from gpt2_jax.errors import notice
 _MARK = "{#- Writes a dialogue as gpt2_jax trained on it. -#}"
 _PARTS = ("persona", "user", "before_reply", "reply")
 
-# `state.joined` says that text comes just before, and not the start or the end of a reply.
+# `state.after` is what comes just before a part: nothing, text or a marker.
 _TEMPLATE = """\
-{%- set state = namespace(joined=false) -%}
+{%- set state = namespace(after=<first>) -%}
 {{- <prefix> -}}
 {%- for message in messages -%}
   {%- set content = message['content'] -%}
@@ -23,13 +23,13 @@ _TEMPLATE = """\
   {%- if not text -%}
   {%- elif message['role'] in ['system', 'developer'] -%}
     {{- <persona> -}}
-    {%- set state.joined = true -%}
+    {%- set state.after = 'text' -%}
   {%- elif message['role'] in ['user', 'human'] -%}
     {{- <user> -}}
-    {%- set state.joined = true -%}
-  {%- elif message['role'] in ['assistant', 'bot', 'gpt', 'model'] -%}
+    {%- set state.after = 'text' -%}
+  {%- elif message['role'] in ['assistant', 'bot', 'gpt', 'model', 'chatgpt', 'bing', 'bard'] -%}
     {{- <before_reply> + <reply> + <end> -}}
-    {%- set state.joined = false -%}
+    {%- set state.after = 'marker' -%}
   {%- else -%}
     {{- raise_exception('A role must be system, user or assistant.') -}}
   {%- endif -%}
@@ -52,24 +52,26 @@ def is_ours(source: str | None) -> bool:
 def from_dialogue(template: Mapping[str, str], encode: Encode, prefix: str, end: str) -> str:
     """`prefix` and `end` spell the tokens before a dialogue and after each reply."""
     fills = {"prefix": _literal(prefix), "end": _literal(end)}
+    fills["first"] = "'marker'" if prefix else "'nothing'"
     for part in _PARTS:
-        expression = " + text + ".join(map(_literal, template[part].split("{text}")))
-        expression = expression.removesuffix(' + ""')
-        if joint := _joint(template, part, encode):
-            always = part == "reply"
-            before = _literal(joint) if always else f"({_literal(joint)} if state.joined else '')"
-            expression = f"{before} + {expression}"
-        fills[part] = expression
+        terms = " + text + ".join(map(_literal, template[part].split("{text}")))
+        terms, text = terms.removesuffix(' + ""'), template[part].replace("{text}", "a")
+        if part == "reply":
+            if joint := _joint(template["before_reply"], text, encode):
+                terms = f"{_literal(joint)} + {terms}"
+        else:
+            before = {"text": template["user"].replace("{text}", "a"), "marker": end}
+            if spaced := [kind for kind in before if _joint(before[kind], text, encode)]:
+                terms = f"(' ' if state.after in {spaced} else '') + {terms}"
+        fills[part] = terms
     return _MARK + "\n" + re.sub(r"<(\w+)>", lambda match: fills[match[1]], _TEMPLATE)
 
 
-def _joint(template: Mapping[str, str], part: str, encode: Encode) -> str:
+def _joint(before: str, text: str, encode: Encode) -> str:
     """What makes the joined text give the ids of its parts, which training encodes one by one.
 
     Some tokenizers put a space before each text that they are given.
     """
-    before = template["before_reply" if part == "reply" else "user"].replace("{text}", "a")
-    text = template[part].replace("{text}", "a")
     for joint in ("", " "):
         if encode(before + joint + text) == encode(before) + encode(text):
             return joint

@@ -6,6 +6,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
+from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from tests.data.helpers import json_lines, write
 from tests.support import oracle
@@ -15,6 +16,7 @@ from tests.tokenizer.test_chat import DIALOGPT
 pytestmark = pytest.mark.slow
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
+CONTINUATION = GREEDY | {"include_prompt": False}
 ANSWERS = {"a cat": "yes", "the birds": "the cat sits"}
 
 
@@ -49,7 +51,31 @@ def test_a_sample_starts_and_ends_where_transformers_does(tmp_path):
     *expected, last = continued(model)
     assert last == end and 3 <= len(expected) < 11
     text = theirs.decode(expected, skip_special_tokens=True).rstrip("\ufffd")
-    assert gpt2_jax.load(tmp_path).generate("", **GREEDY) == [text]
+    assert gpt2_jax.load(tmp_path).generate("", **CONTINUATION) == [text]
+
+
+def test_a_prompt_begins_with_the_prefix(tmp_path):
+    model, theirs = their_model(tmp_path, "pair, start token", eos_token_id=0)
+    ids = theirs.encode("the cat")
+    expected = continued(model, ids)
+    assert ids[0] == 1 and expected != continued(model, ids[1:])
+    text = theirs.decode(expected, skip_special_tokens=True).rstrip("\ufffd")
+    assert gpt2_jax.load(tmp_path).generate("the cat", **CONTINUATION) == [text]
+
+
+@pytest.mark.parametrize("format", ["openai", "huggingface", "orbax"])
+def test_every_export_keeps_what_the_tokenizer_knows(tmp_path, format):
+    files = {"chat_template.jinja": DIALOGPT}
+    their_model(tmp_path / "base", "pair, start token", files, eos_token_id=[0, 9], min_length=2)
+    source = resolve(tmp_path / "base")
+    export(source, tmp_path / "export", format)
+    known, kept = source.tokenizer(), resolve(tmp_path / "export").tokenizer()
+    assert (kept.end_ids, kept.prefix, kept.settings.generation) == (
+        (0, 9),
+        (1,),
+        {"min_length": 2},
+    )
+    assert (kept.settings, kept.fingerprint) == (known.settings, known.fingerprint)
 
 
 def test_a_model_chats_by_its_own_template(tmp_path):
