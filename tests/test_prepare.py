@@ -17,6 +17,7 @@ def model(tmp_path):
     return f"--model={save_byte_vocabulary(tmp_path / 'vocabulary')}"
 
 
+@pytest.mark.slow
 def test_writes_nanogpts_format(tmp_path, shared):
     write(tmp_path / "in/a.csv", "id;body\n1;hello world\n2;🌍\n".encode("utf-16"))
     args = ["--data=.", "--column=body", "--encoding=utf-16", f"--model={shared / 'checkpoints'}"]
@@ -45,20 +46,43 @@ def test_a_mistake_leaves_the_output_as_it_was(tmp_path, monkeypatch, model, arg
     write(tmp_path / "bad.jsonl", '"text"\n{')
     output = write(tmp_path / "tokens.bin", b"\1\0")
     monkeypatch.chdir(tmp_path)
-    values = prepare.define_flags()
-    values(["prepare", model, *args])
     with pytest.raises(UserError, match=message):
-        prepare.main(values)
+        prepared(model, *args)
     assert output.read_bytes() == b"\1\0"
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_mistake_exits_2_before_any_download(tmp_path):
     file = write(tmp_path / "a.txt", "")
     result = run("prepare", f"--data={file}", code=2, env={"HF_HUB_OFFLINE": "1"})
     assert "a.txt is empty" in result.stderr
 
 
+def prepared(*args):
+    values = prepare.define_flags()
+    values(["prepare", *args])
+    prepare.main(values)
+
+
+@pytest.mark.parametrize("data", ["in", "in/*"])
+def test_the_output_replaces_its_own_last_version_and_no_input(tmp_path, monkeypatch, model, data):
+    monkeypatch.chdir(tmp_path)
+    mine = write(tmp_path / "in/mine.bin", b"\1\0")
+    (tmp_path / "link.bin").symlink_to(mine)
+    for text in ("a", "b"):
+        write(tmp_path / "in/a.txt", text)
+        prepared(model, f"--data={data}", "--output=in/out.bin")
+        expected = [*byte_tokenizer().encode(text), 256, 1, 256]
+        assert np.fromfile("in/out.bin", "<u2").tolist() == expected
+    weights = write(tmp_path / "vocabulary/pytorch_model.bin", b"\1\0")
+    for output in ("in/mine.bin", "link.bin", weights):
+        with pytest.raises(UserError, match="the input"):
+            prepared(model, f"--data={data}", f"--output={output}")
+    assert mine.read_bytes() == weights.read_bytes() == b"\1\0"
+
+
+@pytest.mark.slow
 def test_after_a_kill_two_processes_share_one_new_cache(tmp_path, model):
     line, root = "a line of some words\n", tmp_path / "cache"
     data = write(tmp_path / "a.txt", line * 120_000)

@@ -139,7 +139,8 @@ def _matches(pattern: str) -> list[str]:
 def _is_ours(folder: Path) -> bool:
     if not os.access(folder, os.R_OK) or not os.path.isdir(folder):
         return False
-    return os.path.exists(folder / CACHE_INFO) or layout.looks_like_run(folder)
+    marks = (CACHE_INFO, f"{layout.TOKENIZER}/{MANIFEST}")
+    return any(os.path.exists(folder / name) for name in marks) or layout.looks_like_run(folder)
 
 
 def _is_zip(name: str | PurePath, version: int) -> bool:

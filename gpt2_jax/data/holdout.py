@@ -111,7 +111,7 @@ def _drawn(
         held = draw(group_keys(_prompts(cached, edges, tokenizer)), sizes, wanted, largest)
         if held is not None:
             return held, True
-    documents = (cached.ids[a:b].data for a, b in _ranges(edges))
+    documents = (cached.ids[a:b].tobytes() for a, b in _ranges(edges))
     return draw(group_keys(documents), sizes, wanted, largest), cached.flags is None
 
 

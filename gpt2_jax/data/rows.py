@@ -106,7 +106,7 @@ def offered(cells: Cells) -> str:
 
 def leaves(cells: Cells, depth: int = 4) -> dict[str, Any]:
     """The cells by their dotted paths."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in cells.items():
         if isinstance(value, dict) and depth:
             found |= {f"{name}.{path}": leaf for path, leaf in leaves(value, depth - 1).items()}

@@ -1,6 +1,8 @@
 """A tokenizer whose ids can be read by eye, and short ways to open a corpus."""
 
 import functools
+import io
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import tokenizers
 
 from gpt2_jax import config, tokenizer
-from gpt2_jax.data.dataset import open_corpus
+from gpt2_jax.data.dataset import open_corpus, open_dataset
 
 EOT = "<|endoftext|>"
 
@@ -52,3 +54,24 @@ def write(path, content):
 
 def json_lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def saved(save):
+    """The bytes that a writer gives."""
+    save(out := io.BytesIO())
+    return out.getvalue()
+
+
+def opened(file, tok=None, **keys):
+    keys = {"train": file, "validation_fraction": 0} | keys
+    return open_dataset(data_config(**keys), tok or byte_tokenizer())
+
+
+def examples_of(split, tok=None):
+    """Each sequence's text without its last end marker, with [[ ]] around what is not learned."""
+    texts = []
+    for index in range(split.sequences):
+        runs = itertools.groupby(zip(*split.sequence(index, False), strict=True), lambda p: p[1])
+        pieces = ((own, (tok or byte_tokenizer()).decode(i for i, _ in run)) for own, run in runs)
+        texts.append("".join(text if own else f"[[{text}]]" for own, text in pieces))
+    return [text.removesuffix(EOT) for text in texts]

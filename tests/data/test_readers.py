@@ -18,7 +18,7 @@ from gpt2_jax.data.parts import Options, Then
 from gpt2_jax.data.readers import delimited, json_rows, text
 from gpt2_jax.data.readers.source import Source
 from gpt2_jax.errors import UserError
-from tests.data.helpers import EOT, data_config, documents_of, json_lines, tokens_of, write
+from tests.data.helpers import EOT, data_config, documents_of, json_lines, saved, tokens_of, write
 
 DOCUMENTS = ["Roses, red; blue", 'She said "hi"\tand left', "two\nlines", "007", "NA", " Café 🌍"]
 ROWS = [{"id": i, "Text": document} for i, document in enumerate(DOCUMENTS)]
@@ -27,12 +27,6 @@ ROWS = [{"id": i, "Text": document} for i, document in enumerate(DOCUMENTS)]
 def table(rows, **style):
     out = io.StringIO()
     csv.writer(out, **style).writerows(rows)
-    return out.getvalue()
-
-
-def saved(save):
-    out = io.BytesIO()
-    save(out)
     return out.getvalue()
 
 
@@ -202,7 +196,7 @@ def test_a_name_with_brackets_is_no_pattern(tmp_path):
         ("a.csv", "title;body\na;b, c\nd\n", "data.column.*'title', 'body'"),
         ("a.csv", "Report\ntitle,body\na,b\n", "line 2.*'title', 'body'"),
         ("a.csv", "id,kind,body\n1,text,a\n2,text,b\n", "'id', 'kind', 'body'"),
-        ("a.csv", "text,text\na,b\n", "which column"),
+        ("a.csv", "text,text\na,b\n", "2 columns called 'text'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4 has 3 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3.*quote"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),

@@ -30,13 +30,21 @@ def write_records(path, records, feature="text", compression=""):
     ],
 )
 @pytest.mark.parametrize(
-    ("name", "compression"), [("a.tfrecords", ""), ("a.tfrecord-00000-of-00001.gz", "GZIP")]
+    ("name", "compression"),
+    [
+        ("a.tfrecords", ""),
+        ("a.tfrecord-00000-of-00001.gz", "GZIP"),
+        ("a.TFRECORD", "GZIP"),
+        ("a.tfrecords", "ZLIB"),
+    ],
 )
+@pytest.mark.slow
 def test_records_of_tensorflow(tmp_path, records, expected, name, compression):
     file = write_records(tmp_path / name, records, compression=compression)
     assert tokens_of(file, byte_tokenizer(70_000)) == expected
 
 
+@pytest.mark.slow
 def test_damage_anywhere_in_a_record_names_it(tmp_path):
     whole = write_records(tmp_path / "a.tfrecords", [[1, 2], [3, 4], [5, 6]]).read_bytes()
     size = len(whole) // 3
@@ -47,6 +55,7 @@ def test_damage_anywhere_in_a_record_names_it(tmp_path):
                 tokens_of(write(tmp_path / "a.tfrecords", content))
 
 
+@pytest.mark.slow
 def test_records_with_other_contents(tmp_path):
     with pytest.raises(UserError, match="record 1 has no int64 feature called text.*targets"):
         tokens_of(write_records(tmp_path / "a.tfrecords", [[1]], feature="targets"))

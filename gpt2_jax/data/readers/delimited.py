@@ -39,13 +39,13 @@ def _read(source: Source, usual: str) -> Iterator[Row]:
             delimiter = _delimiter_without_header(samples, options, text.file)
             sample = samples.get(delimiter, samples[usual])
             start = headers.first_without_header(sample, options, place)
-            first = next((row.cells for row in sample if row.line >= start), [])
+            shown = [row.cells for row in sample if row.line >= start]
         elif found := _find_header(samples, options, usual):
             header, delimiter = found
-            start, first = header.line, header.cells
+            start, shown = header.line, [header.cells]
         else:
             return
-        spaced = len(first) > 1 and all(cell[:1] == " " for cell in first[1:])
+        spaced = 2 * sum({c[:1] for c in cells[1:]} == {" "} for cells in shown) > len(shown)
         style = {"delimiter": delimiter, "strict": True, "skipinitialspace": spaced}
         # Spreadsheets quote the cells of a TSV file. Scripts often do not, and then a quotation
         # mark is text.
@@ -126,10 +126,7 @@ def _delimiter_without_header(samples: Samples, options: Options, name: str) -> 
     """The one that gives the most rows as many cells as `data.columns` has names."""
     count = len(options.names)
     if count > 1:
-        fitting = {
-            d: sum(len(r.cells) >= count and not headers.filled(r.cells[count:]) for r in rows)
-            for d, rows in samples.items()
-        }
+        fitting = {d: _fitting(rows, count) for d, rows in samples.items()}
         if any(fitting.values()) or not any(samples.values()):
             return max(fitting, key=fitting.__getitem__)
     for delimiter, rows in samples.items():
@@ -143,6 +140,12 @@ def _delimiter_without_header(samples: Samples, options: Options, name: str) -> 
     if count > 1:
         raise _other_count(name, max(len(r[0].cells) for r in samples.values() if r), options)
     return _NO_DELIMITER
+
+
+def _fitting(rows: list[Record], count: int) -> int:
+    """A row of `count` cells counts twice, unless a space shows that its commas are prose."""
+    whole = [r.cells for r in rows if len(r.cells) >= count and not headers.filled(r.cells[count:])]
+    return sum(1 if cells[1].startswith(" ") else 2 for cells in whole)
 
 
 def _other_count(name: str, found: int, options: Options) -> UserError:

@@ -20,7 +20,7 @@ MAX_PART_BYTES = 1 << 30  # all but the sheets is held in memory
 
 
 def read(source: Source) -> Iterator[Row]:
-    """The first sheet that names the wanted column, or else the first that holds anything."""
+    """The first sheet that names the wanted column, or else the one that begins with most cells."""
     options = source.options
     with contextlib.closing(_workbook(source)) as book:
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -28,7 +28,8 @@ def read(source: Source) -> Iterator[Row]:
         sheets = [sheet for sheet in sheets if samples[sheet]]
         if not sheets:
             return
-        sheet = next((s for s in sheets if headers.by_name(samples[s], options)), sheets[0])
+        fullest = max(sheets, key=lambda s: sum(headers.filled(r.cells) for r in samples[s]))
+        sheet = next((s for s in sheets if headers.by_name(samples[s], options)), fullest)
         if others := [repr(other.title) for other in sheets if other is not sheet]:
             notice(f"{source.name}: reading the sheet {sheet.title!r}, not {', '.join(others)}.")
         # A table need not begin in the first column.
