@@ -58,15 +58,18 @@ class Hardware:
             raise UserError(f"A {self.kind} cannot compute in bfloat16. Choose auto or float16.")
         return self.fast_type if asked == "auto" else asked
 
-    def kernel(self, shape: Shape, length: int, compute: str, dropout: float) -> tuple[str, str]:
+    def kernel(
+        self, shape: Shape, length: int, compute: str, dropout: float, packed: bool = False
+    ) -> tuple[str, str]:
         """The attention kernel, and the reason for it.
 
         On a device that is present a fused kernel is tried first, so all hosts must ask together.
         """
         name, reason = self.offered_kernel(shape, length, compute, dropout)
         if name != "xla" and self.present:
-            head = shape.n_embd // shape.n_head
-            if fault := kernel_check.fault(name, head, length, compute):
+            head, windows = shape.n_embd // shape.n_head, tuple(sorted(set(shape.windows) or {0}))
+            case = kernel_check.Case(name, compute, length, head, windows, packed)
+            if fault := kernel_check.fault(case):
                 return "xla", f"{name} failed its check: {fault}"
         return name, reason
 

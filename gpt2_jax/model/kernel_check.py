@@ -5,6 +5,7 @@ A chip's name does not say whether its kernel works: that depends on JAX, libtpu
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,17 @@ from gpt2_jax.model.tokens import Tokens
 TOLERANCE = 0.03  # rounding to bfloat16 gives about 0.005
 _ROWS, _HEADS = 2, 2
 
-_passed: set[tuple[str, int, int, str]] = set()
+
+class Case(NamedTuple):
+    kernel: str
+    compute: str
+    length: int
+    head_size: int = 64
+    windows: tuple[int, ...] = (0,)  # as in `Shape`; each makes a kernel of its own
+    packed: bool = False
+
+
+_passed: set[Case] = set()
 _failed: dict[str, str] = {}
 
 
@@ -30,14 +41,14 @@ def forget() -> None:
     _failed.clear()
 
 
-def fault(kernel: str, head_size: int, length: int, compute: str) -> str | None:
+def fault(case: Case) -> str | None:
     """Why the kernel cannot be used, or None. All hosts must call this together.
 
-    Only a first call does any work, and a kernel that failed at one size is used at none.
+    Only a first call does any work, and a kernel that failed in one case is used in none.
     """
-    case = (kernel, head_size, length, compute)
+    kernel = case.kernel
     if kernel not in _failed and case not in _passed:
-        found = _fault_here(*case)
+        found = _fault_here(case)
         if hosts.largest(found is not None)[0]:
             _failed[kernel] = found or "it failed on another host"
             notice(f"Going on with XLA's attention instead of {kernel}: {_failed[kernel]}")
@@ -46,41 +57,51 @@ def fault(kernel: str, head_size: int, length: int, compute: str) -> str | None:
     return _failed.get(kernel)
 
 
-def _fault_here(kernel: str, head_size: int, length: int, compute: str) -> str | None:
+def _fault_here(case: Case) -> str | None:
     try:
-        found = error(kernel, head_size, length, compute)
+        found = error(case)
     except Exception as problem:  # each layer under a kernel has its own kinds
         return f"it raised {described(problem)}"
     return None if found <= TOLERANCE else f"its results are off by {found:.1%}"
 
 
-def error(kernel: str, head_size: int, length: int, compute: str) -> float:
+def error(case: Case) -> float:
     """How far the output and the gradients are from XLA's in float32, at the worst position."""
-    device = jax.local_devices()[0]
-    shape = Shape(n_layer=1, n_head=_HEADS, n_embd=_HEADS * head_size, n_ctx=length)
+    device, length, head_size = jax.local_devices()[0], case.length, case.head_size
+    shape = Shape(len(case.windows), _HEADS, _HEADS * head_size, length, windows=case.windows)
     plain = Setup(shape, sharding.make_mesh((1, 1, 1), [device]), platform=device.platform)
-    fused = dataclasses.replace(plain, kernel=kernel, compute=compute)
+    fused = dataclasses.replace(plain, kernel=case.kernel, compute=case.compute)
     # Queries, keys, values and the output's gradient.
     inputs = np.random.default_rng(0).normal(size=(4, _ROWS, _HEADS, length, head_size))
     inputs[0] *= 2  # scores that differ enough for a wrong mask to show
     inputs = inputs.astype(fused.dtype)
     got, expected = (
-        np.asarray(jax.jit(functools.partial(_both_ways, setup))(inputs))
+        np.asarray(jax.jit(functools.partial(_both_ways, setup, case.packed))(inputs))
         for setup in (fused, plain)
     )
 
-    def sizes(x: np.ndarray) -> np.ndarray:  # [4, length]
-        return np.sqrt(np.square(x, dtype=np.float64).mean((1, 2, 4)))
+    def sizes(x: np.ndarray) -> np.ndarray:  # [windows, 4, length]
+        return np.sqrt(np.square(x, dtype=np.float64).mean((2, 3, 5)))
 
-    scale = np.maximum(sizes(expected), sizes(expected).mean(1, keepdims=True))
+    scale = np.maximum(sizes(expected), sizes(expected).mean(-1, keepdims=True))
     return float(np.nan_to_num(sizes(got - expected) / scale, nan=np.inf, posinf=np.inf).max())
 
 
-def _both_ways(setup: Setup, inputs: jax.Array) -> jax.Array:
+def _both_ways(setup: Setup, packed: bool, inputs: jax.Array) -> jax.Array:
+    """[layers, 4, rows, heads, length, head size]: the output, and the three gradients."""
     q, k, v, grad = inputs.astype(setup.dtype)
-    tokens = Tokens.plain(jnp.zeros((len(q), q.shape[2]), jnp.int32))
-    output, pull = jax.vjp(lambda *qkv: attention.attend(setup, *qkv, tokens), q, k, v)
-    return jnp.stack([output, *pull(grad)]).astype(jnp.float32)
+    tokens = Tokens.plain(jnp.zeros((_ROWS, setup.shape.n_ctx), jnp.int32))
+    if packed:  # into sequences that end inside the kernel's blocks
+        sizes = jnp.array([[setup.shape.n_ctx // 5 + 2], [setup.shape.n_ctx // 2 + 3]])
+        segments, positions = jnp.divmod(tokens.positions, sizes)
+        tokens = Tokens(tokens.ids, positions, segments)
+
+    def one(layer: jax.Array) -> jax.Array:
+        attend = functools.partial(attention.attend, setup, tokens=tokens, layer=layer)
+        output, pull = jax.vjp(attend, q, k, v)
+        return jnp.stack([output, *pull(grad)]).astype(jnp.float32)
+
+    return jax.lax.map(one, jnp.arange(setup.shape.n_layer))
 
 
 def described(problem: Exception) -> str:

@@ -10,13 +10,14 @@ from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import recipes
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 
 MOST_CHECKS = 3
 WHEN_OUT_OF_MEMORY = (
     "End other programs that use the device, or lower the need, least drastic first: "
     "--config.train.micro_batch_size=1 --config.memory.remat=full, then "
     "--config.memory.step=layerwise, then --config.precision.weights=bfloat16. "
-    "`python -m gpt2_jax.plan` checks any of them. What was saved is unharmed."
+    "`gpt2-jax plan` checks any of them. What was saved is unharmed."
 )
 
 
@@ -42,7 +43,9 @@ def _ladder(config: ConfigDict, shape: Shape) -> Iterator[dict[str, Any]]:
     yield lean | {"train.top_layers": max(1, shape.n_layer // 4), "train.embeddings": False}
 
 
-def advise(config: ConfigDict, shape: Shape, target: Target) -> tuple[list[str], Plan] | None:
+def advise(
+    config: ConfigDict, shape: Shape, target: Target, workload: Workload | None = None
+) -> tuple[list[str], Plan] | None:
     """Flags to add, and the plan that shows that they fit."""
     now, checks = config_lib.flatten(config), 0
     tried: list[dict[str, Any]] = [{}]
@@ -52,9 +55,11 @@ def advise(config: ConfigDict, shape: Shape, target: Target) -> tuple[list[str],
             continue
         tried.append(changes)
         other = config_lib.changed(config, changes)
-        if not make_plan(other, shape, target, tries=0).fits:
+        # Shorter rows would split the examples anew, so full ones stand in for them.
+        load = None if "data.seq_len" in changes else workload
+        if not make_plan(other, shape, target, 0, load).fits:
             continue
-        if (plan := make_plan(other, shape, target, tries=1)).fits:
+        if (plan := make_plan(other, shape, target, 1, load)).fits:
             return [f"--config.{key}={_spelled(key, other)}" for key in changes], plan
         if (checks := checks + 1) == MOST_CHECKS:
             break

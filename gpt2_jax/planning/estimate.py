@@ -1,65 +1,113 @@
-"""Memory on one device by arithmetic. It guides the plan's search, and stands in for a compiler."""
+"""Memory on one device by arithmetic. It guides the plan's search, and stands in for a compiler.
+
+The factors are set so that the GPU compiler's figure is never above: see tools/check_estimate.py.
+"""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
 from gpt2_jax.inference import generation
 from gpt2_jax.model import loss
 from gpt2_jax.model.blockwise import QUERY_BLOCK
-from gpt2_jax.model.shape import weight_count
+from gpt2_jax.model.shape import is_stacked
+from gpt2_jax.sharding import row_shards
 from gpt2_jax.step.state import Recipe
 
+_MARGIN = 1.05  # for the gaps that a compiler leaves between buffers
+_WORKSPACE = {"cpu": 0, "gpu": 64 * 2**20, "tpu": 64 * 2**20}  # of the libraries' kernels
 
-def device_bytes(abstract: Any) -> int:
+
+def device_bytes(abstract: object) -> int:
     leaves = jax.tree.leaves(abstract)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def _pass(recipe: Recipe) -> tuple[float, float, float]:
-    """Bytes of a block's input, of what its backward pass holds, and of the loss, in one pass."""
-    setup, rows, length = recipe.setup, recipe.micro_batch_size, recipe.seq_len
-    size, tensor = setup.dtype.itemsize, setup.mesh.shape["tensor"]
-    stream = rows * length * setup.shape.n_embd
-    pairs = rows * setup.shape.n_head * length * min(length, (length + QUERY_BLOCK) / 2)
-    scores = 0 if setup.kernel != "xla" else pairs * (4 + size)
-    logits = rows * length / loss.chunk_count(rows, length) * setup.shape.n_vocab * (4 + size)
-    return stream * size, (stream * (18 * size + 16) + scores) / tensor, logits / tensor
+class _Pass(NamedTuple):
+    """Bytes, for one pass."""
+
+    stream: float  # a block's input
+    products: float  # what else a block keeps with `remat=matmuls`
+    everything: float  # and with `none`
+    working: float  # what a block holds while its gradient is taken
+    logits: float
+
+
+def _pass(recipe: Recipe) -> _Pass:
+    setup, shape, length = recipe.setup, recipe.setup.shape, recipe.seq_len
+    rows, size = recipe.pass_rows // row_shards(setup.mesh), setup.dtype.itemsize
+    tensor, tokens = setup.mesh.shape["tensor"], rows * length
+    stream, hidden = tokens * shape.n_embd * size, tokens * shape.inner * size / tensor
+    pairs = tokens * shape.n_head * min(length, (length + QUERY_BLOCK) / 2) / tensor  # scored
+    products = stream * (1 + 4 / tensor) + hidden + 8 * tokens * shape.n_head
+    mask = 0
+    if setup.kernel != "xla":  # cuDNN takes packed rows' mask as a bias
+        pairs, mask = 0, tokens * length * size * (recipe.packed > 0 and setup.kernel == "cudnn")
+    everything = products + 6 * stream + hidden + pairs * size + mask
+    if setup.dropout:
+        everything += 2 * stream / size
+    working = everything + 2 * hidden + 4 * stream + pairs * (4 + size)
+    logits = tokens / loss.chunk_count(rows, length) * loss.table_rows(setup) * (4 + size) / tensor
+    return _Pass(stream, products, everything, working, logits)
+
+
+def _numbers(recipe: Recipe) -> tuple[float, float]:
+    """Of one block's weights and of the output table, as a device gathers them."""
+    shape, tensor = recipe.setup.shape, recipe.setup.mesh.shape["tensor"]
+    block = shape.n_embd * (4 * shape.n_embd + 2 * shape.inner)
+    return block / tensor, loss.table_rows(recipe.setup) * shape.n_embd / tensor
 
 
 def _narrowed_weights(recipe: Recipe) -> float:
-    """An accelerator's compiler may cast all weights once, outside a loop."""
+    """A TPU's compiler casts all weights once, outside the loop over the blocks."""
     setup = recipe.setup
-    casts = recipe.weights != setup.compute and setup.platform != "cpu"
-    return casts * weight_count(setup.shape) * setup.dtype.itemsize / _shards(recipe)
+    if recipe.weights == setup.compute or setup.platform != "tpu":
+        return 0
+    return (
+        setup.shape.n_layer * _numbers(recipe)[0] * setup.dtype.itemsize / setup.mesh.shape["fsdp"]
+    )
 
 
-def _shards(recipe: Recipe) -> int:
-    return recipe.setup.mesh.shape["fsdp"] * recipe.setup.mesh.shape["tensor"]
+def _gradients(recipe: Recipe) -> float:
+    """The sums that last through an update."""
+    mesh, total = recipe.setup.mesh, 0.0
+    for name, tensor in recipe.trained.items():
+        count = math.prod(tensor.trained_dims) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
+        if not is_stacked(name):
+            total += 4 * count
+        elif recipe.step_kind == "standard":
+            total += count * (4 if recipe.weights == "float32" or recipe.passes > 1 else 2)
+    return total
 
 
 def step(recipe: Recipe) -> int:
     """What an update needs beside the state."""
-    shape, (stream, inner, logits) = recipe.setup.shape, _pass(recipe)
-    trained = shape.n_layer - recipe.frozen_layers
-    layers = shape.n_layer if recipe.embeddings else trained
-    block, table = 12 * shape.n_embd**2, shape.n_vocab * shape.n_embd
-    working = max(2 * inner + 6 * block, logits + 2 * table)
+    setup, one, (block, table) = recipe.setup, _pass(recipe), _numbers(recipe)
+    trained, size = setup.shape.n_layer - recipe.frozen_layers, setup.dtype.itemsize
+    layers = setup.shape.n_layer if "wte" in recipe.trained else trained
     if recipe.step_kind == "layerwise":
         k = recipe.keep_every
-        kept = (-(-layers // k) + (k if k > 1 else 0) + 2) * recipe.passes * stream
-        return int(kept + working + 4 * table * recipe.embeddings / _shards(recipe))
-    count = (trained * block + table * recipe.embeddings) / _shards(recipe)
-    grads = count * ((4 if recipe.weights == "float32" else 2) + 4 * (recipe.passes > 1))
-    saved = {"full": 0, "matmuls": 9 * stream, "none": inner}[recipe.setup.remat]
-    return int(grads + layers * stream + trained * saved + working + _narrowed_weights(recipe))
+        kept = (-(-layers // k) + (k if k > 1 else 0) + 3) * recipe.passes * one.stream
+    else:
+        each = {"full": 0, "matmuls": one.products, "none": one.everything}[setup.remat]
+        kept = (layers + 3) * one.stream + trained * each + _narrowed_weights(recipe)
+    # On a mesh each device gathers the table, sums its own gradient, and lays that out anew.
+    own_sum = 12 * table * (setup.mesh.size > 1)
+    working = max(one.working + (8 + size) * block, one.logits + size * table + own_sum)
+    return _with_margin(recipe, _gradients(recipe) + kept + working)
 
 
 def validation(recipe: Recipe) -> int:
-    _, inner, logits = _pass(recipe)
-    return int(max(inner, logits) + _narrowed_weights(recipe))
+    one, (block, table), size = _pass(recipe), _numbers(recipe), recipe.setup.dtype.itemsize
+    most = max(one.working / 2 + size * block, one.logits + size * table + 2 * one.stream)
+    return _with_margin(recipe, most + _narrowed_weights(recipe))
 
 
 def sampling(recipe: Recipe, length: int, room: int) -> int:
-    return int(generation.row_bytes(recipe.setup, length, room) + _narrowed_weights(recipe))
+    narrowed = recipe.setup.dtype.itemsize * sum(_numbers(recipe)) + _narrowed_weights(recipe)
+    return _with_margin(recipe, generation.row_bytes(recipe.setup, length, room) + narrowed)
+
+
+def _with_margin(recipe: Recipe, size: float) -> int:
+    return int(_MARGIN * size) + _WORKSPACE[recipe.setup.platform]

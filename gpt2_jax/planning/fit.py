@@ -11,9 +11,10 @@ from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, weight_count
-from gpt2_jax.planning import absent, advice, kernels, starting_point, targets
+from gpt2_jax.planning import absent, advice, auto, kernels, starting_point, targets
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.runtime import GIB
 from gpt2_jax.storage.cache import cache_folder
 
@@ -69,13 +70,20 @@ def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absen
             "--hlo needs a compiler, and this plan would be an estimate. Name a --device, and "
             "install the `cuda` extra if it is a GPU."
         )
-    plan = make_plan(config, shape, target)
+    if config_lib.is_automatic(config) and config.data.train:  # its choices depend on the data
+        tokenizer = starting_point.source(config).tokenizer()
+        dataset = auto.opened(config, shape, target, tokenizer)
+        config = auto.completed(config, shape, target, dataset)
+        plan = make_plan(config, shape, target, workload=Workload.of(config, dataset, tokenizer))
+    else:
+        config = auto.completed(config, shape, target, None)
+        plan = make_plan(config, shape, target)
     return report(config, plan), plan.step.as_text() if hlo and plan.step else None
 
 
 def report(config: ConfigDict, plan: Plan) -> Report:
     recipe, target, setup = plan.recipe, plan.target, plan.recipe.setup
-    found = None if plan.fits else advice.advise(config, setup.shape, target)
+    found = None if plan.fits else advice.advise(config, setup.shape, target, plan.workload)
 
     def gib(size: int | None) -> float | None:
         return None if size is None else round(size / GIB, 3)
@@ -94,12 +102,13 @@ def report(config: ConfigDict, plan: Plan) -> Report:
         "weights": recipe.weights,
         "compute": setup.compute,
         "attention": setup.kernel,
-        "attention_reason": kernels.attention(config, setup.shape, target)[1],
+        "attention_reason": kernels.reason(config, recipe, target),
         "optimizer": recipe.optimizer.name,
         "remat": setup.remat,
         "keep_every": recipe.keep_every,
         "batch_size": recipe.batch_size,
         "seq_len": recipe.seq_len,
+        "packed": bool(recipe.packed),
         "passes": recipe.passes,
         "trained_layers": setup.shape.n_layer - recipe.frozen_layers,
         "trains_embeddings": recipe.embeddings,
@@ -120,6 +129,9 @@ def summary(fields: Report) -> str:
     how = "by the compiler" if fields["method"] == "compiler" else "an estimate"
     kept = "; keeps one block input in {keep_every}" * (fields["keep_every"] > 1)
     frozen = "" if fields["trains_embeddings"] else "not "
+    rows = "x {seq_len} tokens; "
+    if fields["packed"]:
+        rows = "examples, packed in rows of {seq_len} tokens; at most "
     lines = [
         "Model:      {model}, {parameters:,} weights",
         "Trained:    {trained_layers} blocks, and " + frozen + "the embeddings",
@@ -127,8 +139,7 @@ def summary(fields: Report) -> str:
         "Precision:  {weights} weights, {compute} compute",
         "Attention:  {attention} ({attention_reason})",
         "Step:       {step_kind}, {optimizer}, remat {remat}" + kept,
-        "Batch:      {batch_size} x {seq_len} tokens; "
-        "{passes} pass(es) of {micro_batch_size} a device",
+        "Batch:      {batch_size} " + rows + "{passes} pass(es) of {micro_batch_size} a device",
         "Memory:     {peak_gib:.2f} of {limit_gib:.2f} GiB a device, " + how,
         "  always:   " + listed(fields["resident_gib"]),
         "  at times: " + listed(fields["passing_gib"]),

@@ -29,6 +29,7 @@ class Plan:
     host: int  # bytes of the host's own memory
     saves_in_background: bool
     step: Compiled | None = None
+    workload: Workload | None = None
 
     @property
     def peak(self) -> int:
@@ -78,11 +79,9 @@ def make_plan(
             if compile:
                 passing[name] = trusted(getattr(measure, name)(recipe, *sizes), passing[name])
     host, passing["saving"], background = host_memory.saving(config, recipe, target)
-    method, step = (
-        "compiler" if exact else "estimate",
-        measured[recipe].program if compile else None,
-    )
-    plan = Plan(target, recipe, method, resident, passing, host, background, step)
+    method = "compiler" if exact else "estimate"
+    step = measured[recipe].program if compile else None
+    plan = Plan(target, recipe, method, resident, passing, host, background, step, workload)
     if target.hardware.platform == "cpu":
         return dataclasses.replace(plan, host=plan.peak * jax.local_device_count())
     return plan

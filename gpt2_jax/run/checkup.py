@@ -187,7 +187,7 @@ def _products(dtype: str) -> Finding:
 
 
 def _attention(kernel: str, compute: str) -> Finding:
-    error = kernel_check.error(kernel, head_size=64, length=1024, compute=compute)
+    error = kernel_check.error(kernel_check.Case(kernel, compute, length=1024))
     detail = f"{kernel}, forward and backward, is off by {error:.1e} from float32"
     return _judged(error <= kernel_check.TOLERANCE, detail, error=error)
 

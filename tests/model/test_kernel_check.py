@@ -7,7 +7,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import hosts
-from gpt2_jax.model import attention, kernel_check
+from gpt2_jax.model import attention, kernel_check, splash
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.model.shape import Shape
 from tests import runs
@@ -120,8 +120,21 @@ def test_a_kernel_that_fails_on_another_host_is_used_on_none(breaking, monkeypat
 
 
 def test_the_real_splash_passes_with_room_to_spare():
-    assert kernel_check.error("splash", 64, 256, "bfloat16") < kernel_check.TOLERANCE / 3
+    case = kernel_check.Case("splash", "bfloat16", 256, windows=(0, 100), packed=True)
+    assert kernel_check.error(case) < kernel_check.TOLERANCE / 2
+
+
+@pytest.mark.parametrize("forgotten", [{"windows": (0, 100)}, {"packed": True}])
+def test_a_kernel_that_ignores_a_mask_is_found_out(monkeypatch, forgotten):
+    def only_causal(q, k, v, *_):
+        parts = (x.swapaxes(1, 2) for x in (q, k, v))
+        return jax.nn.dot_product_attention(*parts, scale=1.0, is_causal=True).swapaxes(1, 2)
+
+    monkeypatch.setattr(splash, "attend", only_causal)
+    case = kernel_check.Case("splash", "float32", 128)
+    assert kernel_check.fault(case) is None
+    assert "off by" in kernel_check.fault(case._replace(**forgotten))
 
 
 def test_the_real_cudnn_kernel_fails_without_a_gpu():
-    assert kernel_check.fault("cudnn", 64, 128, "bfloat16").startswith("it raised")
+    assert kernel_check.fault(kernel_check.Case("cudnn", "bfloat16", 128)).startswith("it raised")

@@ -47,7 +47,7 @@ def programs():
     yield measure.validation_program(recipe)
     setup = Setup(SHAPE, tiny.mesh(), "bfloat16", "tpu", "splash")
     inputs = jax.ShapeDtypeStruct((4, 2, 2, 128, 64), setup.dtype)
-    yield jax.jit(functools.partial(kernel_check._both_ways, setup)), (inputs,)
+    yield jax.jit(functools.partial(kernel_check._both_ways, setup, True)), (inputs,)
 
 
 def mosaic_versions(jitted, arguments):

@@ -144,6 +144,16 @@ def test_the_presets_fit_a_v5e_without_splash_by_the_estimate(preset):
     assert plan.fits and plan.recipe.setup.kernel == "xla"
 
 
+def test_auto_is_planned_from_the_data(small, tmp_path):
+    rows = [{"prompt": "the cat " * (1 + i % 2), "completion": "sat"} for i in range(200)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    asked = config_lib.changed(gpt2_jax.get_config("auto"), {"model.source": str(small.model)})
+    assert not fit.check(asked, memory_gib=8)["packed"]
+    asked.data.train = str(tmp_path / "rows.jsonl")
+    fields = fit.check(asked, memory_gib=8)
+    assert fields["fits"] and fields["packed"] and "examples, packed" in fit.summary(fields)
+
+
 def test_pinned_memory_comes_in_regions_that_double():
     mib = 2**20
     assert host_memory.pinned_pool([]) == 0
