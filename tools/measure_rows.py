@@ -16,24 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-WORDS = [
-    "the",
-    "a",
-    "small",
-    "red",
-    "old",
-    "dog",
-    "house",
-    "river",
-    "sees",
-    "finds",
-    "near",
-    "under",
-    "today",
-    "again",
-    "and",
-    "of",
-]
+WORDS = ["the", "a", "small", "red", "old", "dog", "house", "river", "sees", "finds", "near", "and"]
 
 
 def write_rows(file: Path, count: int) -> None:

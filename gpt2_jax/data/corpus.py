@@ -147,14 +147,14 @@ def _renamed(message: str, old: str, new: str) -> str:
 def _encoded(
     corpus: Corpus, tokenizer: Tokenizer, size: int, chosen: Callable[[Layout], object]
 ) -> Iterator[Tokens]:
-    count = 0
+    count, is_open = 0, not getattr(sys.stderr, "closed", sys.stderr is None)
     with tqdm(
         desc="Tokenizing",
         total=size if corpus.is_files else None,
         unit="B" if corpus.is_files else " parts",
         unit_scale=True,
-        disable=size < QUICK_BYTES,
-        mininterval=0.2 if sys.stderr.isatty() else 15,
+        disable=size < QUICK_BYTES or not is_open,
+        mininterval=0.2 if is_open and sys.stderr.isatty() else 15,
     ) as bar:
         named = sources(corpus, tokenizer, chosen, lambda done: bar.update(max(0, done - bar.n)))
         for block in encode(_all_alike(named), tokenizer):
