@@ -153,7 +153,7 @@ def nothing_left(run: RunFolder, mirror: RunFolder | None, problems: list[str]) 
 def load_weights(recipe: Recipe, folder: epath.Path) -> Weights:
     """A checkpoint's weights, placed and typed as the recipe says. Raises `Damaged`."""
     stored = checkpoint.on_all_hosts(lambda: checkpoint.manifest(folder))["tensors"]["weights"]
-    wanted, weights = abstract_state(recipe).weights, {}
+    wanted, weights = abstract_state(recipe).weights, dict[str, jax.Array]()
     # Few at a time, so that a change of dtype never holds the whole model in both.
     for group in checkpoint.groups(stored, wanted):
         loaded = checkpoint.load(folder, "weights", {name: wanted[name].sharding for name in group})

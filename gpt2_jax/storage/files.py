@@ -144,7 +144,7 @@ def _blocks(path: epath.Path) -> Iterator[bytes]:
 
 def check_readable(folder: epath.Path) -> None:
     """Raises `Unreadable` unless the system can read every byte in a folder."""
-    for name in below(folder):
+    for name in below(folder) if exists(folder) else []:
         with contextlib.suppress(*ABSENT):
             for _ in _blocks(folder / name):
                 pass

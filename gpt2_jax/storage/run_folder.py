@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 import tempfile
 from collections.abc import Collection, Iterator
@@ -71,7 +72,7 @@ class RunFolder:
     def _scores(self) -> dict[str, dict[int, float]]:
         scores: dict[str, dict[int, float]] = {}
         for step, facts in self.manifests():
-            if score(facts) is not None:
+            if score(facts) < math.inf:
                 scores.setdefault(facts["validation"], {})[step] = score(facts)
         return scores
 
@@ -170,8 +171,9 @@ class RunFolder:
 
 
 def score(facts: Record) -> float:
-    """What the best checkpoint has least of. None if it was not measured."""
-    return facts.get("score", facts["val_loss"])
+    """What the best checkpoint has least of; infinite if it was not measured."""
+    value = facts.get("score", facts["val_loss"])
+    return math.inf if value is None else value
 
 
 def _lowest(losses: dict[int, float]) -> int:
