@@ -138,6 +138,9 @@ class Repository:
         if problem := self._problem(wait=True):
             raise Damaged(f"{path} is damaged, and cannot be downloaded again now. {problem}")
         notice(f"The downloaded {file} of {self.name} is damaged. Downloading it again.")
+        if not path.is_symlink():  # huggingface_hub 1.27 would leave it in place of the new one
+            with contextlib.suppress(OSError):
+                path.unlink()
         fresh = self._download(file, again=True)
         if fresh is None or not self._is_whole(file, fresh):
             raise Damaged(

@@ -107,6 +107,7 @@ def test_the_ids_of_a_models_configs(tmp_path, config, generation, start, ends, 
         assert (tok.prompt([]), tok.prompt([9])) == ([start], [9])
 
 
+@pytest.mark.slow
 def test_an_ordinary_word_is_neither_an_end_by_default_nor_hidden(tmp_path):
     vocabulary = {f"w{i}": i for i in range(50_300)} | {"</s>": 50_300}
     files = {"vocab.json": vocabulary, "merges.txt": "#version: 0.2"}
@@ -183,6 +184,7 @@ def test_stored_settings_have_a_checksum(tmp_path):
         tokenizer.load(saved(tmp_path / "run", files))
 
 
+@pytest.mark.slow
 def test_any_value_in_the_settings_is_used_or_refused(tmp_path):
     draw = random.Random(0)
     values = [None, True, -1, 2**70, 1.5, "", "<s>", [], [[1]], {}, {"content": 1}, ["a", None]]
