@@ -36,19 +36,23 @@ def their_model(folder, kind, files=None, **generation):
     return model, theirs
 
 
-def continued(model, ids=None):
+def continued(model, theirs, ids=None):
+    """We never draw a row of the embedding that has no token."""
+    unused = list(range(len(theirs), model.config.vocab_size))
     start = {} if ids is None else {"inputs": oracle("torch").tensor([ids])}
-    output = model.generate(**start, do_sample=False, max_new_tokens=12)[0].tolist()
+    output = model.generate(**start, do_sample=False, max_new_tokens=12, suppress_tokens=unused)[
+        0
+    ].tolist()
     return output[1 if ids is None else len(ids) :]
 
 
 def test_a_sample_starts_and_ends_where_transformers_does(tmp_path):
     model, theirs = their_model(tmp_path, "pair, named inside", bos_token_id=0, eos_token_id=1)
-    endless = continued(model)
-    end = next(i for i in endless[3:] if i not in endless[:3] and i < len(theirs))
+    endless = continued(model, theirs)
+    end = next(i for i in endless[3:] if i not in endless[:3])
     model.generation_config.eos_token_id = [1, end]
     model.generation_config.save_pretrained(tmp_path)
-    *expected, last = continued(model)
+    *expected, last = continued(model, theirs)
     assert last == end and 3 <= len(expected) < 11
     text = theirs.decode(expected, skip_special_tokens=True).rstrip("\ufffd")
     assert gpt2_jax.load(tmp_path).generate("", **CONTINUATION) == [text]
@@ -57,8 +61,8 @@ def test_a_sample_starts_and_ends_where_transformers_does(tmp_path):
 def test_a_prompt_begins_with_the_prefix(tmp_path):
     model, theirs = their_model(tmp_path, "pair, start token", eos_token_id=0)
     ids = theirs.encode("the cat")
-    expected = continued(model, ids)
-    assert ids[0] == 1 and expected != continued(model, ids[1:])
+    expected = continued(model, theirs, ids)
+    assert ids[0] == 1 and expected != continued(model, theirs, ids[1:])
     text = theirs.decode(expected, skip_special_tokens=True).rstrip("\ufffd")
     assert gpt2_jax.load(tmp_path).generate("the cat", **CONTINUATION) == [text]
 
@@ -82,7 +86,7 @@ def test_a_model_chats_by_its_own_template(tmp_path):
     files = {"chat_template.jinja": DIALOGPT}
     model, theirs = their_model(tmp_path, "pair", files, eos_token_id=0)
     talk = [{"role": "user", "content": "Tea?"}]
-    expected = continued(model, theirs.apply_chat_template(talk, return_dict=False))
+    expected = continued(model, theirs, theirs.apply_chat_template(talk, return_dict=False))
     text = theirs.decode(expected, skip_special_tokens=True).rstrip("\ufffd").strip()
     assert text and gpt2_jax.load(tmp_path).reply(["Tea?"], **GREEDY) == text
 
