@@ -42,7 +42,9 @@ logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.ge
 
 def _unless_orbax(event: Any, report: Callable[[Any], object] = sys.unraisablehook) -> None:
     frames = traceback.walk_tb(event.exc_traceback)
-    if not any("/orbax/" in frame.f_code.co_filename for frame, _ in frames):
+    # TensorStore finds the loop closed when such a read ends.
+    late = event.object is None and str(event.exc_value) == "Event loop is closed"
+    if not (late or any("/orbax/" in frame.f_code.co_filename for frame, _ in frames)):
         report(event)
 
 
