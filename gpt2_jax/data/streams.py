@@ -46,6 +46,8 @@ def reported(name: Path | str) -> Iterator[None]:
         yield
     except (zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError) as error:
         raise damaged(name, error) from error
+    except RecursionError:
+        raise UserError(f"{name} has a row that is nested too deeply. Flatten it.") from None
     except OSError as error:
         if error.errno is None:  # from a decompressor, and not from the system
             raise damaged(name, error) from error

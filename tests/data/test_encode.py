@@ -39,6 +39,7 @@ def tok(request, gpt2, shakespeare, tmp_path_factory):
     return tokenizer.load(write(tmp_path_factory.mktemp("sp") / "a.model", model.getvalue()))
 
 
+@pytest.mark.slow
 @given(words=st.lists(st.sampled_from(WORDS), min_size=150, max_size=400), size=st.integers(1, 300))
 def test_chunks_give_the_tokens_of_the_whole(tok, words, size):
     whole = "".join(words)
@@ -48,6 +49,7 @@ def test_chunks_give_the_tokens_of_the_whole(tok, words, size):
     assert [i for block in blocks for i in block.ids] == [*tok.encode(whole), tok.eot_id]
 
 
+@pytest.mark.slow
 def test_a_real_file(shared, gpt2, shakespeare):
     ids = tokens_of(shared / "data/tinyshakespeare.txt", gpt2)
     assert len(ids) == 338_025 + 1

@@ -125,6 +125,20 @@ def test_dialogues_are_the_same_in_every_layout(tmp_path, name, row):
     assert (examples_of(dataset.train), dataset.template) == ([CHAT], DEFAULT_TEMPLATE)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps([ASKED, ANSWERED])),
+        ("a.json", json.dumps({"messages": {"0": [ASKED, ANSWERED]}})),
+        ("a.csv", f'id,messages\n1,"{[ASKED, ANSWERED]}"'),
+        ("a.tsv", f"id\tmessages\n1\t{json.dumps([ASKED, ANSWERED])}"),
+    ],
+    ids=["bare", "columns", "pandas", "json"],
+)
+def test_a_dialogue_outside_a_row_or_spelled_out_in_a_cell(tmp_path, name, content):
+    assert examples_of(opened(write(tmp_path / name, content)).train) == [CHAT]
+
+
 def test_replies_in_a_prompt_or_of_weight_0_are_not_learned(tmp_path):
     expected = [f"[[User: Rain?\nBot: Soon.{EOT}User: Rain?\nBot:]] Soon."]
     unwanted = ANSWERED | {"weight": 0}

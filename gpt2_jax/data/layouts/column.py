@@ -1,5 +1,6 @@
 """One field, whose cells are texts or dialogues."""
 
+import ast
 import json
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from gpt2_jax.data.readers import text
 from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.tokenizer import END_OF_TEXT
 
+_MAX_LITERAL = 1 << 22  # characters
 _USUAL = ("text", "messages")
 _DIALOGUES = ("messages", "conversations", "conversation")
 _OTHER_TEXTS = ("full_text", "content", "contents", "message")
@@ -110,14 +112,16 @@ def _check_later_row(sample: Sample, name: str) -> None:
 
 
 def _messages(value: Any, name: str, version: int) -> list[Any]:
-    """The cell's messages, if it holds some. A CSV file holds them as JSON."""
+    """The cell's messages, if it holds some. A CSV file holds them spelled out."""
     if version == 1:
         is_list = isinstance(value, list) and all(isinstance(item, dict) for item in value)
         return value if is_list else []
     if isinstance(value, str) and value.startswith("[") and rows.matching(_DIALOGUES, name):
+        # pandas writes a list as Python spells it. Only literals are read, and nothing runs.
+        is_python = value.startswith("[{'") and len(value) < _MAX_LITERAL
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
+            value = ast.literal_eval(value) if is_python else json.loads(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return []
     return value if dialogue.is_messages(value) else []
 

@@ -51,7 +51,7 @@ def _read(source: Source, named_lines: bool) -> Iterator[Row]:
         if by_lines:
             values = _lines(text)
         elif start == "[":
-            values = _numbered(_List(text).items(), text)
+            values = _numbered(json_shapes.rows_of_list(_List(text).items(), source), text)
         else:
             values = _numbered(iter(json_shapes.rows_inside(_whole(text), source)), text)
         yield from _rows(values, source)

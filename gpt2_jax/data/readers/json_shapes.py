@@ -1,5 +1,7 @@
 """Where the rows are in a JSON value that is not simply a list of objects."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from gpt2_jax.data import dialogue, nested, templates
@@ -8,6 +10,7 @@ from gpt2_jax.data.readers.source import Source
 from gpt2_jax.data.rows import Cells, Number, Unreadable, first_of, matching
 
 _HELD_OUT = ("valid", "validation", "dev", "test")
+_MESSAGE_FIELDS = {"role", "content", "from", "value", "weight", "name"}
 _USUAL_FIELDS = ("text", "instruction", "prompt", "question", "messages", "conversations")
 
 
@@ -35,6 +38,15 @@ def named(value: Any, where: str, source: Source) -> Cells:
     return {options.column or "text": value}
 
 
+def rows_of_list(items: Iterator[Any], source: Source) -> Iterator[Any]:
+    """Its items, unless they are bare messages, which together are one dialogue."""
+    first = list(itertools.islice(items, 1))
+    is_talk = dialogue.is_messages(first) and first[0].keys() <= _MESSAGE_FIELDS
+    if is_talk and source.options.version > 1 and not templates.named_fields(source.options):
+        return iter([{"messages": [*first, *items]}])
+    return itertools.chain(first, items)
+
+
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(v) is Number for v in value)
 
@@ -55,7 +67,8 @@ def rows_inside(value: Any, source: Source) -> list[Any]:
         if (found := _since_version_2(value, asked, source.name)) is not None:
             return found
         column = asked[0] if asked else "text"
-    if "utterances" in value or "messages" in value and not _are_columns(value):
+    is_talk = "messages" in value and not (options.version > 1 and _are_columns(value))
+    if is_talk or "utterances" in value:
         return [value]
     of_rows = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     wanted = matching(value, column)
