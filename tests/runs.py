@@ -13,6 +13,7 @@ import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.model.shape import Shape, tensor_shapes
+from gpt2_jax.run import trainer
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
@@ -77,8 +78,8 @@ class Small:
         return gpt2_jax.finetune(self.config(**changes), workdir, on_update, allow_changes)
 
     def call(self, workdir, changes, **options):
-        """`finetune` with its own keywords."""
-        return gpt2_jax.finetune(self.config(**changes), workdir, **options)
+        """The trainer with its own keywords. It loads no model afterwards."""
+        trainer.train(self.config(**changes), workdir, **options)
 
     def flags(self, **changes):
         return ["--config=124m", *(f"--config.{k}={v}" for k, v in self.settings(changes).items())]

@@ -8,7 +8,6 @@ from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.model.shape import SIZES
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.storage.records import Record
 from gpt2_jax.weights.formats import native
@@ -76,9 +75,7 @@ def build(
         or config.data.packing
         or config_lib.is_automatic(asked)
         or any(_is_new(key, value) for key, value in record["resolved"].items())
-        or set(record["shape"]) != set(SIZES)
-        or source.tokenizer().format > 1
-        or (source.template and "reply" not in source.template)
+        or native.format_of(source) > 1
     ):
         template = dataset.full_template or source.template
         return record | {"reading": dataset.reading, "template": template}, 2

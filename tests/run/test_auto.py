@@ -11,7 +11,7 @@ from gpt2_jax.data.dataset import open_dataset
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import auto
 from gpt2_jax.planning.targets import Target
-from gpt2_jax.run import settings
+from gpt2_jax.run import settings, trainer
 from gpt2_jax.weights.releases import SIZES
 from tests import runs
 
@@ -90,7 +90,7 @@ def test_a_run_from_memory_shows_its_task_and_keeps_its_choices(
     given = {"model.source": str(small.model), "data.template": template}
     config = automatic(given | {"optimizer.learning_rate": 0.01})
     monkeypatch.chdir(tmp_path)
-    gpt2_jax.finetune(config, data=rows, callbacks=[lambda event: event.stop()])
+    trainer.train(config, None, data=rows, callbacks=[lambda event: event.stop()])
     (run,) = tmp_path.glob("runs/model-*")
     record, printed = runs.record(run), capsys.readouterr().err
     steps = record["resolved"]["train.steps"]
@@ -99,7 +99,7 @@ def test_a_run_from_memory_shows_its_task_and_keeps_its_choices(
     assert record["asked"]["train.batch_size"] is None and len(runs.rows(run)) < steps
 
     monkeypatch.setattr(auto, "_TUNING", auto.Aims("sgd", 1, 1, 0.1))  # as after an upgrade
-    gpt2_jax.finetune(settings.of_run(run), run)
+    trainer.train(settings.of_run(run), run)
     assert runs.record(run) == record and len(runs.losses(run)) == steps
     sample = (run / f"samples/{steps:07d}.txt").read_text().splitlines()
     assert sample[2:] == [

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpt2_jax
 from gpt2_jax import UserError
 from gpt2_jax.storage.run_folder import RunFolder
 from tests import runs
@@ -62,7 +63,9 @@ def test_a_callback_logs_uses_the_model_and_stops(small, tmp_path):
         if event.step == 6:
             event.stop()
 
-    model = small.call(tmp_path, {"eval_every": 3, "save_every": 0}, callbacks=[callback])
+    model = gpt2_jax.finetune(
+        small.config(eval_every=3, save_every=0), tmp_path, callbacks=[callback]
+    )
     rows = [row for row in runs.rows(tmp_path) if "double" in row]
     assert rows == [event.metrics for event in events] and rows[0]["undefined"] is None
     assert [(row["step"], row["double"]) for row in rows] == [(3, 6), (6, 12)]
