@@ -65,7 +65,7 @@ def test_an_automatic_run_is_named_after_its_model_and_data(model, data, name):
 
 
 def test_the_docs_name_every_key_and_preset():
-    named = set(re.findall(r"`([^`]+)`", (ROOT / "docs/configuration.md").read_text("utf-8")))
+    named = set(re.findall(r"`([\w.-]+)`", (ROOT / "docs/configuration.md").read_text("utf-8")))
     presets = [file.stem for file in (ROOT / "configs").glob("[!_]*.py")]
     assert not {*config_lib.KEYS, *presets} - named
     automatic = [name for name in presets if config_lib.is_automatic(config_lib.get_config(name))]

@@ -99,8 +99,7 @@ def _seq_len(shape: Shape, target: Target, dataset: Dataset) -> int:
     if not split.examples:  # a short text gets short rows, so that it makes enough updates
         return min(shape.n_ctx, max(128, _power_of_two(split.tokens / 48)))
     lengths = np.concatenate([s.lengths() for s in (split, dataset.validation) if s])
-    # A few outliers may be split, but no example is for a small saving. Short ones share a row.
-    wanted = max(min(lengths.max(), 2 * np.percentile(lengths, 99)), 3 * lengths.mean())
+    wanted = min(lengths.max(), 2 * np.percentile(lengths, 99))  # only far outliers are split
     return min(shape.n_ctx, step * math.ceil(wanted / step))
 
 

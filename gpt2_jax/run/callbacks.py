@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.run.history import Row
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.source import Source

@@ -6,12 +6,13 @@ import hashlib
 import math
 import shlex
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from gpt2_jax.data import templates
 from gpt2_jax.data.dataset import Dataset, Split
-from gpt2_jax.inference import scoring
-from gpt2_jax.model.gpt2 import Weights
+from gpt2_jax.inference import validation
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.planning.measure import inference_setup
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.run import samples
@@ -24,7 +25,7 @@ Metrics = dict[str, float]  # by their names in `metrics.jsonl`; `val_loss` is a
 def validation_mark(config: ConfigDict, dataset: Dataset) -> str:
     """Equal only where validation losses can be compared."""
     split, most = dataset.validation, config.train.eval_sequences
-    batch = split.ordered(scoring.spread(split, most)[:256]) if split else ()
+    batch = split.ordered(validation.spread(split.sequences, most)[:256]) if split else ()
     return hashlib.sha256(b"".join(part.tobytes() for part in batch)).hexdigest()
 
 
@@ -47,14 +48,24 @@ class Job:
         return validation_mark(self.config, self.dataset)
 
     @functools.cached_property
-    def update_tokens(self) -> float:
-        """On average, without padding."""
-        return self.config.train.batch_size * float(self.dataset.train.lengths().mean())
+    def _lengths(self) -> np.ndarray:
+        return self.dataset.train.lengths()
+
+    def tokens(self, step: int) -> int:
+        """Of an update, without padding."""
+        split, train = self.dataset.train, self.config.train
+        if not split.examples:
+            return train.batch_size * split.seq_len
+        return int(self._lengths[split.drawn(step, train.batch_size, train.seed)].sum())
+
+    @functools.cached_property
+    def mean_tokens(self) -> float:
+        return self.config.train.batch_size * float(self._lengths.mean())
 
     def validate(self, weights: Weights) -> Metrics:
         assert self.dataset.validation
-        most = self.config.train.eval_sequences
-        return {"val_loss": self._loss(weights, self.dataset.validation, most)}
+        found = self._measure(weights, self.dataset.validation, self.config.train.eval_sequences)
+        return {f"val_{name}": value for name, value in found.items()}
 
     def score(self, metrics: Metrics) -> float:
         """What the best checkpoint has least of."""
@@ -62,11 +73,11 @@ class Job:
 
     def works(self, weights: Weights) -> bool:
         """Whether they give a finite loss on one training sequence."""
-        return math.isfinite(self._loss(weights, self.dataset.train, 1))
+        return math.isfinite(self._measure(weights, self.dataset.train, 1)["loss"])
 
-    def _loss(self, weights: Weights, split: Split, most: int) -> float:
+    def _measure(self, weights: Weights, split: Split, most: int) -> dict[str, float]:
         recipe = self.plan.recipe
-        return scoring.mean_loss(inference_setup(recipe), weights, split, most, recipe.pass_rows)
+        return validation.metrics(inference_setup(recipe), recipe.layout, weights, split, most)
 
     def sample(self, weights: Weights) -> samples.Sample:
         setup = inference_setup(self.plan.recipe, any_length=True)

@@ -188,7 +188,7 @@ class Loop:
             "step": step,
             "loss": value if math.isfinite(value) else None,
             "learning_rate": self._schedule.rate(step),
-            "tokens_per_second": round(self.job.update_tokens / seconds, 3),
+            "tokens_per_second": round(self.job.tokens(step) / seconds, 3),
             **(self._start_metrics if step == 1 else {}),
         }
 
@@ -209,7 +209,7 @@ class Loop:
             return {}
         improved = self._standing.add(self.step, self.job.score(metrics))
         self._best_owed = improved and bool(self._train.save_every or self._train.patience)
-        return metrics
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
     def _save(self, metrics: Metrics, final: bool = False) -> None:
         only_best = not (self._save_owed or final)

@@ -7,7 +7,6 @@ from gpt2_jax import runtime
 from gpt2_jax.errors import notice
 from gpt2_jax.planning import fit
 from gpt2_jax.run.job import Job
-from gpt2_jax.storage.run_folder import RunFolder
 
 PATIENCE = "train.patience"
 
@@ -34,10 +33,9 @@ def announce(job: Job, asked: ConfigDict, done: int) -> None:
 
 def _choices(asked: ConfigDict, config: ConfigDict) -> str:
     keys = [key for key in (*config_lib.AUTOMATIC, "optimizer.learning_rate") if asked[key] is None]
-    if asked.train.epochs is None:
-        keys[keys.index("train.epochs") : keys.index("train.epochs") + 1] = (
-            [] if asked.train.steps else ["train.steps"]
-        )
+    if asked.train.epochs is None:  # the length is chosen, unless it is given in updates
+        keys = [key for key in keys if key != "train.epochs"]
+        keys += [] if asked.train.steps else ["train.steps"]
     lines = [keys[i : i + 3] for i in range(0, len(keys), 3)]
     listed = ("  ".join(f"{key}={config[key]}" for key in line) for line in lines)
     return "Chosen:     " + "\n            ".join(listed)
@@ -67,13 +65,6 @@ def _warnings(job: Job) -> list[str]:
     return found
 
 
-def out_of_patience(run: RunFolder, step: int, patience: int) -> str:
-    return (
-        f"The run in {run.path} is finished, at step {step}: {patience} validation(s) brought no "
-        f"new best. To continue it, raise {PATIENCE}."
-    )
-
-
 def conclude(job: Job, step: int, skipped: int, cause: str) -> None:
     """Why the run ended, and which checkpoint to use. `cause` is what stopped it, if known."""
     train, path = job.config.train, job.run.path
@@ -82,7 +73,10 @@ def conclude(job: Job, step: int, skipped: int, cause: str) -> None:
     if step == train.steps:
         notice(f"Finished {step} updates. The model is in {path}.")
     elif cause == PATIENCE:
-        notice(out_of_patience(job.run, step, train.patience))
+        notice(
+            f"Finished early, at step {step} in {path}: {train.patience} validation(s) brought no "
+            f"new best. To go on, raise {PATIENCE}."
+        )
     else:
         notice(
             f"Stopped{cause and ' by ' + cause} and saved at step {step} in {path}. Run the same "

@@ -22,7 +22,9 @@ _RISE = 0.01  # of the validation's score over its best, which is more than nois
 
 
 def _has_terminal() -> bool:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be None, or closed
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # either may be None, or closed
+        sys.stdout.flush()  # as tqdm does when it makes a bar
+        sys.stderr.flush()
         return sys.stderr.isatty()
     return False
 
@@ -62,7 +64,7 @@ class Reporter:
 
     def _status(self, row: Row) -> str:
         rate = max(statistics.median(self._rates), 1e-3)
-        left = tqdm.format_interval((self._steps - row["step"]) * self._job.update_tokens / rate)
+        left = tqdm.format_interval((self._steps - row["step"]) * self._job.mean_tokens / rate)
         loss = "skipped" if row["loss"] is None else f"{row['loss']:.4f}"
         use = f", {rate / self._peak_rate:.0%} utilisation" if self._peak_rate else ""
         return f"loss {loss}, {rate:,.0f} tokens/s{use}, {left} left"

@@ -6,10 +6,11 @@ from ml_collections import ConfigDict
 
 from gpt2_jax.data import dialogue, templates
 from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.inference import copying, generation, scoring
+from gpt2_jax.inference import copying, generation, validation
+from gpt2_jax.inference.options import from_keywords
 from gpt2_jax.inference.text import without_markers
-from gpt2_jax.model.gpt2 import Weights
 from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.weights.source import Source
 
 
@@ -25,7 +26,7 @@ def draw(
     tokenizer, context = source.tokenizer(), setup.shape.n_ctx
 
     def continued(prompt: list[int], **options: float) -> tuple[str, str]:
-        settings = generation.options(
+        settings = from_keywords(
             {"max_new_tokens": train.sample_tokens, "seed": train.seed, **options}
         )
         pieces = generation.Generator(setup, weights, tokenizer).pieces([prompt], settings)
@@ -57,6 +58,6 @@ def _example(dataset: Dataset, bare: int) -> tuple[list[int], list[int]] | None:
     split = dataset.validation or dataset.train
     if not split.masked:
         return None
-    pairs = [split.prompt_and_answer(index) for index in scoring.spread(split, 9)]
+    pairs = [split.prompt_and_answer(index) for index in validation.spread(split.sequences, 9)]
     pairs = [(prompt, answer) for prompt, answer in pairs if len(prompt) > bare and answer]
     return sorted(pairs, key=lambda pair: len(pair[0]))[len(pairs) // 2] if pairs else None

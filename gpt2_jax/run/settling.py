@@ -15,6 +15,7 @@ from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import auto, candidates, fit, starting_point
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.run import continuity
 from gpt2_jax.run.record import reading
 from gpt2_jax.storage import run_folder
@@ -22,6 +23,8 @@ from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.source import Source
+
+_SHORT_ROW = 128
 
 
 class Settled(NamedTuple):
@@ -80,19 +83,23 @@ def refuse_misfit(asked: ConfigDict, target: Target) -> None:
     shape = starting_point.expected_shape(asked)
     if not config_lib.is_automatic(asked):
         config = continuity.with_optimizer_settings(asked, None)
-        if not make_plan(config, shape, target, tries=0).fits:
+        candidates.candidates(config, shape, target)  # refuses a bad mesh or length
+        # The data may turn out to be short examples, which are packed into short rows.
+        rows = min(config.data.seq_len, _SHORT_ROW) if config.data.packing else config.data.seq_len
+        if not make_plan(config_lib.changed(config, {"data.seq_len": rows}), shape, target, 0).fits:
             _checked(config, make_plan(config, shape, target, tries=1))
 
 
 def planned(asked: ConfigDict, settled: Settled, target: Target, record: Record | None) -> Plan:
     config, shape = settled.config, settled.source.shape
-    candidates.candidates(config, shape, target)  # refuses a bad mesh or length before the notice
+    workload = Workload.of(config, settled.dataset, settled.source.tokenizer())
+    candidates.candidates(config, shape, target, workload)  # refuses mistakes before the notice
     if hosts.is_leader():
         notice("Planning and compiling; a first time can take a few minutes.")
     earlier = continuity.earlier_choices(asked, record, target.name) if record else {}
-    plan = make_plan(config_lib.changed(config, earlier), shape, target)
+    plan = make_plan(config_lib.changed(config, earlier), shape, target, workload=workload)
     if earlier and not plan.fits:
-        plan = make_plan(config, shape, target)
+        plan = make_plan(config, shape, target, workload=workload)
     return _checked(config, plan)
 
 

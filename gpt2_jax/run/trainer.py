@@ -12,7 +12,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
 from gpt2_jax.data import memory, preview
 from gpt2_jax.data.dataset import check_paths
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.errors import UserError
 from gpt2_jax.planning import advice, auto, candidates, targets
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.run import (
@@ -139,10 +139,7 @@ def _is_finished(settled: settling.Settled, run: RunFolder, mirror: RunFolder | 
         mark = validation_mark(config, settled.dataset)
         if standing.stored(run, mark, step).is_past(config.train.patience):
             config = config_lib.changed(config, {"train.steps": step})
-            finished = folders.is_finished(config, run, mirror)
-            if finished and hosts.is_leader():
-                notice(messages.out_of_patience(run, step, config.train.patience))
-            return finished
+            return folders.is_finished(config, run, mirror, f"raise {messages.PATIENCE}")
     return folders.is_finished(config, run, mirror)
 
 

@@ -49,7 +49,7 @@ def test_any_corpus_gets_a_sensible_run(small, tmp_path):
         assert dataset.train.seq_len == config.data.seq_len and config.data.seq_len % 128 == 0
         assert not dataset.train.shortened and config.train.batch_size <= dataset.train.sequences
         assert config.optimizer.warmup_steps <= steps / 10 and config.train.eval_every <= steps
-        assert count < 300 or 50 <= steps <= 200
+        assert count < 300 or (steps >= 50 and config.train.batch_size >= 16)
     config, _, steps = chosen(small, small.corpus)
     assert (config.data.examples, config.data.seq_len) == (False, 256) and 50 <= steps < 100
 

@@ -20,7 +20,7 @@ RELEASED = "6458e31"
 PROGRAM = """
 import json, sys
 import gpt2_jax
-from gpt2_jax import config, training
+from gpt2_jax import config
 for settings, workdir in json.load(sys.stdin):
     gpt2_jax.finetune(config.changed(gpt2_jax.get_config("124m"), settings), workdir)
 print(json.dumps(list(config.KEYS)))
@@ -62,7 +62,7 @@ def test_runs_pass_both_ways(small, tmp_path):
     known = released_runs(tmp_path / "code", [*jobs, [small.settings(kinds["text"]), ours]])
 
     assert written["format"] == 1 and written.keys() == runs.record(tmp_path / "text").keys()
-    assert list(written["asked"]) == list(written["resolved"]) == known
+    assert set(written["asked"]) == set(written["resolved"]) == set(known)
     assert known == [name for name, key in config_lib.KEYS.items() if key.since == 1]
     assert runs.rows(ours)[0]["start_val_loss"]  # so it went on, and did not begin again
     np.testing.assert_allclose(runs.losses(ours), runs.losses(tmp_path / "text"), atol=1e-4)

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 def harmful(tmp_path):
     """Settings under which every update makes the held-out loss worse."""
     (held_out := tmp_path / "held_out.txt").write_text("QXZ#" * 50 + "WV%!" * 50)
-    return {"validation": held_out, "eval_every": 2, "keep_checkpoints": 1}
+    return {"validation": held_out, "eval_every": 2, "keep_checkpoints": 1, "learning_rate": 0.1}
 
 
 def test_the_best_may_be_the_start_and_is_scored_again(small, tmp_path, harmful, capsys):
