@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from gpt2_jax.config import get_config
+from ml_collections import ConfigDict
+
+from gpt2_jax import arguments, config
 from gpt2_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,6 +21,11 @@ __all__ = [
     "load",
     "make_optimizer",
 ]
+
+
+def get_config(name: arguments.PathLike) -> ConfigDict:
+    """A preset by its name, or the config that a Python file's `get_config()` returns."""
+    return config.get_config(arguments.path("name", name))
 
 
 def __getattr__(name: str) -> Any:

@@ -96,9 +96,7 @@ def ids(name: str, value: object, vocabulary: int) -> list[int]:
 def data(name: str, value: object) -> object:
     """A path, or rows in memory, whose reader checks them."""
     if isinstance(value, str | os.PathLike):
-        if not (named := path(name, value)):
-            raise UserError(f"No {name} is named. Give a file, a folder or a glob.")
-        return named
+        return path(name, value)
     is_table = hasattr(value, "column_names") or hasattr(value, "columns")
     if isinstance(value, bytes) or not (isinstance(value, Iterable) or is_table):
         raise refusal(

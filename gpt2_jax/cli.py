@@ -137,7 +137,7 @@ def parse(values: Flags, argv: Sequence[str]) -> None:
     try:
         rest = values(list(argv), known_only=True)[1:]
     except flags.Error as error:
-        cause = re.sub(r"\S{200,}", "...", str(error)).rstrip(".")
+        cause = re.sub(r"=\S{200,}.*", " is given too long a value", str(error)).rstrip(".")
         raise UserError(f"{cause}. See --help.") from None
     changes: dict[str, object] = {}
     if "config" in values:

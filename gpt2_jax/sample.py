@@ -92,7 +92,7 @@ def main(values: cli.Flags) -> None:
     kind, each = Path(values.output).suffix.lower()[1:], options.num_samples
     if values.data:
         rows, ids = model._row_prompts(values.data, options, reading)
-        prompts, pieces = [""] * len(rows), model._pieces(ids, options, 16)
+        prompts, pieces = [""] * len(rows), sample_files.as_answers(model._pieces(ids, options, 16))
         field, kind = "answer", "csv" if kind == "csv" else "jsonl"
     else:
         rows, pieces = [{"prompt": p} for p in prompts], model._text_pieces(prompts, options, 4)

@@ -44,7 +44,7 @@ def protect(needs_reader: bool) -> None:
         try:
             os.fstat(number)
         except OSError:  # closed, so the next file opened would get what is printed
-            os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     if sys.stdin is None:
         sys.stdin = io.StringIO()
     if sys.stdout is sys.__stdout__:  # and not a notebook's

@@ -134,16 +134,23 @@ def test_every_preset_takes_each_optimizer_at_that_optimizer_s_own_rate(name):
     """The first update moves the weights as that of a config which names only the optimizer."""
     params = {"h": {"mlp": {"c_fc": {"w": np.linspace(-1, 1, 24, dtype="f4").reshape(2, 3, 4)}}}}
 
+    preset = gpt2_jax.get_config(name)
+
     def update(config, optimizer):
         changes = {"optimizer.name": optimizer, "train.steps": 100, "optimizer.warmup_steps": 0}
-        changes |= {"optimizer.weight_decay": 0, "memory.step": "layerwise"}
+        changes |= {"optimizer.weight_decay": 0, "model.source": preset.model.source}
         tx = gpt2_jax.make_optimizer(config_lib.changed(config, changes))
         return jax.tree.leaves(tx.update(params, tx.init(params), params)[0])[0]
 
     for optimizer in config_lib.KEYS["optimizer.name"].choices:
-        found = update(gpt2_jax.get_config(name), optimizer)
+        found = update(preset, optimizer)
         assert (found * params["h"]["mlp"]["c_fc"]["w"]).sum() < 0
         np.testing.assert_allclose(found, update(config_lib.default_config(), optimizer), rtol=0.01)
+    preset.memory.step = "layerwise"
+    config_lib.checked(preset)
+    preset.optimizer.clip_norm = 1
+    with pytest.raises(gpt2_jax.UserError, match="cannot clip"):
+        config_lib.checked(preset)
 
 
 def test_every_config_key_is_in_the_manual():

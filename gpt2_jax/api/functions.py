@@ -35,8 +35,8 @@ def check_fit(
     Returns:
         The same as fields, as `plan --json` prints them.
     """
-    if device is not None:
-        arguments.text("device", device)
+    if device is not None and len(arguments.text("device", device)) > 80:
+        raise arguments.refusal("device", device, "a name such as t4 or v5e-8")
     if memory_gib is not None:
         memory_gib = arguments.number("memory_gib", memory_gib, 0, 10**6)
     fields = fit.check(config, device, memory_gib, _path("hlo", hlo))
@@ -72,7 +72,7 @@ def finetune(
     """
     if on_update is not None:
         arguments.function("on_update", on_update)
-    if not isinstance(callbacks, Iterable):
+    if not isinstance(callbacks, Iterable) or getattr(callbacks, "ndim", 1) != 1:
         raise arguments.refusal("callbacks", callbacks, "a list of functions")
     for index, callback in enumerate(callbacks := list(callbacks)):
         arguments.function(f"callbacks[{index}]", callback)
@@ -82,8 +82,8 @@ def finetune(
         arguments.switch("allow_changes", allow_changes),
         on_update,
         restart=arguments.switch("restart", restart),
-        data=data,
-        validation=validation,
+        data=None if data is None else arguments.data("data", data),
+        validation=None if validation is None else arguments.data("validation", validation),
         callbacks=callbacks,
         make_model=Model._in_training,
     )

@@ -169,13 +169,15 @@ class Model:
     def _text_pieces(self, prompts: list[str], options: Options, steps: int) -> Iterator[Piece]:
         ids = list(map(self._tokenizer.prompt, self._tokenizer.encode_batch(prompts)))
         shown = list(map(without_markers, prompts)) if options.include_prompt else []
-        starts = (
-            Piece(sample, shown[sample // options.num_samples])
-            for sample in range(len(shown) * options.num_samples)
-        )
         pieces = self._pieces(ids, options, steps)
-        self._resident.for_generating()  # so that a model that cannot load prints no prompt
-        return itertools.chain(starts, pieces)
+
+        def with_prompts() -> Iterator[Piece]:
+            self._resident.for_generating()  # so that a model that cannot load prints no prompt
+            for sample in range(len(shown) * options.num_samples):
+                yield Piece(sample, shown[sample // options.num_samples])
+            yield from pieces
+
+        return with_prompts()
 
     def _row_prompts(
         self, data: PathLike, options: Options, how: Mapping[str, object]

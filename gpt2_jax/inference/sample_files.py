@@ -55,6 +55,15 @@ def _opened(output: str) -> Iterator[TextIO]:
     notice(f"Wrote {output}")
 
 
+def as_answers(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Drops the space between a prompt and its answer, which the answer's first token holds."""
+    begun: set[int] = set()
+    for piece in pieces:
+        yield piece if piece.sample in begun else piece._replace(text=piece.text.removeprefix(" "))
+        if piece.text:
+            begun.add(piece.sample)
+
+
 def write(
     pieces: Iterator[Piece], rows: Sequence[Row], field: str, each: int, output: str, kind: str
 ) -> list[str]:

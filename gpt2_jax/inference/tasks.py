@@ -13,6 +13,7 @@ from tqdm import tqdm
 from gpt2_jax import arguments
 from gpt2_jax import reading as reading_lib
 from gpt2_jax.data.dataset import Split, open_corpus
+from gpt2_jax.data.split import document_ends
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import scoring
 from gpt2_jax.inference.scoring import Example
@@ -50,7 +51,8 @@ def prepare(
     arguments.choice("task", task, TASKS)
     stride = arguments.whole("stride", stride, 1, context)
     limit = None if limit is None else arguments.whole("limit", limit, 1, 2**63 - 1)
-    data = arguments.data("data", data)
+    if isinstance(data := arguments.data("data", data), str) and not data:
+        raise UserError("No data is named. Give the file, folder or glob to evaluate on.")
     if task == "lambada":
         reading = {"documents": "lines"} | reading
     split = open_corpus(data, tokenizer, reading_config(context, reading))
@@ -64,7 +66,7 @@ def prepare(
         examples, count = _replies(split), split.sequences
         protocol["protocol"] = "replies and their end markers; the mean is over tokens"
     elif task == "lambada":
-        ends = np.flatnonzero(split.stream() == tokenizer.eot_id)
+        ends = document_ends(split.stream(), tokenizer.eot_id) - 1
         examples, count = _last_words(split.stream(), ends, tokenizer, context), len(ends)
         protocol["protocol"] = "all tokens of the last word; the mean is over words"
     else:
