@@ -53,6 +53,7 @@ def test_a_t4_gets_float16_and_no_fused_attention(device, step):
 
 def test_plan_writes_a_t4s_step_in_which_bfloat16_is_only_stored(tmp_path):
     flags = ["--config=scratch", "--config.model.n_layer=2", "--config.memory.step=layerwise"]
+    flags += ["--config.train.eval_every=0", "--config.train.batch_size=2"]
     flags += ["--config.precision.weights=bfloat16", "--config.train.sample_every=0"]
     file = tmp_path / "step.txt"
     fields = json.loads(
@@ -64,7 +65,7 @@ def test_plan_writes_a_t4s_step_in_which_bfloat16_is_only_stored(tmp_path):
     moves = {"parameter", "get-tuple-element", "bitcast", "bitcast-convert", "convert", "copy"}
     moves |= {"slice", "dynamic-slice", "dynamic-update-slice", "gather", "transpose", "reshape"}
     moves |= {"fusion", "select", "broadcast", "constant", "concatenate", "pad"}
-    assert "convert" in makers and makers <= moves
+    assert "dynamic-update-slice" in makers and not makers - moves
     products = [line for line in text.splitlines() if "__cublas" in line or " dot(" in line]
     narrow = set(re.findall(r"(%\S+) = bf16\[", text))
     assert products and not any(narrow & set(re.findall(r"%[\w.-]+", x)) for x in products)
