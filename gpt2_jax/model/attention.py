@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from gpt2_jax import sharding
 from gpt2_jax.model import blockwise
 from gpt2_jax.model.blockwise import MASKED, Mask
-from gpt2_jax.model.products import contract
+from gpt2_jax.model.products import KEPT, contract
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.model.tokens import Tokens
@@ -23,6 +24,13 @@ class Past(NamedTuple):
     keys: jax.Array
     values: jax.Array
     length: jax.Array  # [rows]
+
+
+def kept(setup: Setup, x: jax.Array) -> jax.Array:
+    """Puts the heads before the length, and marks `x` to be kept as its kernel reads it."""
+    if setup.kernel == "cudnn":
+        return checkpoint_name(x, KEPT).swapaxes(1, 2)
+    return checkpoint_name(x.swapaxes(1, 2), KEPT)
 
 
 def _scale(shape: Shape, q: jax.Array) -> float:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from gpt2_jax.model import noise
-from gpt2_jax.model.products import KEPT, contract
+from gpt2_jax.model.products import KEPT, contract, written
 from gpt2_jax.model.setup import Setup
 
 MASKED = -1e30  # scores are float32 in every precision, so this stays finite
@@ -77,14 +77,16 @@ def _forward(
     setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask
 ) -> tuple[jax.Array, _Saved]:
     exponentials, totals, outputs = [], [], []
+    q, k, v = written(setup, (q, k, v))  # or each block's slices would be transposed anew
     for start, end in _spans(q.shape[2]):
         scores = contract("bhqd,bhkd->bhqk", setup, q[:, :, start:end], k[:, :, :end])
         scores = jnp.where(visible(mask.segments, mask.window, start, end), scores, MASKED)
         # With the rows' statistics kept, recomputing takes one pass over the scores.
         powers = jnp.exp(scores - checkpoint_name(scores.max(-1, keepdims=True), KEPT))
         totals.append(powers.sum(-1, keepdims=True))
-        exponentials.append(powers.astype(setup.dtype))
-        kept = _dropout(setup, mask, start, end, powers)
+        # Or the backward pass would hold the float32 scores, and take their powers again.
+        exponentials.append(written(setup, powers.astype(setup.dtype)))
+        kept = _dropout(setup, mask, start, end, exponentials[-1])
         outputs.append(contract("bhqk,bhkd->bhqd", setup, kept, v[:, :, :end]))
     total = checkpoint_name(jnp.concatenate(totals, axis=2), KEPT)
     output = checkpoint_name((jnp.concatenate(outputs, axis=2) / total).astype(setup.dtype), KEPT)
@@ -97,17 +99,25 @@ def _backward(setup: Setup, saved: _Saved, grad: jax.Array) -> tuple[jax.Array |
     # Of the exponentials' gradient, under the attention's own distribution.
     mean = jnp.sum(grad.astype(jnp.float32) * output, axis=-1, keepdims=True)
     q_grads, k_grad, v_grad = [], jnp.zeros(()), jnp.zeros(())
+    narrow = functools.partial(contract, setup=setup, wide=False)
+
+    def for_keys(pairs: jax.Array, queries: jax.Array) -> jax.Array:
+        """Sums over a block's queries, for all keys."""
+        later = [(0, 0), (0, 0), (0, q.shape[2] - pairs.shape[3]), (0, 0)]
+        if setup.platform == "gpu":
+            return jnp.pad(narrow("bhqk,bhqd->bhkd", a=pairs, b=queries), later)
+        # As [head size, keys], so that the operand to transpose is the small one.
+        return jnp.pad(narrow("bhqd,bhqk->bhdk", a=queries, b=pairs).swapaxes(2, 3), later)
+
     for (start, end), powers in zip(_spans(q.shape[2]), exponentials, strict=True):
         drop = functools.partial(_dropout, setup, mask, start, end)
         powers, rows = powers.astype(jnp.float32), (..., slice(start, end), slice(None))
-        powers_grad = drop(contract("bhqd,bhkd->bhqk", setup, grad[rows], v[:, :, :end]))
+        powers_grad = drop(narrow("bhqd,bhkd->bhqk", a=grad[rows], b=v[:, :, :end]))
         scores_grad = powers * (powers_grad - mean[rows])
-        q_grads.append(contract("bhqk,bhkd->bhqd", setup, scores_grad, k[:, :, :end], wide=False))
-        # As [head size, keys], so that the operand to transpose is the small one.
-        later = [(0, 0)] * 3 + [(0, q.shape[2] - end)]
-        k_grad += jnp.pad(contract("bhqd,bhqk->bhdk", setup, q[rows], scores_grad), later)
-        v_grad += jnp.pad(contract("bhqd,bhqk->bhdk", setup, grad[rows], drop(powers)), later)
-    grads = jnp.concatenate(q_grads, axis=2), jnp.swapaxes(k_grad, 2, 3), jnp.swapaxes(v_grad, 2, 3)
+        q_grads.append(narrow("bhqk,bhkd->bhqd", a=scores_grad, b=k[:, :, :end]))
+        k_grad += for_keys(scores_grad, q[rows])
+        v_grad += for_keys(drop(powers), grad[rows])
+    grads = jnp.concatenate(q_grads, axis=2), k_grad, v_grad
     return *(x.astype(setup.dtype) for x in grads), None
 
 

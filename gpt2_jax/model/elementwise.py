@@ -10,7 +10,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gpt2_jax.model.products import Pair
+from gpt2_jax.model.products import Pair, written
+from gpt2_jax.model.setup import Setup
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -19,29 +20,30 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def _standardized(x: jax.Array, epsilon: float) -> Pair:
-    """And the factor that scaled it."""
+def _statistics(setup: Setup, x: jax.Array) -> Pair:
+    """Each token's mean, and the inverse of its deviation."""
     x = x.astype(jnp.float32)  # the residual stream's square overflows float16
-    x -= x.mean(-1, keepdims=True)
-    factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
-    return x * factor, factor
+    mean = x.mean(-1, keepdims=True)
+    return mean, jax.lax.rsqrt(jnp.square(x - mean).mean(-1, keepdims=True) + setup.shape.epsilon)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def layer_norm(epsilon: float, x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
+def layer_norm(setup: Setup, x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
     """x: [rows, length, width]"""
-    return (_standardized(x, epsilon)[0] * gain + bias).astype(x.dtype)
+    mean, factor = _statistics(setup, x)
+    return ((x - mean) * factor * gain + bias).astype(x.dtype)
 
 
-def _norm_gradients(epsilon: float, saved: Pair, grad: jax.Array) -> tuple[jax.Array, ...]:
+def _norm_gradients(setup: Setup, saved: Pair, grad: jax.Array) -> tuple[jax.Array, ...]:
     x, gain = saved
-    (y, factor), grad = _standardized(x, epsilon), grad.astype(jnp.float32)
-    y_grad = grad * gain
+    # Or the gain's gradient would be summed from a float32 copy of the normalised input.
+    (mean, factor), grad = written(setup, _statistics(setup, x)), grad.astype(jnp.float32)
+    y, y_grad = (x - mean) * factor, grad * gain
     x_grad = y_grad - y_grad.mean(-1, keepdims=True) - y * (y_grad * y).mean(-1, keepdims=True)
     return (x_grad * factor).astype(x.dtype), (grad * y).sum((0, 1)), grad.sum((0, 1))
 
 
-layer_norm.defvjp(lambda e, x, g, b: (layer_norm(e, x, g, b), (x, g)), _norm_gradients)
+layer_norm.defvjp(lambda how, x, g, b: (layer_norm(how, x, g, b), (x, g)), _norm_gradients)
 
 
 def _activated(name: str, x: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """The Flax modules of one block. Activations are [rows, length, width], in the compute type."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -37,27 +38,36 @@ class Norm(Layer):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         gain, bias = (self.tensor(name, x.shape[-1]).astype(jnp.float32) for name in "gb")
-        return layer_norm(self.how.shape.epsilon, x, gain, bias)
+        return layer_norm(self.how, x, gain, bias)
 
 
 class Dense(Layer):
     features: int
     has_bias: bool = True
 
-    @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self.parts(x, 1)[0]
+
+    @nn.compact
+    def parts(self, x: jax.Array, count: int) -> list[jax.Array]:
+        """The output in `count` equal parts, each a product of its own."""
         how, shape = self.how, self.how.shape
-        y = product("bti,io->bto", how, False, x, self.tensor("w", x.shape[-1], self.features))
+        times = functools.partial(product, "bti,io->bto", how, False)
+
+        def split(name: str, *dims: int) -> list[jax.Array]:
+            return jnp.split(self.tensor(name, *dims, self.features), count, axis=-1)
+
+        ys = [times(x, kernel) for kernel in split("w", x.shape[-1])]
         if self.has_bias:
-            y = add_bias(how, y, self.tensor("b", self.features).astype(jnp.float32))
+            biases = (bias.astype(jnp.float32) for bias in split("b"))
+            ys = [add_bias(how, y, bias) for y, bias in zip(ys, biases, strict=True)]
         if "/".join(self.path[-2:]) in shape.lora_targets:
-            down = self.tensor("lora_a", x.shape[-1], shape.lora_rank)
-            up = self.tensor("lora_b", shape.lora_rank, self.features)
-            low = product("bti,ir->btr", how, False, x, down).astype(how.dtype)
-            up *= shape.lora_alpha / shape.lora_rank
-            y += product("btr,ro->bto", how, False, checkpoint_name(low, KEPT), up).astype(y.dtype)
-        split = None if self.name == "c_proj" else "tensor"
-        return constrain(y.astype(how.dtype), how.mesh, ROWS, None, split)
+            low = times(x, self.tensor("lora_a", x.shape[-1], shape.lora_rank)).astype(how.dtype)
+            low, scale = checkpoint_name(low, KEPT), shape.lora_alpha / shape.lora_rank
+            ups = split("lora_b", shape.lora_rank)
+            ys = [y + times(low, up * scale).astype(y.dtype) for y, up in zip(ys, ups, strict=True)]
+        axis = None if self.name == "c_proj" else "tensor"
+        return [constrain(y.astype(how.dtype), how.mesh, ROWS, None, axis) for y in ys]
 
 
 class Attention(Layer):
@@ -65,10 +75,11 @@ class Attention(Layer):
     def __call__(self, x: jax.Array, layer: ArrayLike, context: Context) -> tuple[jax.Array, Pair]:
         """Returns the output, and the new keys and values."""
         how, (rows, length, width) = self.how, x.shape
-        qkv = Dense(how, 3 * width, how.shape.qkv_bias, name="c_attn")(x)
+        dense = Dense(how, 3 * width, how.shape.qkv_bias, name="c_attn")
+        # cuDNN reads whole arrays, and splitting the kernel copies less than splitting the output.
+        parts = dense.parts(x, 3) if how.kernel == "cudnn" else jnp.split(dense(x), 3, axis=-1)
         q, k, v = (  # each [rows, heads, length, head size]
-            checkpoint_name(part.reshape(rows, length, how.shape.n_head, -1), KEPT).swapaxes(1, 2)
-            for part in jnp.split(qkv, 3, axis=-1)
+            attention.kept(how, part.reshape(rows, length, how.shape.n_head, -1)) for part in parts
         )
         if context.past is None:
             mixed = attention.attend(how, q, k, v, context.tokens, context.keys, layer)

@@ -1,6 +1,7 @@
 """Matrix products in the compute precision, forward and backward."""
 
 import functools
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,13 @@ from gpt2_jax.model.setup import Setup
 KEPT = "product"  # marks the values that `memory.remat=matmuls` keeps for the backward pass
 
 Pair = tuple[jax.Array, jax.Array]
+Tree = TypeVar("Tree")
 _Saved = tuple[jax.Array, Pair]
+
+
+def written(setup: Setup, x: Tree) -> Tree:
+    """Has a GPU write `x` to memory as it is, instead of fusing its making into its uses."""
+    return jax.lax.optimization_barrier(x) if setup.platform == "gpu" else x
 
 
 def _axes(spec: str) -> list[str]:
@@ -71,7 +78,8 @@ def add_bias(setup: Setup, y: jax.Array, bias: jax.Array) -> jax.Array:
 
 
 def _bias_gradients(setup: Setup, _: None, grad: jax.Array) -> Pair:
-    wide = grad.astype(jnp.float32)
+    # Or the sum would read the gradient as it was before rounding, from a float32 copy.
+    wide = written(setup, grad).astype(jnp.float32)
     return wide, wide.sum((0, 1))
 
 

@@ -76,7 +76,10 @@ def base_recipe(config: ConfigDict, shape: Shape, target: Target, workload: Work
         compute=target.hardware.compute_type(config.precision.compute),
         platform=target.hardware.platform,
         kernel=kernels.attention(
-            config_lib.changed(config, {"data.seq_len": length}), shape, target
+            config_lib.changed(config, {"data.seq_len": length}),
+            shape,
+            target,
+            packed=bool(workload.sample),
         )[0],
         dropout=config.model.dropout,
         dropout_length=config.data.seq_len if config.model.dropout else 0,

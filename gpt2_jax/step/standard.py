@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from gpt2_jax.model.shape import is_stacked
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.objectives.batches import Batch
+from gpt2_jax.sharding import like_weight
 from gpt2_jax.step import update, walk
 from gpt2_jax.step.passes import Passes
 from gpt2_jax.step.state import Recipe, State
@@ -29,7 +30,8 @@ def gradients(recipe: Recipe, state: State, batch: Batch) -> tuple[jax.Array, We
     passes, progress = Passes.of(recipe, state, batch), walk.begun(recipe, state, recipe.trained)
     if passes.most == 1:  # a block's gradient is written once, so it may be as narrow as its weight
         for name in filter(is_stacked, progress.sums):
-            progress.sums[name] = progress.sums[name].astype(recipe.tensors[name].dtype)
+            room = walk.room(recipe.setup, progress.sums[name].shape, recipe.tensors[name].dtype)
+            progress.sums[name] = like_weight(room, recipe.setup.mesh, name)
 
     def add(progress: Progress, offset: jax.Array, grads: Weights) -> Progress:
         sums = dict(progress.sums)

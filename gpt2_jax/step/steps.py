@@ -12,6 +12,10 @@ from gpt2_jax.objectives.batches import Batch
 from gpt2_jax.step import layerwise, standard
 from gpt2_jax.step.state import Recipe, State, abstract_state, shardings
 
+# cuBLAS adds a product's bias for free, which XLA's own products do not. Merging products that
+# share an operand would copy the others together.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+
 
 def abstract_arguments(recipe: Recipe) -> tuple[State, Batch, jax.ShapeDtypeStruct]:
     rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding.replicated(recipe.setup.mesh))
@@ -22,7 +26,13 @@ def jitted_step(recipe: Recipe) -> jax.stages.Wrapped:
     """(state, batch, learning rate) -> (state, loss). The state is donated."""
     step = layerwise.step if recipe.step_kind == "layerwise" else standard.step
     results = shardings(abstract_state(recipe)), sharding.replicated(recipe.setup.mesh)
-    return jax.jit(functools.partial(step, recipe), donate_argnums=0, out_shardings=results)
+    on_gpu = recipe.setup.mesh.devices.flat[0].platform == "gpu"
+    return jax.jit(
+        functools.partial(step, recipe),
+        donate_argnums=0,
+        out_shardings=results,
+        compiler_options=_GPU_OPTIONS if on_gpu else None,
+    )
 
 
 def device_batch(recipe: Recipe, split: Split, step: int) -> Batch:

@@ -31,9 +31,9 @@ def loss_scale(recipe: Recipe, state: State) -> jax.Array | float:
 
 def squared_norm(grads: Weights, factor: ArrayLike) -> jax.Array:
     """Finite only if every gradient is, and every square that an optimizer will take."""
-    return jnp.asarray(
-        sum(jnp.square(g.astype(jnp.float32) * factor).sum() for g in grads.values())
-    )
+    # By rows first, so that a GPU reads a gradient once for this and for its rows' statistics.
+    rows = (jnp.square(g.astype(jnp.float32) * factor).sum(-1) for g in grads.values())
+    return jnp.asarray(sum(jax.lax.optimization_barrier(x).sum() for x in rows))
 
 
 def _updated(

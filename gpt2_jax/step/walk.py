@@ -5,14 +5,17 @@ Activations are [passes, rows, length, width]: all passes go through a block bef
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from gpt2_jax.model import gpt2, loss
+from gpt2_jax.model.products import written
+from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import is_stacked
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.sharding import ROWS, constrain, like_weight
@@ -45,6 +48,15 @@ def begun(recipe: Recipe, state: State, names: Collection[str]) -> Progress:
         sums[name] = like_weight(jnp.zeros(dims), recipe.setup.mesh, name)
     layers = recipe.setup.shape.n_layer - recipe.frozen_layers
     return Progress(state, jnp.float32(0), sums, jnp.ones(layers, bool))
+
+
+def room(setup: Setup, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """For what is written before it is read, so that gigabytes need not be filled with zeros.
+
+    A mesh cannot split `lax.empty`, and JAX's own scan still avoids it on a TPU.
+    """
+    lone_gpu = setup.platform == "gpu" and setup.mesh.size == 1
+    return (jax.lax.empty if lone_gpu else jnp.zeros)(dims, dtype)
 
 
 def unpadded(recipe: Recipe, sums: Weights) -> Weights:
@@ -104,27 +116,43 @@ class _Blocks:
 
     def forward(self, weights: Weights, x: jax.Array) -> tuple[jax.Array, _Kept]:
         """The output, and what every `keep_every`-th block keeps, stacked."""
-        every = self.recipe.keep_every
+        setup, every = self.recipe.setup, self.recipe.keep_every
 
-        def span(x: jax.Array, start: jax.Array) -> tuple[jax.Array, _Kept]:
+        @functools.partial(jax.jit, inline=True)  # so that it is traced once
+        def span(x: jax.Array, start: jax.Array) -> tuple[jax.Array, Residuals]:
             if self._keeps_residuals:
                 y, pull, own = self._linearized(gpt2.one_layer(weights, start), start, 0, x[0])
                 leaves = jax.tree.leaves(pull)
-                return y[None], (x, [leaves[i] for i in own])
+                return y[None], [leaves[i] for i in own]
             if every == 1:
-                return self._through(weights, start, x), (x, [])
+                return self._through(weights, start, x), []
             stop = jnp.minimum(start + every, self.layers.stop)
             y = jax.lax.fori_loop(start, stop, lambda i, x: self._through(weights, i, x), x)
-            return y, (x, [])
+            return y, []
 
-        return jax.lax.scan(span, x, jnp.array(self.layers[::every]))
+        def keeping(i: jax.Array, found: tuple[jax.Array, _Kept]) -> tuple[jax.Array, _Kept]:
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+            # The input is stored first. Or it would be copied, for the products to add into.
+            x, inputs = written(setup, (found[0], write(found[1][0], found[0])))
+            x, residuals = span(x, self.layers.start + i * every)
+            return x, (inputs, jax.tree.map(write, found[1][1], residuals))
+
+        def stack(like: jax.Array) -> jax.Array:
+            return room(setup, (count, *like.shape), like.dtype)
+
+        count = len(self.layers[::every])
+        residuals = jax.eval_shape(span, x, jnp.int32(0))[1]
+        inputs = constrain(stack(x), setup.mesh, None, None, ROWS)
+        return jax.lax.fori_loop(0, count, keeping, (x, (inputs, jax.tree.map(stack, residuals))))
 
     def backward(self, progress: Progress, kept: _Kept, x_grad: jax.Array, visit: Visit) -> _Down:
         every = self.recipe.keep_every
 
         def through(layer: jax.Array, kept: _Kept, down: _Down) -> _Down:
             grads, x_grad = self._gradients(down[0].state.weights, layer, kept, down[1])
-            return visit(down[0], layer - self.layers.start, grads), x_grad
+            # Or what `visit` rewrites in place would be copied out early, and copied back.
+            offset, grads = written(self.recipe.setup, (layer - self.layers.start, grads))
+            return visit(down[0], offset, grads), x_grad
 
         def span(down: _Down, item: tuple[jax.Array, _Kept]) -> tuple[_Down, None]:
             start, kept = item
@@ -158,9 +186,9 @@ class _Blocks:
         def refill(i: jax.Array, inputs: jax.Array) -> jax.Array:
             return inputs.at[i].set(self._through(weights, start + i - 1, inputs[i - 1]))
 
-        room = jnp.zeros((self.recipe.keep_every, *x.shape), x.dtype)
-        room = constrain(room, self.recipe.setup.mesh, None, None, ROWS)
-        return jax.lax.fori_loop(1, count, refill, room.at[0].set(x))
+        inputs = room(self.recipe.setup, (self.recipe.keep_every, *x.shape), x.dtype)
+        inputs = constrain(inputs, self.recipe.setup.mesh, None, None, ROWS)
+        return jax.lax.fori_loop(1, count, refill, inputs.at[0].set(x))
 
     def _linearized(
         self, block: Weights, layer: jax.Array, index: ArrayLike, x: jax.Array
