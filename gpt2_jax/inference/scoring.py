@@ -10,16 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax import sharding
-from gpt2_jax.data.split import Split
-from gpt2_jax.inference import validation
 from gpt2_jax.model import gpt2
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.model.loss import Targets, token_scores
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.model.tokens import Tokens
-from gpt2_jax.objectives.batches import Layout
-from gpt2_jax.objectives.language import Language
 from gpt2_jax.weights.placement import to_devices
 
 PASS_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}  # on one device
@@ -132,12 +128,3 @@ def all_logits(setup: Setup, weights: Weights, ids: jax.Array) -> jax.Array:
     """Of the first row: [length, vocabulary]."""
     logits = gpt2.GPT2.of(setup).apply({"params": gpt2.as_params(weights)}, ids)[0]
     return jax.lax.with_sharding_constraint(logits, sharding.replicated(setup.mesh))
-
-
-def spread(split: Split, most: int) -> list[int]:
-    return validation.spread(split.sequences, most)
-
-
-def mean_loss(setup: Setup, weights: Weights, split: Split, most: int, rows: int) -> float:
-    layout = Layout(Language(), setup.mesh, rows, split.seq_len)
-    return validation.metrics(setup, layout, weights, split, most)["loss"]

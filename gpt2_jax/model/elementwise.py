@@ -24,7 +24,12 @@ def _statistics(setup: Setup, x: jax.Array) -> Pair:
     """Each token's mean, and the inverse of its deviation."""
     x = x.astype(jnp.float32)  # the residual stream's square overflows float16
     mean = x.mean(-1, keepdims=True)
-    return mean, jax.lax.rsqrt(jnp.square(x - mean).mean(-1, keepdims=True) + setup.shape.epsilon)
+    if setup.compute == "float16":
+        # A T4 would read x twice for the other form. What this one loses is far below the rounding.
+        variance = jnp.maximum(jnp.square(x).mean(-1, keepdims=True) - jnp.square(mean), 0)
+    else:
+        variance = jnp.square(x - mean).mean(-1, keepdims=True)
+    return mean, jax.lax.rsqrt(variance + setup.shape.epsilon)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -14,14 +14,16 @@ from gpt2_jax.model.setup import Setup
 from gpt2_jax.sharding import ROWS, constrain, like_weight, row_shards
 
 MOST_CHUNK_TOKENS = 2048  # on one device
+_LEAST_CHUNKS = {"cpu": 2, "gpu": 4, "tpu": 2}  # a GPU holds the logits in two precisions
 # A chunk reads the whole table, and its gradient rewrites it, so a smaller one would save nothing.
 _LEAST_CHUNK_TOKENS = {"cpu": 256, "gpu": 512, "tpu": 512}
 _LEAST_SCORED_TOKENS = 64
 
 
-def chunk_count(rows: int, length: int) -> int:
-    """For the rows of one device."""
-    return min(rows * length, max(2, -(-rows * length // MOST_CHUNK_TOKENS)))
+def chunk_tokens(setup: Setup, tokens: int) -> int:
+    """Of the `tokens` of one device."""
+    count = max(_LEAST_CHUNKS[setup.platform], -(-tokens // MOST_CHUNK_TOKENS))
+    return -(-tokens // count)
 
 
 class Targets(NamedTuple):
@@ -36,7 +38,7 @@ class _Chunks:
     def __init__(self, setup: Setup, targets: Targets, least: int) -> None:
         self._dims, self._shards = targets.ids.shape, row_shards(setup.mesh)
         self._tokens = targets.ids.size // self._shards
-        self._size = -(-self._tokens // chunk_count(1, self._tokens))
+        self._size = chunk_tokens(setup, self._tokens)
         self._order = None
         if targets.wanted is not None:
             wanted = targets.wanted.reshape(self._shards, -1) != 0

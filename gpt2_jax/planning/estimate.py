@@ -48,7 +48,7 @@ def _pass(recipe: Recipe) -> _Pass:
     if setup.dropout:
         everything += 2 * stream / size
     working = everything + 2 * hidden + 4 * stream + pairs * (4 + size)
-    logits = tokens / loss.chunk_count(rows, length) * loss.table_rows(setup) * (4 + size) / tensor
+    logits = loss.chunk_tokens(setup, rows * length) * loss.table_rows(setup) * (4 + size) / tensor
     return _Pass(stream, products, everything, working, logits)
 
 

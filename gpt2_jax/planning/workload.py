@@ -14,7 +14,7 @@ from gpt2_jax.objectives.language import Language
 from gpt2_jax.tokenizer import Tokenizer
 
 _SAMPLE = 1024  # examples
-_SHARING = 4  # examples of the mean length that a packed row should hold, so that little is left
+_ATTENTION_PAR = 2000  # about the length at which attention costs as much as all the rest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +50,17 @@ class Workload:
         )
 
     def row_length(self, config: ConfigDict, platform: str) -> int:
-        """Packed rows are as short as packs well, since attention costs their square."""
+        """For packed rows, the one at which an update costs least."""
         if not self.sample:
             return config.data.seq_len
-        mean = np.mean([size for sizes in self.sample for size in sizes])
-        wanted = max(self.longest, min(min(_SHARING, config.train.batch_size) * mean, 512))
-        step = 16 if wanted <= 64 or platform == "cpu" else 128  # the fused kernels want 128
-        return step * math.ceil(wanted / step)
+        lengths = range(16 * math.ceil(self.longest / 16), max(512, self.longest + 127) + 1, 16)
+        usable = [n for n in lengths if platform == "cpu" or n < 128 or n % 128 == 0]  # by kernels
+
+        def cost(length: int) -> float:
+            mean, deviation = self.rows(config.train.batch_size, length)
+            return math.ceil(mean + 2 * deviation) * length * (1 + length / _ATTENTION_PAR)
+
+        return min(usable, key=cost)
 
     def rows(self, batch_size: int, length: int) -> tuple[float, float]:
         """The mean and the deviation of the packed rows that an update fills."""

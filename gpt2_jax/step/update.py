@@ -31,9 +31,11 @@ def loss_scale(recipe: Recipe, state: State) -> jax.Array | float:
 
 def squared_norm(grads: Weights, factor: ArrayLike) -> jax.Array:
     """Finite only if every gradient is, and every square that an optimizer will take."""
-    # By rows first, so that a GPU reads a gradient once for this and for its rows' statistics.
-    rows = (jnp.square(g.astype(jnp.float32) * factor).sum(-1) for g in grads.values())
-    return jnp.asarray(sum(jax.lax.optimization_barrier(x).sum() for x in rows))
+    # By rows first, so that a GPU reads a matrix once for this and for its rows' statistics. Then
+    # all in one sum, which the barrier keeps from being split into a launch for each.
+    squares = (jnp.square(g.astype(jnp.float32) * factor) for g in grads.values())
+    parts = [x.sum(-1).ravel() if x.ndim > 1 else x for x in squares]
+    return jax.lax.optimization_barrier(jnp.concatenate([jnp.zeros(1), *parts])).sum()
 
 
 def _updated(

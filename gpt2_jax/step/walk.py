@@ -60,6 +60,7 @@ def room(setup: Setup, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
 
 
 def unpadded(recipe: Recipe, sums: Weights) -> Weights:
+    sums = written(recipe.setup, sums)  # or the table's would be copied to be cut
     return {name: x[: len(recipe.tensors[name].trained)] for name, x in sums.items()}
 
 
@@ -151,7 +152,10 @@ class _Blocks:
         def through(layer: jax.Array, kept: _Kept, down: _Down) -> _Down:
             grads, x_grad = self._gradients(down[0].state.weights, layer, kept, down[1])
             # Or what `visit` rewrites in place would be copied out early, and copied back.
-            offset, grads = written(self.recipe.setup, (layer - self.layers.start, grads))
+            # Weights in the compute type have been copied out already, and that copy serves.
+            setup, offset = self.recipe.setup, layer - self.layers.start
+            late, grads = written(setup, (offset, grads))
+            offset = offset if self.recipe.weights == setup.compute else late
             return visit(down[0], offset, grads), x_grad
 
         def span(down: _Down, item: tuple[jax.Array, _Kept]) -> tuple[_Down, None]:

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2_jax.model import noise
-from gpt2_jax.model.initial import initial_tensor
 from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.tensors import initializer
 
 COUNT = 2**16
 
@@ -21,9 +21,9 @@ def test_rounding_is_unbiased_and_picks_a_neighbour(size, sign, seed):
 
 def test_rounding_of_one_element_is_unbiased_over_steps():
     keys = noise.fold(0, jnp.arange(COUNT))[:, None]
-    odds = np.float64(noise.bits(keys, (8,))) / 2**32
-    np.testing.assert_allclose(odds.mean(0), 0.5, atol=0.006)
-    np.testing.assert_allclose(np.corrcoef(odds.T), np.eye(8), atol=0.02)
+    draws = np.float64(noise.bits(keys, (8,))) / 2**32
+    np.testing.assert_allclose(draws.mean(0), 0.5, atol=0.006)
+    np.testing.assert_allclose(np.corrcoef(draws.T), np.eye(8), atol=0.02)
 
 
 def test_rounding_leaves_a_bfloat16_value_alone():
@@ -34,10 +34,15 @@ def test_rounding_leaves_a_bfloat16_value_alone():
 
 def test_dropout_masks_depend_on_the_row_key_and_site_alone():
     ones, keys = jnp.ones((3, 100, 100)), noise.fold(7, jnp.arange(3))
-    masks = np.array([noise.dropout(ones, keys, site, 0.3) > 0 for site in (0, 1)]).reshape(6, -1)
+    keys, at = keys[:, None], jnp.arange(100)[None]
+    masks = np.array([noise.dropout(ones, keys, at, site, 0.3) > 0 for site in (0, 1)]).reshape(
+        6, -1
+    )
     np.testing.assert_allclose(masks.mean(1), 0.7, atol=0.02)
     np.testing.assert_allclose(np.corrcoef(masks), np.eye(6), atol=0.04)
-    np.testing.assert_array_equal(noise.dropout(ones[2:], keys[2:], 0, 0.3).ravel() > 0, masks[2])
+    np.testing.assert_array_equal(
+        noise.dropout(ones[2:], keys[2:], at, 0, 0.3).ravel() > 0, masks[2]
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,6 +50,5 @@ def test_dropout_masks_depend_on_the_row_key_and_site_alone():
     [("wte", 0.02), ("wpe", 0.01), ("h0/mlp/c_fc/w", 0.02), ("h1/mlp/c_proj/w", 0.005)],
 )
 def test_initial_spread(name, spread):
-    assert initial_tensor(name, (200, 200), Shape(8, 2, 200), 0).std() == pytest.approx(
-        spread, 0.02
-    )
+    values = initializer(name, (200, 200), Shape(8, 2, 200)).on_host(name, (200, 200), 0)
+    assert values.std() == pytest.approx(spread, 0.02)

@@ -2,14 +2,13 @@
 
 import functools
 
-import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 import gpt2_jax
-from gpt2_jax.data.dataset import Batch
 from gpt2_jax.model.shape import tensor_shapes, weight_count
+from gpt2_jax.objectives.language import next_tokens
 from gpt2_jax.step import steps
 from gpt2_jax.step.optimizers import Optimizer
 from gpt2_jax.step.state import first_state
@@ -19,7 +18,7 @@ from tests import tiny
 from tests.support import oracle
 from tools import check_released
 
-pytestmark = pytest.mark.usefixtures("one_device", "optimized")
+pytestmark = [pytest.mark.usefixtures("one_device", "optimized"), pytest.mark.slow]
 
 
 @functools.cache
@@ -60,13 +59,13 @@ def test_the_ten_adamw_steps_of_llm_c(shared):
     source = resolve("124M")
     sections = shakespeare(shared)[:5000].split("\n\n")
     ids = [i for text in sections for i in (50256, *source.tokenizer().encode(text + "\n\n"))]
-    inputs, targets = (np.array(ids[i : i + 256], np.int32).reshape(1, 4, 64) for i in (0, 1))
+    rows = [(next_tokens(np.array(ids[i : i + 65]), np.ones(64)),) for i in range(0, 256, 64)]
     adamw = Optimizer("adamw", momentum=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.01)
     recipe = tiny.recipe(
         adamw, shape=source.shape, seq_len=64, batch_size=4, micro_batch_size=4, remat="none"
     )
     state, step = first_state(recipe, place(source, tiny.mesh())), steps.jitted_step(recipe)
-    batch, losses = jax.device_put(Batch(inputs, targets, np.ones((1, 4, 64), np.float32))), []
+    batch, losses = recipe.layout.on_devices(rows.__getitem__, recipe.layout.places(None, 4), 1), []
     for _ in range(10):
         state, loss = step(state, batch, np.float32(1e-4))
         losses.append(float(loss))

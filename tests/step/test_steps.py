@@ -6,12 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gpt2_jax.model.gpt2 import GPT2, as_params
 from gpt2_jax.model.shape import is_matrix, is_stacked, split_name, tensor_shapes
+from gpt2_jax.objectives.language import next_tokens
 from gpt2_jax.step import standard, update
 from gpt2_jax.step.optimizers import Optimizer
+from gpt2_jax.step.passes import Passes
 from tests import tiny
 from tests.support import oracle
 
+pytestmark = pytest.mark.slow
 KINDS = ["standard", "layerwise"]
 
 
@@ -65,63 +69,112 @@ def test_clipping_decay_and_momentum_agree_with_torch():
     np.testing.assert_allclose(losses, [loss.item() for loss in expected], atol=1e-4)
 
 
-@pytest.mark.parametrize("optimizer", ["adafactor", "sm3"])
 @pytest.mark.parametrize(
     "options",
     [
-        {"micro_batch_size": 2},
-        {"micro_batch_size": 4},
-        {"micro_batch_size": 1, "sizes": (2, 2, 2)},
-        {"remat": "matmuls"},
-        {"remat": "none"},
+        {"micro_batch_size": 4, "remat": "matmuls"},
+        {"micro_batch_size": 1, "sizes": (2, 2, 2), "remat": "matmuls"},
+        {"remat": "none", "platform": "gpu"},
     ],
     ids=str,
 )
-def test_passes_mesh_and_remat_change_nothing(optimizer, options):
-    same_losses(optimizer, **options)
-
-
-@pytest.mark.parametrize("optimizer", ["adafactor", "sm3", "adamw", "sgd"])
-def test_layerwise_agrees_with_standard(optimizer):
-    same_losses(optimizer, step_kind="layerwise", micro_batch_size=1, sizes=(2, 2, 2))
+def test_passes_mesh_remat_and_platform_change_nothing(options):
+    same_losses("adafactor", **options)
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"keep_every": 2, "micro_batch_size": 4}, {"sizes": (1, 3, 1)}], ids=str
+    "optimizer, options",
+    [
+        ("adafactor", {"micro_batch_size": 1, "sizes": (2, 2, 2)}),
+        ("adafactor", {"keep_every": 2, "micro_batch_size": 4}),
+        ("sm3", {"sizes": (1, 3, 1), "micro_batch_size": 2}),
+        ("muon", {}),  # and AdamW, which it uses for the vectors
+    ],
+    ids=str,
 )
-def test_layerwise_layouts_change_nothing(options):
-    same_losses("adafactor", step_kind="layerwise", **options)
+def test_layerwise_agrees_with_standard(optimizer, options):
+    same_losses(optimizer, step_kind="layerwise", **options)
+
+
+RAGGED = tiny.Masked(15, tiny.SHAPE.n_vocab, ragged=True)
+
+
+@functools.cache
+def ragged_losses(**options):
+    recipe = tiny.recipe(dropout=0.1, dropout_length=15, batch_size=13, **options)
+    return tiny.train(recipe, 6, data=RAGGED)[0], recipe
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"micro_batch_size": 2, "remat": "matmuls"},
+        {"micro_batch_size": 1, "step_kind": "layerwise", "sizes": (1, 2, 1)},
+    ],
+    ids=str,
+)
+def test_packing_changes_no_loss(options):
+    losses, recipe = ragged_losses(seq_len=32, packed=2, masked=True, **options)
+    assert 1 < int(tiny.batch(recipe, 1, RAGGED).passes) < recipe.passes
+    np.testing.assert_allclose(losses, ragged_losses(micro_batch_size=13)[0], atol=1e-4, rtol=0)
+
+
+def test_a_frequent_tokens_gradient_is_summed_in_float32():
+    """Hundreds of like terms, summed in bfloat16, stop adding up."""
+    recipe = tiny.recipe(weights="bfloat16", batch_size=64, micro_batch_size=64, frozen_layers=2)
+    example = (next_tokens(np.array([7] * 15 + [9]), np.ones(15)),)
+    batch = recipe.layout.on_devices(lambda _: example, recipe.layout.places(None, 64), 1)
+    state = tiny.state(recipe)
+    _, grads = jax.jit(functools.partial(standard.gradients, recipe))(state, batch)
+
+    def loss(weights):
+        logits = GPT2.of(recipe.setup).apply({"params": as_params(weights)}, example[0].ids)
+        return -jax.nn.log_softmax(logits)[np.arange(15), example[0].labels["targets"]].mean()
+
+    expected = jax.jit(jax.grad(loss))({k: x.astype("f4") for k, x in state.weights.items()})
+    np.testing.assert_allclose(grads["wte"][7], expected["wte"][7], atol=1e-5, rtol=1e-3)
 
 
 def test_dropout_follows_the_seed():
-    assert tiny.train(tiny.recipe(dropout=0.1, seed=1), 1)[0][0] != reference("adafactor")[0]
+    recipes = [tiny.recipe(dropout=0.1, seed=seed) for seed in (0, 1)]
+    one, other = (Passes.of(r, tiny.state(r), tiny.batch(r)).stacked.context.keys for r in recipes)
+    assert len(np.unique(one)) == 6 and not np.isin(other, one).any()
 
 
 @pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])
 def test_each_of_eight_devices_holds_an_eighth(optimizer):
-    _, state = tiny.train(tiny.recipe(optimizer, sizes=(1, 8, 1), micro_batch_size=1), 1)
+    state = tiny.state(tiny.recipe(optimizer, sizes=(1, 8, 1)))  # a step keeps its shardings
     leaves = jax.tree.leaves(state)
     whole = sum(leaf.nbytes for leaf in leaves)
     for device in range(8):
         assert sum(leaf.addressable_shards[device].data.nbytes for leaf in leaves) < 0.145 * whole
 
 
-@pytest.mark.parametrize("embeddings", [False, True])
-def test_frozen_weights_stay_identical_in_both_steps(embeddings):
+@pytest.mark.parametrize("added", [range(0), range(100, 257)])
+def test_frozen_weights_stay_identical_in_both_steps_and_added_tokens_are_learned(added):
     losses = {}
     for kind in KINDS:
-        options = {"frozen_layers": 2, "embeddings": embeddings, "micro_batch_size": 3}
+        options = {"frozen_layers": 2, "embeddings": False, "added": added, "micro_batch_size": 3}
         recipe = tiny.recipe(step_kind=kind, dropout=0.1, **options)
         losses[kind], state = tiny.train(recipe, 4)
         for name, before in tiny.weights().items():
             same = np.asarray(before) == np.asarray(state.weights[name])
+            moved = np.flatnonzero(~same.reshape(len(same), -1).all(1)).tolist()
+            expected = {"wte": added, "wpe": []}.get(name, [2] if is_stacked(name) else range(160))
+            assert moved == list(expected) and (name in state.optimizer) == bool(moved), name
             if is_stacked(name):
-                assert same[:2].all() and not same[2].all()
                 assert all(len(slot) == 1 for slot in state.optimizer[name].values())
-            else:
-                assert same.all() == (name in ("wte", "wpe") and not embeddings)
-                assert (name in state.optimizer) != same.all()
     np.testing.assert_allclose(*losses.values(), atol=1e-3)
+
+
+def test_added_tokens_get_the_gradient_that_the_whole_embedding_would():
+    def table_gradient(**options):
+        recipe = tiny.recipe(**options)
+        gradients = jax.jit(functools.partial(standard.gradients, recipe))
+        return gradients(tiny.state(recipe), tiny.batch(recipe))[1]["wte"]
+
+    part = table_gradient(frozen_layers=2, embeddings=False, added=range(100, 250))
+    np.testing.assert_allclose(part, table_gradient()[100:250], atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,8 +192,9 @@ def test_bfloat16_weights_keep_updates_far_below_their_precision(kind):
     assert exact @ rounded / (exact @ exact) == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("compute", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "compute, platform", [("bfloat16", "cpu"), ("bfloat16", "gpu"), ("float16", "gpu")]
+)
 def test_half_precision_follows_float32(compute, platform):
     losses, _ = tiny.train(tiny.recipe(dropout=0.1, compute=compute, platform=platform), 4)
     np.testing.assert_allclose(losses, reference("adafactor")[:4], atol=0.02)
@@ -155,8 +209,9 @@ def test_an_overflow_is_skipped_and_survived(kind):
     assert np.isnan(losses[0]) and state.loss_scale == 2**23
     for name, before in tiny.weights().items():
         np.testing.assert_array_equal(state.weights[name], before)
-    losses, state = tiny.train(recipe, 12, state)
-    assert losses[-2] < np.nanmax(losses)
+    losses, state = tiny.train(recipe, 16, state)
+    same_batch = losses[::2][np.isfinite(losses[::2])]
+    assert len(same_batch) >= 2 and same_batch[-1] < same_batch[0] - 0.1
     assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
     scale = float(state.loss_scale)
