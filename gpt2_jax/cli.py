@@ -89,7 +89,7 @@ def define_model(values: Flags, default: str = "", help: str = "") -> None:
 
 def model_options(values: Flags) -> dict[str, str]:
     """Those given of the flags that complete `--model`, as keywords of `resolve` and `load`."""
-    return {name: values[name].value for name in ("tokenizer",) if values[name].value}
+    return {name: given for name in ("tokenizer",) if (given := values[name].value)}
 
 
 def source(values: Flags) -> "Source":

@@ -15,7 +15,7 @@ from absl import flags
 
 from gpt2_jax import cli
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.inference.options import Options
+from gpt2_jax.inference.options import Options, from_keywords
 
 if TYPE_CHECKING:
     from gpt2_jax.api import Model
@@ -66,7 +66,7 @@ def _options(values: cli.Flags) -> Options:
     if (reading := cli.reading_options(values)) and not (values.data or values.corpus):
         raise UserError(f"--{min(reading)} says how to read --data or --corpus. Name one of them.")
     chosen = {field.name: values[field.name].value for field in dataclasses.fields(Options)}
-    return Options(**chosen | {"stop": with_escapes(values.stop)})
+    return from_keywords(chosen | {"stop": with_escapes(values.stop)})
 
 
 def main(values: cli.Flags) -> None:

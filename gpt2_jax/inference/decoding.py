@@ -127,7 +127,7 @@ def next_logits(
     return logits[:, : setup.shape.n_vocab], cache_lib.with_token(cache, present, position)
 
 
-def _scores(logits: jax.Array, token: jax.Array, wanted: jax.Array) -> Pair:
+def _scores(logits: jax.Array, token: jax.Array, wanted: np.ndarray) -> Pair:
     """One step's `Drawn.logprobs` and `Drawn.likeliest`, or zeros if no row wants them."""
     rows, count = len(logits), min(MOST_ALTERNATIVES, logits.shape[-1])
 

@@ -13,13 +13,12 @@ from gpt2_jax.inference import cache, decoding, sizes
 from gpt2_jax.inference.engine import Engine, random_seed
 from gpt2_jax.inference.layers import AnyWeights
 from gpt2_jax.inference.options import Options
-from gpt2_jax.inference.options import from_keywords as options
 from gpt2_jax.inference.requests import Piece, Request
 from gpt2_jax.inference.sizes import largest_sizes, row_bytes
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.tokenizer import Tokenizer
 
-__all__ = ["Generator", "Options", "Piece", "largest_sizes", "options", "row_bytes"]
+__all__ = ["Generator", "Options", "Piece", "largest_sizes", "row_bytes"]
 
 
 @dataclasses.dataclass(frozen=True)
