@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
 @pytest.fixture
 def harmful(tmp_path):
-    """Settings under which the held-out loss is worse than at the start from update 2 on."""
+    """Settings under which the held-out loss is worse at each validation than at the start."""
     (held_out := tmp_path / "held_out.txt").write_text("QXZ#" * 50 + "WV%!" * 50)
     return {"validation": held_out, "eval_every": 2, "keep_checkpoints": 1, "learning_rate": 0.1}
 
@@ -37,15 +37,15 @@ def test_the_best_may_be_the_start_and_is_scored_again(small, tmp_path, harmful,
 
 def test_patience_survives_a_stop_that_cuts_off_a_validation(small, tmp_path, harmful, capsys):
     run, changes = tmp_path / "run", harmful | {"steps": 50, "patience": 3, "save_every": 0}
-    changes["eval_every"] = 1
+    changes |= {"eval_every": 1, "learning_rate": 0.0}  # so no update beats the start
     small.finetune(run, max_hours=1e-9, **changes)
     assert "val_loss" not in runs.rows(run)[0]
     small.call(run, changes, callbacks=[lambda event: event.step == 2 and event.stop()])
-    assert runs.saved(run) == [1, 2]  # the first update helped, as the resumed run found out
+    assert runs.saved(run) == [0, 2]
     for _ in range(2):  # the second finds it finished
         capsys.readouterr()
         small.finetune(run, **changes)
-        assert ["val_loss" in row for row in runs.rows(run)] == [True] * 4
+        assert ["val_loss" in row for row in runs.rows(run)] == [True] * 3
         assert "raise train.patience" in capsys.readouterr().err
     assert runs.record(run)["format"] == 2
 
