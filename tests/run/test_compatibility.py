@@ -54,6 +54,8 @@ def test_runs_pass_both_ways(small, tmp_path):
         "text": {"eval_every": 4},
         "prompts": {"corpus": table, "prompt_column": "q", "column": "a", "eval_every": 4},
     }
+    # Adafactor turns the key bias's rounding noise into whole updates. SGD shows the batches alone.
+    kinds["prompts"] |= {"name": "sgd", "learning_rate": 0.1}
     kinds = {name: own | {"keep_checkpoints": 9} for name, own in kinds.items()}
     ours = tmp_path / "ours"
     small.finetune(ours, steps=4, **kinds["text"])
