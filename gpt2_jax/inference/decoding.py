@@ -124,6 +124,8 @@ def next_logits(
         logits = (hidden.astype(jnp.float32) * table).sum(-1)
     else:
         logits = gpt2.logits(setup, rest, hidden)[:, 0]
+    # Unless the write depends on the last block, a CPU copies the cache for every token, twice.
+    position = jnp.where(jnp.isnan(x[:, 0, 0]), setup.shape.n_ctx, position)
     return logits[:, : setup.shape.n_vocab], cache_lib.with_token(cache, present, position)
 
 
