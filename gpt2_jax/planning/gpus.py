@@ -23,13 +23,13 @@ class Gpu(NamedTuple):
     lanes: int
     threads: int
     shared_kib: int
-    count: int = 1
+    cards: int = 1
 
 
 _T4 = Gpu("Tesla T4", (7, 5), 15102 * MIB, 320, 4, 1.59, 40, 64, 1024, 64)
 GPUS = {
     "t4": _T4,
-    "t4-2": _T4._replace(count=2),  # Kaggle's pair
+    "t4-2": _T4._replace(cards=2),  # Kaggle's pair
     "l4": Gpu("NVIDIA L4", (8, 9), 22488 * MIB, 300, 48, 2.04, 58, 128, 1536, 99),
     "a100": Gpu("NVIDIA A100-SXM4-40GB", (8, 0), 40339 * MIB, 1555, 40, 1.41, 108, 64, 2048, 163),
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 81008 * MIB, 3352, 50, 1.98, 132, 128, 2048, 227),
@@ -71,5 +71,5 @@ def described_devices(name: str) -> Sequence[jax.Device]:
         f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {info} }}"
     )
     jax.devices()  # loads the plugin
-    layout = f"1x1x{gpu.count}"  # slices, hosts, devices
+    layout = f"1x1x{gpu.cards}"  # slices, hosts, devices
     return topologies.get_topology_desc(name, "cuda", target_config=target, topology=layout).devices

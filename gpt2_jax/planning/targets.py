@@ -63,7 +63,7 @@ def estimated_gpu(name: str, gib: float | None = None) -> Target:
     if name not in gpus.GPUS:
         hardware, limit = Hardware("gpu", "GPU", "float16"), int((gib or 0) * GIB)
         return Target(name, hardware, jax.local_devices()[:1], limit, None, "estimate")
-    return _gpu(name, gib, jax.devices()[: gpus.GPUS[name].count], "estimate")
+    return _gpu(name, gib, jax.devices()[: gpus.GPUS[name].cards], "estimate")
 
 
 def absent_gpu(name: str, gib: float | None = None) -> Target:
