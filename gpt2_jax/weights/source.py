@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from gpt2_jax.weights.task import Task
 
 # Takes a name of `tensor_shapes` and returns that tensor in its stored dtype; kernels are
 # [in, out]. Ask in the order of `tensor_shapes`: our own format holds one stack at a time.
@@ -46,3 +50,5 @@ class Source:
     # Files and folders that it is read from besides `name`, which an export must not replace.
     inputs: tuple[Path, ...] = ()
     training: Callable[[], Training | None] = lambda: None
+    # What its head was trained for, if it has one.
+    task: "Task | None" = None
