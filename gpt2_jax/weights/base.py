@@ -1,0 +1,24 @@
+"""What a run with adapters knows of the frozen model under them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpt2_jax.model.shape import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    name: str  # a size, a Hub id or an absolute path
+    shape: Shape
+    tokens: int  # of its own tokenizer
+    fingerprint: Callable[[], str]  # cheap once the weights have been read
+    own_base: str = ""  # if it is an adapter itself
+
+    def to_record(self) -> dict[str, Any]:
+        return vars(self) | {"shape": self.shape.to_record(), "fingerprint": self.fingerprint()}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Base":
+        shape, fingerprint = Shape.from_record(record["shape"]), record["fingerprint"]
+        return cls(record["name"], shape, record["tokens"], lambda: fingerprint, record["own_base"])
