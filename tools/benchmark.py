@@ -8,16 +8,28 @@ default parts are `accelerator`; on a CPU they are all the others.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from gpt2_jax.model.hardware import training_flops
 from gpt2_jax.weights.releases import SIZES
 
 LENGTH, NEW_TOKENS = 1024, 256
-CPU_PARTS = ["train-124M", "train-774M", "simple", "generate", "ourselves", "batch"]
+CPU_PARTS = [
+    "train-124M",
+    "train-774M",
+    "simple",
+    "e2e",
+    "generate",
+    "llama",
+    "ourselves",
+    "loop",
+    "batch",
+]
 
 
 class Bench:
@@ -29,7 +41,7 @@ class Bench:
             f"{self.machine['flops'] / 1e9:,.0f} GFLOP/s\n"
         )
         print(
-            "| work | who | tokens/s (least to most) | ratio | utilisation | peak GiB | "
+            "| work | who | a second (least to most) | ratio | utilisation | peak GiB | "
             "first step, s |"
         )
         print("|---|---|---|---|---|---|---|", flush=True)
@@ -41,7 +53,7 @@ class Bench:
         script = Path(__file__).with_name(f"benchmark_{'ours' if who == 'ours' else 'peers'}.py")
         if "size" in work:
             work = {
-                "shape": vars(SIZES[work["size"]][1]),
+                "shape": SIZES[work["size"]][1].to_record(),
                 "length": LENGTH,
                 "new": NEW_TOKENS,
             } | work
@@ -75,11 +87,11 @@ class Bench:
                 statistics.median(rates[name]),
                 training_flops(SIZES[work["size"]][1], LENGTH),
             )
-            use = "" if "generate" in title else f"{rate * flops / self.machine['flops']:.0%}"
+            use = f"{rate * flops / self.machine['flops']:.0%}" * title.startswith("train")
             print(
                 f"| {title} | {name}{runs[0].get('how', '')} | "
-                f"{rate:,.0f} ({min(rates[name]):,.0f} to "
-                f"{max(rates[name]):,.0f}) | {rate / base:.2f} | {use} | "
+                f"{rate:,.1f} ({min(rates[name]):,.1f} to "
+                f"{max(rates[name]):,.1f}) | {rate / base:.2f} | {use} | "
                 f"{max(run['peak_gib'] for run in runs):.1f} | {runs[0]['first']:.0f} |",
                 flush=True,
             )
@@ -110,6 +122,19 @@ class Bench:
             self.compare(
                 f"generate {batch} x {NEW_TOKENS} from 124M", both, size="124M", batch=batch
             )
+        if "e2e" in parts and self.args.e2e:
+            data = {"data.train": self.args.e2e, "data.prompt_column": "mr", "data.column": "ref"}
+            best = best or self.peer_at_its_best("train", batch=1)
+            both = {"gpt2_jax": ("ours", "examples", {}), "transformers": ("peer", "train", best)}
+            self.compare("examples of E2E, 124M", both, size="124M", batch=32, data=data)
+        if "llama" in parts and self.args.llama:
+            self.against_llama()
+        if "loop" in parts:
+            small = {"model.source": "", "model.n_layer": 2, "model.n_head": 2, "model.n_embd": 64}
+            small |= {"data.seq_len": 32}
+            ways = {"whole loop": ("ours", "loop", {}), "bare step": ("ours", "bare", {})}
+            work = {"size": "124M", "batch": 1, "length": 32, "repeats": 200, "config": small}
+            self.compare("two small blocks", ways, **work)
         if "ourselves" in parts:
             ways = {
                 "layerwise step": ("ours", "bare", {"config": {"memory.step": "layerwise"}}),
@@ -123,6 +148,26 @@ class Bench:
                 for n, r in ((10, 1), (1, 3))
             }
             self.compare("train 124M, ten times the batch", ways, size="124M")
+
+    def against_llama(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            convert = ["-m", "gpt2_jax.convert", "--model=124M", "--format=gguf", "--dtype=float32"]
+            subprocess.run(
+                [sys.executable, *convert, f"--output={folder}/gguf"],
+                check=True,
+                capture_output=True,
+            )
+            theirs = {
+                "program": f"{self.args.llama}/llama-batched-bench",
+                "gguf": f"{folder}/gguf/model.gguf",
+            }
+            both = {
+                "gpt2_jax": ("ours", "generate", {"compute": "float32"}),
+                "llama.cpp (float32)": ("peer", "llama", theirs),
+            }
+            for batch in (1, 8):
+                title = f"generate {batch} x {NEW_TOKENS} from 124M"
+                self.compare(title, both, size="124M", batch=batch)
 
     def accelerator(self) -> None:
         kernel = self.call("ours", "kernels")
@@ -147,6 +192,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=[*CPU_PARTS, "accelerator"])
     parser.add_argument("--peer_python", default=sys.executable)
     parser.add_argument("--simple_python", help="without it, gpt-2-simple is left out")
+    parser.add_argument("--e2e", type=os.path.abspath, help="E2E's trainset.csv")
+    parser.add_argument("--llama", type=os.path.abspath, help="the folder of llama.cpp's programs")
     parser.add_argument("--random_weights", action="store_true", help="needs no network")
     parser.add_argument("--rounds", type=int, default=1, help="turns that each contender gets")
     parser.add_argument("--repeats", type=int, default=5, help="timed updates in a turn")

@@ -2,7 +2,6 @@
 
 import benchmark_clock as clocks  # isort: skip
 
-import dataclasses
 import os
 import statistics
 import time
@@ -18,7 +17,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax import runtime, sharding
 from gpt2_jax.api import Model
 from gpt2_jax.data.dataset import open_dataset
-from gpt2_jax.model import attention
+from gpt2_jax.model import kernel_check
 from gpt2_jax.model.hardware import Hardware, inference_setup
 from gpt2_jax.model.products import contract
 from gpt2_jax.model.shape import Shape
@@ -77,11 +76,19 @@ def bare(work: dict, clock: clocks.Clock, facts: dict) -> None:
 
 
 def generate(work: dict, clock: clocks.Clock, facts: dict) -> None:
-    model = Model(starting_point.source(configured(work)), None)
-    # The last id ends a text. As for the peer, it is never drawn, so no sample stops short.
-    model._tokenizer.vocab_size = model._tokenizer.eot_id
-    facts |= {"tokens": work["batch"] * work["new"], "how": f" ({model._generator.setup.compute})"}
-    clock.run(lambda: model.generate("The", max_new_tokens=work["new"], num_samples=work["batch"]))
+    model = Model(starting_point.source(configured(work)), work.get("compute"))
+    compute = Hardware.of(jax.devices()[0]).compute_type(work.get("compute") or "auto")
+    facts |= {"tokens": work["batch"] * work["new"], "how": f" ({compute})"}
+    lengths = {"min_new_tokens": work["new"], "max_new_tokens": work["new"]}
+    clock.run(lambda: model.generate("The", num_samples=work["batch"], **lengths))
+
+
+def examples(work: dict, clock: clocks.Clock, facts: dict) -> None:
+    """The whole loop on a table, counted in examples."""
+    facts["tokens"] = work["batch"]
+    config = config_lib.changed(configured(work), work["data"])
+    config.train.steps = work["repeats"] + 2
+    gpt2_jax.finetune(config, "run", on_update=clock.tick)
 
 
 def products() -> dict:
@@ -105,18 +112,7 @@ def products() -> dict:
 def kernels() -> dict:
     setup = inference_setup(HERE, sharding.make_mesh(devices=jax.local_devices()[:1]), "auto")
     name, _ = Hardware.of(jax.devices()[0]).kernel(HERE, 1024, setup.compute, 0)
-    q, k, v, grad = jnp.asarray(
-        np.random.default_rng(0).normal(size=(4, 2, 25, 1024, 64)), setup.dtype
-    )
-
-    def both_ways(kernel: str) -> np.ndarray:
-        how = dataclasses.replace(setup, kernel=kernel)
-        output, pull = jax.vjp(jax.jit(lambda *x: attention.attend(how, *x, None)), q / 8, k, v)
-        return np.array([output, *pull(grad)], np.float32).reshape(4, -1)
-
-    fused, plain = both_ways(name), both_ways("xla")
-    errors = np.linalg.norm(fused - plain, axis=1) / np.linalg.norm(plain, axis=1)
-    return {"name": name, "error": float(errors.max())}
+    return {"name": name, "error": kernel_check.error(name, 64, 1024, setup.compute)}
 
 
 def peak_gib() -> float:

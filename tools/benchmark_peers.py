@@ -2,7 +2,12 @@
 
 import benchmark_clock as clocks  # isort: skip
 
+import csv
 import json
+import os
+import random
+import resource
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +35,48 @@ def network(work: dict):
     return model.to(device), dtype, f" ({str(dtype).removeprefix('torch.')}, {work['attention']})"
 
 
+def random_batches(work: dict):
+    import torch
+
+    while True:
+        ids = torch.randint(50256, (work["batch"], work["length"]))
+        yield {"input_ids": ids, "labels": ids}
+
+
+def padded_batches(work: dict):
+    """Rows of a prompt and an answer, each batch padded to its longest."""
+    import torch
+    import transformers
+
+    data, tokenizer = work["data"], transformers.AutoTokenizer.from_pretrained(work["hub"])
+    with open(data["data.train"], newline="", encoding="utf-8") as file:
+        rows, draw = list(csv.DictReader(file)), random.Random(0)
+
+    def example(row: dict) -> tuple[list[int], list[int]]:
+        prompt = tokenizer.encode(row[data["data.prompt_column"]])
+        answer = [*tokenizer.encode(row[data["data.column"]]), tokenizer.eos_token_id]
+        return prompt + answer, [-100] * len(prompt) + answer
+
+    def padded(sequences, value: int):
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), True, value)
+
+    while True:  # padding follows the text, so a causal model needs no mask for it
+        ids, labels = zip(*map(example, draw.sample(rows, work["batch"])), strict=True)
+        yield {"input_ids": padded(ids, 0), "labels": padded(labels, -100)}
+
+
 def train(work: dict, clock: clocks.Clock, facts: dict) -> None:
     """float32 weights under autocast; with torch.compile on a GPU."""
     import torch
     import transformers
 
     model, dtype, facts["how"] = network(work)
-    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    model.train()
+    if "data" in work:
+        batches, facts["tokens"] = padded_batches(work), work["batch"]
+    else:
+        batches = random_batches(work)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = transformers.Adafactor(
         model.parameters(), 1e-5, scale_parameter=False, relative_step=False
     )
@@ -48,9 +88,9 @@ def train(work: dict, clock: clocks.Clock, facts: dict) -> None:
         model.loss_function = torch.compile(model.loss_function)
 
     def update() -> None:
-        ids = torch.randint(50256, (work["batch"], work["length"]), device=device)
+        batch = {name: x.to(device) for name, x in next(batches).items()}
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-            loss = model(ids, labels=ids, use_cache=False).loss
+            loss = model(**batch, use_cache=False).loss
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -73,6 +113,19 @@ def generate(work: dict, clock: clocks.Clock, facts: dict) -> None:
         "max_new_tokens": work["new"],
     }
     clock.run(lambda: model.generate(ids, **options).tolist())
+
+
+def llama(work: dict) -> dict:
+    """llama.cpp's own benchmark of decoding, which leaves out the drawing of tokens."""
+    line = [work["program"], "-m", work["gguf"], "-npp", 1, "-ntg", work["new"], "-c", 4096]
+    line += ["-npl", ",".join([str(work["batch"])] * (work["repeats"] + 1))]
+    line += ["-t", len(os.sched_getaffinity(0)), "--output-format", "jsonl"]
+    printed = subprocess.run(list(map(str, line)), capture_output=True, text=True, check=True)
+    lines = (printed.stdout + printed.stderr).splitlines()
+    first, *seconds = (json.loads(line)["t_tg"] for line in lines if line.startswith("{"))
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    tokens = work["batch"] * work["new"]
+    return {"tokens": tokens, "seconds": seconds, "first": first, "peak_gib": peak}
 
 
 def simple(work: dict, clock: clocks.Clock, facts: dict) -> None:
@@ -118,6 +171,8 @@ def peak_gib() -> float:
 
 
 def run(task: str, work: dict) -> dict:
+    if task == "llama":
+        return llama(work)
     if task != "best":
         return clocks.timed(
             globals()[task], work, clocks.resident_gib if task == "simple" else peak_gib

@@ -78,8 +78,8 @@ def add_bias(setup: Setup, y: jax.Array, bias: jax.Array) -> jax.Array:
 
 
 def _bias_gradients(setup: Setup, _: None, grad: jax.Array) -> Pair:
-    # Or the sum would read the gradient as it was before rounding, from a float32 copy.
-    wide = written(setup, grad).astype(jnp.float32)
+    # Newer GPUs would write a float32 copy of the gradient for this sum. A T4 sums as it goes.
+    wide = (grad if setup.compute == "float16" else written(setup, grad)).astype(jnp.float32)
     return wide, wide.sum((0, 1))
 
 

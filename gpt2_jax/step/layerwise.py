@@ -5,6 +5,7 @@ A gradient that is not finite skips its block and all that lie below it.
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from gpt2_jax.model.shape import EMBEDDINGS, is_matrix, is_stacked
 from gpt2_jax.model.tensors import Weights
@@ -13,6 +14,8 @@ from gpt2_jax.step import update, walk
 from gpt2_jax.step.passes import Passes
 from gpt2_jax.step.state import Recipe, State
 from gpt2_jax.step.walk import Progress
+
+_WAITING = "h/waiting"  # among the sums, as one more of the blocks' tensors
 
 
 def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[State, jax.Array]:
@@ -23,6 +26,9 @@ def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[S
     embeddings = [name for name in recipe.trained if name in EMBEDDINGS]
     top = [name for name in recipe.trained if not (is_stacked(name) or name in EMBEDDINGS)]
 
+    one_layer = {n: jnp.zeros(recipe.tensors[n].dims[1:]) for n in small}
+    row, unravel = ravel_pytree(one_layer)  # as one row a layer, which takes one launch to store
+
     def is_finite(grads: Weights) -> jax.Array:
         return jnp.isfinite(update.squared_norm(grads, factor))
 
@@ -32,15 +38,18 @@ def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[S
     def apply(progress: Progress, offset: jax.Array, grads: Weights) -> Progress:
         finite = progress.finite.all() & top_is_finite(progress) & is_finite(grads)
         own, descent = {n: grads[n][None] for n in matrices}, update.Descent(rate, factor, finite)
+        waiting, _ = ravel_pytree({name: grads[name] for name in small})
         return progress._replace(
             state=update.update_rows(recipe, progress.state, own, descent, offset),
-            sums=progress.sums | {n: progress.sums[n].at[offset].set(grads[n]) for n in small},
+            sums=progress.sums | {_WAITING: progress.sums[_WAITING].at[offset].set(waiting)},
             finite=progress.finite.at[offset].set(finite),
         )
 
-    progress = walk.begun(recipe, state, small + embeddings + top)
+    progress = walk.begun(recipe, state, embeddings + top)
+    progress.sums[_WAITING] = jnp.zeros((len(progress.finite), len(row)))
     progress = walk.walk(recipe, progress, Passes.of(recipe, state, batch), apply)
-    state, sums = progress.state, walk.unpadded(recipe, progress.sums)
+    state, sums = progress.state, jax.vmap(unravel)(progress.sums.pop(_WAITING))
+    sums |= walk.unpadded(recipe, progress.sums)
     whole = progress.finite.all() & is_finite({name: sums[name] for name in embeddings})
     for names, finite in [
         (top, top_is_finite(progress)),
