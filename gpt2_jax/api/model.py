@@ -213,7 +213,7 @@ class Model:
 
         Args:
             output: a new or empty folder, unless `overwrite` is set.
-            format: "huggingface", "openai", "orbax" or "gguf".
+            format: "huggingface", "openai", "orbax", "gguf", or "peft" for an adapter alone.
             dtype: the precision to store; by default the model's.
             overwrite: replace all that `output` holds.
         """
@@ -232,4 +232,4 @@ class Model:
 
 def _without_history(source: Source) -> Source:
     """For other weights than the source's own, whose card must not state its losses."""
-    return dataclasses.replace(source, training=lambda: None)
+    return dataclasses.replace(source, training=lambda: None, unmerged=None)

@@ -1,4 +1,4 @@
-"""The evaluation protocols: which tokens are scored, in what context."""
+"""The protocols that score a language model on a corpus: which tokens, in what context."""
 
 import dataclasses
 import itertools
@@ -16,6 +16,7 @@ from gpt2_jax.data.dataset import Split, open_corpus
 from gpt2_jax.data.split import document_ends
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import scoring
+from gpt2_jax.inference.row_files import Write
 from gpt2_jax.inference.scoring import Example
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
@@ -29,6 +30,8 @@ class Task:
     examples: Iterator[Example]
     count: int
     protocol: dict[str, Any]
+    tokenizer: Tokenizer
+    has_answers: bool
 
 
 def reading_config(context: int, reading: dict[str, Any]) -> ConfigDict:
@@ -75,7 +78,8 @@ def prepare(
         starts = range(0, max(len(ids) - size, 0) + stride, stride)
         examples, count = _windows(ids, starts, size), len(starts)
         protocol |= {"stride": stride, "protocol": "sliding windows; each token but the first once"}
-    return Task(itertools.islice(examples, limit), min(count, limit or count), protocol)
+    count = min(count, limit or count)
+    return Task(itertools.islice(examples, limit), count, protocol, tokenizer, split.masked)
 
 
 def _windows(ids: np.ndarray, starts: range, size: int) -> Iterator[Example]:
@@ -107,17 +111,36 @@ def _last_words(
         yield Example(ids[-context - 1 :], (np.arange(1, len(ids)) >= given)[-context:])
 
 
-def run(setup: Setup, weights: Weights, task: Task) -> dict[str, Any]:
-    with tqdm(task.examples, "Scoring", task.count, disable=None, leave=False) as examples:
-        totals = scoring.totals(setup, weights, examples)
-    if not totals.tokens:
+def run(setup: Setup, weights: Weights, task: Task, write: Write | None = None) -> dict[str, Any]:
+    """The metrics. `write` is given a row for each example."""
+    kept = list(task.examples) if write else []
+    with tqdm(kept or task.examples, "Scoring", task.count, disable=None, leave=False) as examples:
+        scores = scoring.scores(setup, weights, examples)
+    losses, tokens, misses = scores[scores[:, 1] > 0].T
+    if not len(tokens):
         raise UserError("The data has no token to predict. It needs two at least.")
     by_word = task.protocol["task"] == "lambada"
-    loss = totals.loss / (totals.examples if by_word else totals.tokens)
+    loss = float(losses.sum() / (len(tokens) if by_word else tokens.sum()))
     if not loss < 700:  # NaN too
         raise UserError(f"The loss is {loss}. Try compute=float32, or an earlier checkpoint.")
     result = {"loss": loss, "perplexity": math.exp(loss)}
-    if by_word:
-        result["accuracy"] = totals.exact / totals.examples
-    counts = {"examples": totals.examples, "tokens": totals.tokens, "compute": setup.compute}
+    if by_word or task.has_answers:
+        result["accuracy" if by_word else "exact_match"] = float(np.mean(misses == 0))
+    if write:
+        for example, own in zip(kept, scores, strict=True):
+            write(_row(task.tokenizer, example, *own))
+    counts = {"examples": len(tokens), "tokens": int(tokens.sum()), "compute": setup.compute}
     return result | counts | task.protocol
+
+
+def _row(
+    tokenizer: Tokenizer, example: Example, loss: float, tokens: float, misses: float
+) -> dict[str, object]:
+    scored = np.append(False, example.counts != 0)
+    return {
+        "given": tokenizer.decode(example.ids[~scored].tolist()),
+        "scored": tokenizer.decode(example.ids[scored].tolist()),
+        "tokens": int(tokens),
+        "log_probability": -float(loss),
+        "exact_match": not misses,
+    }

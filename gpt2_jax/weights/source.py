@@ -10,6 +10,7 @@ import numpy as np
 
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.base import Base
 
 if TYPE_CHECKING:
     from gpt2_jax.weights.task import Task
@@ -52,3 +53,7 @@ class Source:
     training: Callable[[], Training | None] = lambda: None
     # What its head was trained for, if it has one.
     task: "Task | None" = None
+    # Where `shape` has adapters: the frozen model under them.
+    base: Base | None = None
+    # Where a run's adapters are merged into the weights: the same model with them apart.
+    unmerged: "Source | None" = None

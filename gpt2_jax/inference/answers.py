@@ -1,0 +1,51 @@
+"""Whether a model's greedy answer to each prompt is the row's own."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from gpt2_jax.data.records import Prompt
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference import generation, row_files
+from gpt2_jax.inference.options import Options
+
+_SPARE_TOKENS = 16  # so that a wrong answer can be read, and a right one that goes on is seen to
+
+
+def check(prompts: Sequence[Prompt]) -> None:
+    if bare := next((prompt for prompt in prompts if prompt.answer is None), None):
+        raise UserError(
+            f"{bare.where} has no answer, which the task exact_match compares with. Name the "
+            "columns with prompt_column and column, or give a template."
+        )
+
+
+def run(
+    generator: generation.Generator, prompts: Sequence[Prompt], write: row_files.Write | None
+) -> dict[str, Any]:
+    right, answers = 0, _answers(generator, prompts)
+    for prompt, answer in zip(
+        tqdm(prompts, "Answering", disable=None, leave=False), answers, strict=True
+    ):
+        right += (same := answer == (prompt.answer or "").strip())
+        if write:
+            write(row_files.joined(prompt.cells, {"prediction": answer, "exact_match": same}))
+    return {
+        "exact_match": right / len(prompts),
+        "examples": len(prompts),
+        "compute": generator.setup.compute,
+        "task": "exact_match",
+        "protocol": "greedy, up to an end token; white space around an answer does not count",
+    }
+
+
+def _answers(generator: generation.Generator, prompts: Sequence[Prompt]) -> Iterator[str]:
+    longest = max(len(generator.tokenizer.encode(prompt.answer or "")) for prompt in prompts)
+    options = Options(max_new_tokens=longest + _SPARE_TOKENS, temperature=0)
+    text = ""
+    for piece in generation.in_order(generator.pieces([x.ids for x in prompts], options)):
+        text += piece.text
+        if piece.last:
+            yield text.strip()
+            text = ""
