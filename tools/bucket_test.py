@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fault_test import outcome, train, write_inputs
-from gcp_storage_emulator.handlers import buckets
+from gcp_storage_emulator.handlers import buckets, objects
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 
@@ -39,6 +39,14 @@ PHASES = {
     "prune": (r"DELETE .*run/checkpoints/\d+/commit_success", 0),
     "backup": (r"POST .*backup/checkpoints/", 20),
 }
+
+
+def download_with_generation(request, response, storage, download=objects.download) -> None:
+    """A real bucket sends this header, and TensorStore needs it to read an object again."""
+    download(request, response, storage)
+    if response.status < 300:
+        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        response["x-goog-generation"] = found["generation"]
 
 
 @contextlib.contextmanager
@@ -57,6 +65,7 @@ def emulator(on_request: Callable[[str], None]) -> Iterator[None]:
                 super().handle_error(*args)
 
     logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # it logs each 404
+    objects.download = download_with_generation
     storage = Storage(use_memory_fs=True)
     buckets.create_bucket("bucket", storage)
     with (
