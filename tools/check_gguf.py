@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--model", default="124M")
     parser.add_argument("--llama", type=Path, default=Path(), help="if they are not on the PATH")
     parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     args = parser.parse_args()
     model = gpt2_jax.load(args.model, compute="float32")
     text = args.text_file.read_text("utf-8")[: 20 * CONTEXT * args.chunks]
@@ -65,14 +66,14 @@ def main() -> None:
         folder, sample = Path(scratch, "export"), Path(scratch, "text")
         file = folder / "model.gguf"
         sample.write_text(text, "utf-8")
-        for dtype, tolerance in TOLERANCES.items():
+        model.save(folder, "gguf", "float32")
+        verdicts += [same_text(model, args.llama, file, prompt) for prompt in PROMPTS]
+        for dtype in args.dtypes:
             model.save(folder, "gguf", dtype, overwrite=True)
-            if dtype == "float32":
-                verdicts += [same_text(model, args.llama, file, prompt) for prompt in PROMPTS]
             options = ["-m", file, "-f", sample, "--chunks", args.chunks, "--no-escape"]
             result = llama(args.llama / "llama-perplexity", *options)
             theirs = float(re.findall(r"PPL = ([\d.]+)", result.stdout + result.stderr)[-1])
-            verdicts.append(abs(theirs / ours - 1) <= tolerance)
+            verdicts.append(abs(theirs / ours - 1) <= TOLERANCES[dtype])
             size = file.stat().st_size / 2**20
             print(f"{dtype}: {theirs:.4f} ({theirs / ours - 1:+.2%}), {size:.0f} MiB", flush=True)
     sys.exit(not all(verdicts))

@@ -52,7 +52,8 @@ def test_only_the_matrices_are_rounded(tmp_path, dtype, kind, error):
         name = tensor.name
         is_exact = exact[name].ndim == 1 or name == "position_embd.weight"
         # A row of 48 is no whole number of q8_0's blocks.
-        assert tensor.tensor_type.name == ("F32" if is_exact else "F16" if "down" in name else kind)
+        is_half = "ffn_down" in name or "token_embd" in name
+        assert tensor.tensor_type.name == ("F32" if is_exact else "F16" if is_half else kind)
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
         np.testing.assert_allclose(values, exact[name], atol=0 if is_exact else error)
 

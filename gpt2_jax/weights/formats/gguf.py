@@ -47,7 +47,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         dtypes = {}
         for name, dims in tensor_shapes(shape).items():
             dims = dims[::-1] if name.endswith("/w") else dims
-            dtypes[name] = _dtype_of(name, dims, dtype)
+            dtypes[name] = _dtype_of(shape, name, dims, dtype)
             kind = _TYPES[dtypes[name]][0]
             size = int(np.prod(gguf.quant_shape_to_byte_shape(dims, kind)))
             writer.add_tensor_info(tensor_name(name), dims, np.dtype(np.float32), size, kind)
@@ -66,10 +66,13 @@ def tensor_name(name: str) -> str:
     return f"{block}{_NAMES[stack.rsplit('/', 1)[0]]}.{'bias' if name[-2:] == '/b' else 'weight'}"
 
 
-def _dtype_of(name: str, dims: tuple[int, ...], dtype: str) -> str:
+def _dtype_of(shape: Shape, name: str, dims: tuple[int, ...], dtype: str) -> str:
     if not is_matrix(name) or name == "wpe":  # llama.cpp wants these in float32
         return "float32"
-    return "float16" if dtype == "q8_0" and dims[-1] % _Q8_BLOCK else dtype
+    # The logits are the product that suffers most from 8 bits.
+    if dtype == "q8_0" and (name == shape.output_table or dims[-1] % _Q8_BLOCK):
+        return "float16"
+    return dtype
 
 
 def _encoded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
