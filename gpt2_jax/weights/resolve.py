@@ -1,5 +1,6 @@
 """From what the user names as a model to a Source."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -81,10 +82,14 @@ def _find(source: str | os.PathLike[str]) -> Source:
 def resolve_tokenizer(name: str, model: Path | None = None) -> tokenizers.Tokenizer:
     """From a tokenizer's own file or folder, or from any SOURCE. `model` is `Source.folder`."""
     path = files.expanded(name)
-    if path.suffix.lower() in (".json", ".model", ".txt") and path.is_file():
+    is_file = path.suffix.lower() in (".json", ".model", ".txt", ".bpe") and os.path.isfile(path)
+    if is_file or (os.path.isdir(path) and tokenizers.present(path)):
         return tokenizers.load(path, model=model)
-    if tokenizers.present(path) and not (path / "config.json").is_file():
-        return tokenizers.load(path, model=model)
+    if hub.is_id(name) and not (os.path.exists(path) or releases.find(name)):
+        # It may be a model of any architecture. If the Hub lacks it, `resolve` says so.
+        with contextlib.suppress(hub.Unavailable):
+            if folder := hub.Repository(name).tokenizer_folder():
+                return tokenizers.load(folder, model=model)
     return resolve(name).tokenizer()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer.settings import Settings
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from tests.support import ROOT
@@ -178,3 +179,11 @@ def test_a_variant_that_a_format_cannot_hold_is_refused_by_name(tmp_path, format
     with pytest.raises(UserError, match=words):
         export(source_of({}, shape), tmp_path / "out", format)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_tokenizers_settings_travel(tmp_path, format):
+    tokenizer = small_tokenizer().with_settings(Settings(other_end_ids=(5,)))
+    shape = dataclasses.replace(SHAPE, n_layer=1)
+    export(source_of(random_tensors(shape), shape, tokenizer), tmp_path, format)
+    assert resolve(tmp_path).tokenizer().end_ids == (258, 5)

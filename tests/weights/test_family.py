@@ -1,5 +1,6 @@
 """Each variant and each kind of file, as transformers or PyTorch writes it, there and back."""
 
+import collections
 import json
 
 import flax.serialization
@@ -66,14 +67,16 @@ def assert_same_logits(model, network):
     np.testing.assert_allclose(ours, logits_of(network), atol=1e-4, rtol=0)
 
 
-def assert_there_and_back(source, network, small, scratch):
-    """Equal logits, equal weights when exported, and equal logits again after training."""
+def assert_there_and_back(source, network, scratch):
     model = gpt2_jax.load(source, compute="float32")
     assert_same_logits(model, network)
     model.save(scratch / "back")
     back = in_transformers(scratch / "back")
     assert_identical(weights_of(back), weights_of(network))
     np.testing.assert_allclose(logits_of(back), logits_of(network), atol=1e-5, rtol=0)
+
+
+def assert_trains(source, small, scratch):
     changes = {"source": str(source), "dropout": 0.0, "save_every": 8, "learning_rate": 0.02}
     tuned = small.finetune(scratch / "run", **changes)
     losses = runs.losses(scratch / "run")
@@ -91,10 +94,18 @@ def folder(tmp_path, one_device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant(folder, small, tmp_path, variant):
+def test_a_variant(folder, tmp_path, variant):
     network = random_network(**VARIANTS[variant])
     network.save_pretrained(folder)
-    assert_there_and_back(folder, network, small, tmp_path)
+    assert_there_and_back(folder, network, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_variants_train(folder, small, tmp_path):
+    """All at once, since each shape is compiled anew. GPT-Neo trains below."""
+    options = [VARIANTS[name] for name in VARIANTS if not name.startswith("neo")]
+    random_network(**collections.ChainMap(*options)).save_pretrained(folder)
+    assert_trains(folder, small, tmp_path)
 
 
 def save_zipped(network, folder):
@@ -149,7 +160,8 @@ def test_a_kind_of_file(folder, small, tmp_path, save, options):
     network = random_network(**options)
     network.config.save_pretrained(folder)
     save(network, folder)
-    assert_there_and_back(folder, network, small, tmp_path)
+    assert_there_and_back(folder, network, tmp_path)
+    assert_trains(folder, small, tmp_path)
 
 
 @pytest.mark.slow
@@ -170,7 +182,8 @@ def test_a_checkpoint_of_nanogpt(folder, small, tmp_path, bias):
     saved |= {"optimizer": optimizer.state_dict(), "best_val_loss": torch.tensor(1.5)}
     torch.save(saved | {"iter_num": 9, "config": {"dataset": "poems"}}, folder / "ckpt.pt")
     assert resolve(folder / "ckpt.pt").shape == resolve(folder).shape
-    assert_there_and_back(folder, network, small, tmp_path)
+    assert_there_and_back(folder, network, tmp_path)
+    assert_trains(folder, small, tmp_path)
     torch.save(state, folder / "ckpt.pt")
     assert_refused(folder, "not a checkpoint of nanoGPT", "pytorch_model.bin")
 

@@ -5,7 +5,7 @@ import pytest
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import weight_count
 from gpt2_jax.weights.export import export
-from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
 from tests.weights.models import (
     SHAPE,
     assert_refused,
@@ -113,3 +113,11 @@ def test_a_given_tokenizer_never_replaces_the_models_own():
     Path("words/vocab.bpe").write_text("#version: 0.2\nt h\n")
     with pytest.raises(UserError, match="other ids"):
         resolve("model", "words").tokenizer()
+
+
+@pytest.mark.parametrize("name", ["words", "words/merges.txt"])
+def test_a_tokenizer_may_come_from_a_model_of_another_architecture(name):
+    Path("words").mkdir()
+    write_vocabulary(Path("words"), ("vocab.json", "merges.txt"))
+    Path("words/config.json").write_text('{"model_type": "roberta"}')
+    assert resolve_tokenizer(name).encode("the") == [257]

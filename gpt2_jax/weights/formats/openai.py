@@ -191,7 +191,8 @@ def _tokenizer(folder: Folder, shape: Shape) -> Tokenizer:
         raise UserError(f"{folder.label} lacks {missing[0]}, half of its vocabulary. {COPY_AGAIN}")
     # The two may lie in an archive, or beside the tokenizer files of another model.
     with atomic.writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as scratch:
-        for name in folder.files.keys() & {*VOCABULARY, MANIFEST}:
+        ours = (MANIFEST, "tokenizer.json") if MANIFEST in folder.files else ()
+        for name in folder.files.keys() & {*VOCABULARY, *ours}:
             Path(scratch, name).write_bytes(folder.files[name].read_whole())
         try:
             tokenizer = tokenizer_lib.load(Path(scratch))
