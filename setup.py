@@ -6,6 +6,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 PACKAGE = Path(__file__).with_name("gpt2_jax").joinpath("__init__.py").read_text("utf-8")
+SERVE = ["fastapi>=0.118", "pydantic>=2.9", "uvicorn>=0.30"]
 
 setup(
     name="gpt2_jax",
@@ -14,7 +15,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["gpt2_jax", "gpt2_jax.*"]), "gpt2_jax.configs"],
     package_dir={"gpt2_jax.configs": "configs"},
-    package_data={"gpt2_jax.configs": ["demo.txt"]},
+    package_data={"gpt2_jax.configs": ["demo.txt"], "gpt2_jax.serving": ["page/*"]},
     entry_points={"console_scripts": ["gpt2-jax = gpt2_jax.__main__:main"]},
     # The lower bounds admit Colab's TPU image, so installing there replaces nothing.
     install_requires=[
@@ -40,6 +41,7 @@ setup(
         "psutil>=5.9",
         "pyarrow>=18",
         "safetensors>=0.8",
+        "scikit-learn>=1.6",
         "sentencepiece>=0.2.2",
         "tensorboardX>=2.6",
         "tensorflow-datasets>=4.9.10",
@@ -50,7 +52,10 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
         "gcs": ["gcsfs", "google-cloud-storage"],
+        "serve": SERVE,
         "test": [
+            *SERVE,
+            "playwright",  # it drives the system's Chromium
             "pytest",
             "pytest-xdist",
             "hypothesis",
@@ -60,6 +65,14 @@ setup(
             "ruff",
             "mypy",
         ],
-        "oracles": ["torch", "transformers", "tensorflow", "gcp-storage-emulator"],
+        "oracles": [
+            "torch",
+            "transformers",
+            "tensorflow",
+            "gcp-storage-emulator",
+            "openai",
+            "peft",
+            "trl",
+        ],
     },
 )

@@ -75,7 +75,7 @@ def on_devices(setup: Setup, tree: Tree) -> Tree:
     return jax.tree.map(lambda x: to_devices(np.asarray(x), sharding.replicated(setup.mesh)), tree)
 
 
-def _forward(
+def forward(
     setup: Setup, weights: AnyWeights, cache: Cache | None, ids: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, Cache]:
     """ids [rows, new] follow `start` [rows] cached positions. Gives x, and their own cache."""
@@ -97,7 +97,7 @@ def prefill(
     setup: Setup, weights: AnyWeights, cache: Cache | None, ids: jax.Array, start: jax.Array
 ) -> Cache:
     """Adds ids [rows, chunk] to `cache` at `start`. Without one, they are a cache of their own."""
-    _, present = _forward(setup, weights, cache, ids, jnp.full(len(ids), start))
+    _, present = forward(setup, weights, cache, ids, jnp.full(len(ids), start))
     cache = cache_lib.with_chunk(cache, present, start) if cache else present
     return jax.tree.map(functools.partial(cache_lib.in_place, setup), cache)
 
@@ -116,7 +116,7 @@ def next_logits(
     setup: Setup, weights: AnyWeights, cache: Cache, token: jax.Array, position: jax.Array
 ) -> tuple[jax.Array, Cache]:
     """Feeds one token a row. Returns [rows, vocabulary] and the longer cache."""
-    x, present = _forward(setup, weights, cache, token[:, None], position)
+    x, present = forward(setup, weights, cache, token[:, None], position)
     rest = layers.outside_blocks(weights)
     hidden = gpt2.final_norm(setup, rest, x)
     if setup.platform == "gpu" and len(token) == 1:  # a product would first widen the whole table
@@ -129,18 +129,19 @@ def next_logits(
     return logits[:, : setup.shape.n_vocab], cache_lib.with_token(cache, present, position)
 
 
+def scores(logits: jax.Array, token: jax.Array) -> Pair:
+    """One step's `Drawn.logprobs` and `Drawn.likeliest`."""
+    logprobs = jax.nn.log_softmax(logits)
+    largest, ids = jax.lax.top_k(logprobs, min(MOST_ALTERNATIVES, logits.shape[-1]))
+    own = jnp.take_along_axis(logprobs, token[:, None], axis=-1)
+    return jnp.concatenate([own, largest], axis=-1), ids
+
+
 def _scores(logits: jax.Array, token: jax.Array, wanted: np.ndarray) -> Pair:
-    """One step's `Drawn.logprobs` and `Drawn.likeliest`, or zeros if no row wants them."""
+    """`scores`, or zeros if no row wants them."""
     rows, count = len(logits), min(MOST_ALTERNATIVES, logits.shape[-1])
-
-    def compute() -> Pair:
-        logprobs = jax.nn.log_softmax(logits)
-        largest, ids = jax.lax.top_k(logprobs, count)
-        own = jnp.take_along_axis(logprobs, token[:, None], axis=-1)
-        return jnp.concatenate([own, largest], axis=-1), ids
-
     zeros = jnp.zeros((rows, 1 + count)), jnp.zeros((rows, count), jnp.int32)
-    return jax.lax.cond(wanted.any(), compute, lambda: zeros)
+    return jax.lax.cond(wanted.any(), lambda: scores(logits, token), lambda: zeros)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

@@ -69,6 +69,11 @@ class Engine:
         reading = len(self._prefill.rows) if self._prefill else 0
         return self.sizes.rows[-1] - len(self._running) - reading
 
+    @property
+    def joining(self) -> bool:
+        """Whether the next step reads a prompt."""
+        return bool(self._prefill or (self._waiting and self.free_rows))
+
     def add(
         self, prompt: Sequence[int], options: Options, sample: int = 0, logprobs: int | None = None
     ) -> Request:
@@ -115,7 +120,7 @@ class Engine:
         pieces = [Piece(request.number, "", "length") for request in self._empty]
         try:
             for _ in itertools.count() if chunks is None else range(chunks):
-                if not self._prefill and not (self._waiting and self.free_rows):
+                if not self.joining:
                     break
                 self._read_chunk()
             if self._running:

@@ -1,0 +1,56 @@
+"""Where the server listens, and the names by which it is known there."""
+
+import contextlib
+import ipaddress
+import socket
+import urllib.parse
+
+from gpt2_jax import arguments
+from gpt2_jax.errors import UserError
+
+
+def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name)
+    return None
+
+
+def warning(host: str, api_key: str | None) -> str | None:
+    """For a server that other machines can use without a key."""
+    address = _as_address(host)
+    if api_key or (address.is_loopback if address else host.lower() == "localhost"):
+        return None
+    return (
+        f"Warning: with --host={host} and no --api_key, anyone who can reach this machine can use "
+        "the model. Add --api_key=SECRET, or leave --host out."
+    )
+
+
+def listening(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise UserError(
+            f"Cannot listen on {arguments.shown(host)}, port {port}: {cause}. Choose another "
+            "--port, or a --host that is this machine's."
+        ) from None
+    # Connections inherit this. Without it, a small piece of a stream may wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_own_name(header: str, host: str) -> bool:
+    """Whether a Host header names this machine, and not a site whose DNS merely points here."""
+    try:
+        name = urllib.parse.urlsplit(f"//{header}").hostname or ""
+    except ValueError:
+        return False
+    own = ("localhost", host.lower(), socket.gethostname().lower())
+    return name in own or _as_address(name) is not None

@@ -1,0 +1,166 @@
+"""OpenAI's shapes for completions and chats, whole and in chunks."""
+
+import abc
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gpt2_jax.inference.requests import Piece, Token
+from gpt2_jax.serving.limits import Json
+from gpt2_jax.serving.spelling import Offsets, Spelling
+
+_FINISH = {None: None, "end": "stop", "stop": "stop", "length": "length"}
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for what JSON cannot hold
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str = ""
+    added: int = 0  # ids at its start that stand for no text, such as a start token
+
+
+def _finite(logprob: float | None) -> float | None:
+    return logprob if logprob is None or logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+class Answer(abc.ABC):
+    """Turns the pieces of one request into choices, which are numbered prompt by prompt.
+
+    Args:
+        model: its name.
+        each: the choices for each prompt.
+        spelling: given only if log-probabilities are wanted.
+    """
+
+    prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self, model: str, prompts: Sequence[Prompt], each: int, spelling: Spelling | None
+    ) -> None:
+        self.prompts, self.each, self._spelling, self._drawn = prompts, each, spelling, 0
+        number = f"{self.prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": number, "created": int(time.time()), "model": model}
+
+    @abc.abstractmethod
+    def _choice(self, piece: Piece) -> Json:
+        """Its text and log-probabilities, as a chunk has them."""
+
+    @abc.abstractmethod
+    def _joined(self, parts: Sequence[Json]) -> Json:
+        """The text of a whole choice."""
+
+    def part(self, piece: Piece) -> Json:
+        """What a piece adds to its choice."""
+        self._drawn += len(piece.tokens)
+        return {
+            "index": piece.sample,
+            **self._choice(piece),
+            "finish_reason": _FINISH[piece.finish],
+        }
+
+    def chunk(self, *parts: Json) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": list(parts)}
+
+    def usage(self) -> Json:
+        read, drawn = sum(len(prompt.ids) for prompt in self.prompts), self._drawn
+        return {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
+
+    def whole(self, parts: Iterable[Json]) -> Json:
+        by_choice: list[list[Json]] = [[] for _ in range(len(self.prompts) * self.each)]
+        for part in parts:
+            by_choice[part["index"]].append(part)
+        choices = []
+        for index, own in enumerate(by_choice):
+            scores = own[0]["logprobs"] and {
+                name: [x for part in own for x in part["logprobs"][name]]
+                for name in own[0]["logprobs"]
+            }
+            end = {"logprobs": scores, "finish_reason": own[-1]["finish_reason"]}
+            choices.append({"index": index, **self._joined(own), **end})
+        return self.chunk(*choices) | {"object": self.whole_object, "usage": self.usage()}
+
+
+class TextAnswer(Answer):
+    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._offsets: dict[int, Offsets] = {}
+
+    def echoes(self, number: int, tokens: Sequence[Token]) -> list[Json]:
+        """The first part of each choice of prompt `number`, whose scored ids are `tokens`."""
+        prompt, scores = self.prompts[number], None
+        if self._spelling:
+            starts = [0] * prompt.added + Offsets(self._spelling, 0).of(prompt.ids[prompt.added :])
+            scores = _logprobs(self._spelling, tokens, starts)
+        part = {"text": prompt.text, "logprobs": scores, "finish_reason": None}
+        return [{"index": number * self.each + i, **part} for i in range(self.each)]
+
+    def _choice(self, piece: Piece) -> Json:
+        if not self._spelling:
+            return {"text": piece.text, "logprobs": None}
+        if piece.sample not in self._offsets:
+            start = len(self.prompts[piece.sample // self.each].text)
+            self._offsets[piece.sample] = Offsets(self._spelling, start)
+        starts = self._offsets[piece.sample].of(token.id for token in piece.tokens)
+        return {"text": piece.text, "logprobs": _logprobs(self._spelling, piece.tokens, starts)}
+
+    def _joined(self, parts: Sequence[Json]) -> Json:
+        return {"text": "".join(part["text"] for part in parts)}
+
+
+def _logprobs(spelling: Spelling, tokens: Sequence[Token], starts: list[int]) -> Json:
+    def likeliest(token: Token) -> dict[str, float | None] | None:
+        if token.logprob is None:
+            return None
+        found: dict[str, float | None] = {}
+        for i, logprob in [*token.alternatives, (token.id, token.logprob)]:
+            found.setdefault(spelling.text(i), _finite(logprob))
+        return found
+
+    return {
+        "tokens": [spelling.text(token.id) for token in tokens],
+        "token_logprobs": [_finite(token.logprob) for token in tokens],
+        "top_logprobs": list(map(likeliest, tokens)),
+        "text_offset": starts,
+    }
+
+
+class ChatAnswer(Answer):
+    """A reply has no space at either end, as `Model.reply`'s has not, and no end token."""
+
+    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # For each choice that has begun: the space after its text, or None before any text.
+        self._held: dict[int, str | None] = {}
+
+    def _choice(self, piece: Piece) -> Json:
+        role = {} if piece.sample in self._held else {"role": "assistant"}
+        held = self._held.get(piece.sample)
+        text = piece.text.lstrip() if held is None else held + piece.text
+        shown = text.rstrip()
+        self._held[piece.sample] = text[len(shown) :] if shown or held is not None else None
+        return {"delta": {**role, "content": shown}, "logprobs": self._logprobs(piece)}
+
+    def _logprobs(self, piece: Piece) -> Json | None:
+        if not (spelling := self._spelling):
+            return None
+
+        def entry(i: int, logprob: float | None) -> Json:
+            spelled = {"token": spelling.text(i), "bytes": list(spelling.utf8(i))}
+            return spelled | {"logprob": _finite(logprob)}
+
+        entries = [
+            entry(i, logprob) | {"top_logprobs": [entry(*other) for other in others]}
+            for i, logprob, others in (piece.tokens[:-1] if piece.finish == "end" else piece.tokens)
+        ]
+        return {"content": entries}
+
+    def _joined(self, parts: Sequence[Json]) -> Json:
+        content = "".join(part["delta"]["content"] for part in parts)
+        return {"message": {"role": "assistant", "content": content, "refusal": None}}
