@@ -13,7 +13,7 @@ from gpt2_jax.weights.source import Training
 # The keys that decide the result and name no file, by their beginnings.
 _SETTINGS = (
     *("optimizer.", "precision.", "lora.", "task.", "model.dropout", "data.seq_len"),
-    *("train.batch_size", "train.epochs", "train.seed", "train.embeddings", "train.top_layers"),
+    *("train.batch_size", "train.seed", "train.embeddings", "train.top_layers"),
 )
 
 

@@ -55,7 +55,7 @@ def neo_layout(name: str) -> Parts:
 
 def stored_shapes(shape: Shape, layout: Layout) -> dict[str, tuple[int, ...]]:
     """By their names without BODY, in the order of `tensor_shapes`."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, dims in tensor_shapes(shape).items():
         parts = layout(name)
         part = (*dims[:-1], dims[-1] // len(parts.names))
