@@ -25,9 +25,8 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     flags = [*OFFLINE, "--disable-gpu", "--disable-quic", "--no-first-run"]
-    with sync_playwright() as driver:
-        with driver.chromium.launch(executable_path=program, args=flags) as browser:
-            yield browser
+    with sync_playwright() as own, own.chromium.launch(executable_path=program, args=flags) as one:
+        yield one
 
 
 @pytest.fixture(scope="module")
@@ -93,14 +92,14 @@ def test_writing_streams_stops_and_retries(page, talker, monkeypatch):
 
 def test_a_chat_by_keyboard(page, talker):
     page.goto(talker.url)
-    settings(page, 2, 6)
+    settings(page, 2, 4)
     page.get_by_label("Persona").fill("Cat")
     page.get_by_label("Message").focus()
     turns = []
     for message in ("Hi", "So?", MARKUP):
         page.keyboard.insert_text(message)
         page.keyboard.press("Enter")
-        turns += [message, talker.model.reply([*turns, message], "Cat", seed=2, max_new_tokens=6)]
+        turns += [message, talker.model.reply([*turns, message], "Cat", seed=2, max_new_tokens=4)]
         assert finished(page, ".assistant") == turns[-1]
     page.keyboard.insert_text("x" * 99)
     page.keyboard.press("Enter")
