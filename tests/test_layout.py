@@ -6,10 +6,19 @@ import pytest
 
 from tests.support import ROOT
 
-COMMANDS = ["train", "plan", "sample", "evaluate", "convert", "prepare"]
-COMMANDS = ["__main__", "doctor", "serve", "predict", *COMMANDS, "__init__"]
-LAYERS = [*COMMANDS, "cli", "serving", "api", "run", "planning", "step", "inference", "objectives"]
-LAYERS += ["data", "weights", "storage", "model"]
+COMMANDS = [
+    "doctor",
+    "serve",
+    "predict",
+    "train",
+    "plan",
+    "sample",
+    "evaluate",
+    "convert",
+    "prepare",
+]
+LAYERS = ["notebook", "__main__", *COMMANDS, "__init__", "cli", "serving", "api", "run", "planning"]
+LAYERS += ["step", "inference", "objectives", "data", "weights", "storage", "model"]
 FILES = sorted((ROOT / "gpt2_jax").rglob("*.py"))
 
 
@@ -33,7 +42,15 @@ def test_imports_point_down():
 
 
 @pytest.mark.parametrize(
-    "library", ["orbax", "huggingface_hub", "tensorflow_datasets", "jax.experimental.pallas"]
+    "library",
+    [
+        "orbax",
+        "huggingface_hub",
+        "tensorflow_datasets",
+        "jax.experimental.pallas",
+        "fastapi",
+        "uvicorn",
+    ],
 )
 def test_one_importer(library):
     assert sum(any(name.startswith(library) for name in imports(file)) for file in FILES) == 1
