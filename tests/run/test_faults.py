@@ -242,7 +242,7 @@ def test_two_hosts_match_one_and_survive_a_kill(small, tmp_path):
     run, port = tmp_path / "two", free_port()
     long = {"steps": 10**6, "save_every": 10}
     with host(0, port, **long) as leader, host(1, port, **long) as other:
-        runs.wait_for(lambda: runs.saved(run), leader, other)
+        runs.wait_for(lambda: any(runs.saved(run)), leader, other)  # step 0 is not resumed
         other.kill()
         leader.communicate(timeout=120)
         assert leader.returncode != 0
