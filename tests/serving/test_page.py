@@ -60,7 +60,7 @@ def finished(page, selector="#result"):
 
 def settings(page, seed, tokens=20):
     page.get_by_label("Seed").fill(str(seed))
-    page.get_by_label("Most tokens").fill(str(tokens))
+    page.get_by_label("Max tokens").fill(str(tokens))
 
 
 def test_writing_streams_stops_and_retries(page, talker, monkeypatch):
