@@ -14,6 +14,8 @@ from ml_collections import ConfigDict
 from gpt2_jax.errors import UserError
 
 COMPUTE_TYPES = ("auto", "float32", "bfloat16", "float16")
+TASK_KINDS = ("language", "classify", "multilabel", "regress", "tag", "choose", "prefer")
+LORA_TARGETS = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 
 
 class Key(NamedTuple):
@@ -28,6 +30,7 @@ class Key(NamedTuple):
 # docs/configuration.md says what each key means.
 KEYS = {
     "model.source": Key(str, ""),
+    "model.base": Key(str, "", since=2),
     "model.n_layer": Key(int, 12, least=1, below=1025),
     "model.n_head": Key(int, 12, least=1),
     "model.n_embd": Key(int, 768, least=1, below=2**15),
@@ -54,6 +57,15 @@ KEYS = {
     "data.examples": Key(bool, False, since=2),
     "data.holdout": Key(str, "end", ("end", "random"), since=2),
     "data.packing": Key(bool, True, since=2),
+    "data.label_column": Key(str, "label", since=2),
+    "task.kind": Key(str, "language", TASK_KINDS, since=2),
+    "task.lm_weight": Key(float, 0.0, below=1000, since=2),
+    "task.class_weights": Key(str, "none", ("none", "balanced"), since=2),
+    "task.lookahead": Key(bool, True, since=2),
+    "task.beta": Key(float, 0.1, below=1000, since=2),
+    "lora.rank": Key(int, 0, below=1025, since=2),
+    "lora.alpha": Key(float, None, since=2),
+    "lora.targets": Key(tuple, LORA_TARGETS, LORA_TARGETS, since=2),
     "train.steps": Key(int, 0),
     "train.epochs": Key(float, 1.0),
     "train.batch_size": Key(int, 8, least=1, below=2**16 + 1),
@@ -97,6 +109,7 @@ KEYS = {
 NEWER_CHOICES = {"optimizer.name": ("muon",), "optimizer.schedule": ("linear",)}
 # These may be None too. They are then chosen from the data and the device: see planning/auto.py.
 AUTOMATIC = (
+    "data.validation_fraction",
     "data.seq_len",
     "data.examples",
     "train.epochs",
@@ -113,12 +126,20 @@ AUTOMATIC = (
 )
 _PATHS = (
     "model.source",
+    "model.base",
     "model.tokenizer",
     "data.train",
     "data.validation",
     "data.cache_dir",
     "train.backup_dir",
 )
+_KINDS_OF_KEYS = {
+    "data.label_column": ("classify", "multilabel", "regress", "tag", "choose"),
+    "task.lm_weight": TASK_KINDS[1:],
+    "task.class_weights": ("classify", "multilabel", "tag"),
+    "task.lookahead": ("tag",),
+    "task.beta": ("prefer",),
+}
 _SMALLEST_FLOAT32 = 1.2e-38  # devices take a smaller number for 0
 _KIND_NAMES = {
     int: "a whole number",
@@ -223,7 +244,22 @@ def checked(config: ConfigDict) -> ConfigDict:
             "The layerwise step never holds the whole gradient, so it cannot clip by its norm. "
             "Set optimizer.clip_norm=0, or memory.step=standard."
         )
+    _check_task(config)
     return config
+
+
+def _check_task(config: ConfigDict) -> None:
+    """A key that would do nothing is a sign of a forgotten `task.kind`."""
+    kind = config.task.kind
+    for name, kinds in _KINDS_OF_KEYS.items():
+        if config[name] != KEYS[name].default and kind not in kinds:
+            raise UserError(
+                f"{name} does not apply to task.kind={kind}. Unset it, or set task.kind to: "
+                f"{', '.join(kinds)}."
+            )
+    for name in ("task.beta", "lora.alpha"):
+        if config[name] == 0:
+            raise UserError(f"{name} cannot be 0: nothing would be learned. Leave it unset.")
 
 
 def find_key(name: str) -> Key:
@@ -251,12 +287,14 @@ def check_value(name: str, value: Any) -> Any:
     key = find_key(name)
     if value is None and (key.default is None or name in AUTOMATIC):
         return None
-    if value is None and name == "train.steps":
+    if value is None and name in ("train.steps", "task.class_weights"):
         return key.default
     if key.kind in (int, float):
         return _number(name, key, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if key.kind is tuple and key.choices and isinstance(value, str):
+        value = [part.strip() for part in value.split(",")]
     if key.kind is tuple and isinstance(value, list):
         value = tuple(value)
     if key.kind is tuple and isinstance(value, tuple):
@@ -264,7 +302,10 @@ def check_value(name: str, value: Any) -> Any:
             raise bad_value(name, value)
     elif type(value) is not key.kind:
         raise bad_value(name, value)
-    if key.choices and value not in key.choices:
+    if name == "task.class_weights" and not value:
+        return key.default
+    chosen = value if key.kind is tuple else (value,)
+    if key.choices and not (chosen and set(chosen) <= set(key.choices)):
         raise UserError(f"{name} cannot be {_shown(value)}. Choose from: {', '.join(key.choices)}.")
     return expanded(name, value) if name in _PATHS else value
 

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from gpt2_jax.config import default_config
 from gpt2_jax.data import contents, files, holdout, memory, notices, templates, versions
 from gpt2_jax.data import corpus as corpora
+from gpt2_jax.data.base import Examples
 from gpt2_jax.data.cache import Cached
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
@@ -23,12 +24,14 @@ from gpt2_jax.data.readers import tfds
 from gpt2_jax.data.split import Batch, Split
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.task import Task
 
 __all__ = [
     "Batch",
     "Dataset",
     "Split",
     "check_paths",
+    "corpora_of",
     "holds_rows",
     "open_corpus",
     "open_dataset",
@@ -42,14 +45,15 @@ _MANY_DOCUMENTS, _SHORT_DOCUMENT = 50, 3000
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    train: Split
-    validation: Split | None
+    train: Examples
+    validation: Examples | None
     fingerprint: str  # of the tokens, their mask and the hold-out; run folders store it
     files: int
     documents: int
     full_template: templates.Record | None  # what made the rows into text
     reading: int = 1  # the oldest version of the reading that gives these batches
     examples: bool = False  # what data.examples came to
+    task: Task | None = None  # what a head is to learn from it
 
     @property
     def template(self) -> templates.Record | None:
@@ -90,7 +94,7 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
         notice("No data.train is given, so this trains on Python's reference text.")
     if data.examples is None:
         data = ConfigDict({**data, "examples": holds_rows(data)}, type_safe=False)
-    root, (corpus, *held_out) = cache_root(data), _corpora(data, reading)
+    root, (corpus, *held_out) = cache_root(data), corpora_of(data, reading)
     cached = corpora.tokenized(corpus, tokenizer, root)
     template = dict(DEFAULT_TEMPLATE) if cached.is_dialogue else cached.facts.get("template")
     validation, cut, drawn = None, len(cached.ids), None
@@ -102,7 +106,7 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
                 "other text, or leave it empty to hold out a part of data.train."
             )
         validation = _split(other, slice(None), data, tokenizer)
-    elif fraction := data.validation_fraction:
+    elif fraction := _fraction(data):
         if data.holdout == "random":
             drawn = holdout.at_random(cached, fraction, tokenizer, root)
         if drawn:
@@ -127,6 +131,11 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
     )
 
 
+def _fraction(data: ConfigDict) -> float:
+    given = data.validation_fraction
+    return default_config().data.validation_fraction if given is None else given
+
+
 def _as_version_1(data: ConfigDict, new: list[Corpus], tokenizer: Tokenizer) -> bool:
     if reading_options(data, version=1).version > 1:
         return False
@@ -134,7 +143,7 @@ def _as_version_1(data: ConfigDict, new: list[Corpus], tokenizer: Tokenizer) -> 
         return False
     try:
         with notices.kept(shown=False):
-            old = _corpora(data, 1)
+            old = corpora_of(data, 1)
     except UserError:
         return False
     return versions.agree(old, new, tokenizer, cache_root(data))
@@ -171,7 +180,7 @@ def holds_rows(data: ConfigDict) -> bool:
 
 def training_texts(data: ConfigDict) -> Iterator[str]:
     """An even sample of the corpus, of at most 20 million characters, the same every time."""
-    parts = (part for _, parts in corpora.sources(_corpora(data)[0], None) for part in parts)
+    parts = (part for _, parts in corpora.sources(corpora_of(data)[0], None) for part in parts)
     texts = (part.content for part in parts if isinstance(part.content, str))
     sample: list[str] = []
     draw = random.Random(0).random  # the one method whose values Python promises to keep
@@ -193,7 +202,7 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
     yield rest
 
 
-def _corpora(data: ConfigDict, version: int = NEWEST) -> list[Corpus]:
+def corpora_of(data: ConfigDict, version: int = NEWEST) -> list[Corpus]:
     """The training corpus, and the one for validation if there is one.
 
     A file that both name stays in one of them.
@@ -230,8 +239,8 @@ def _split(cached: Cached, part: slice, data: ConfigDict, tokenizer: Tokenizer) 
     return Split(cached.ids[part], flags, data.seq_len, tokenizer.eot_id)
 
 
-def _announced(train: Split) -> Split:
-    if train.shortened:
+def _announced(train: Examples) -> Examples:
+    if isinstance(train, Split) and train.shortened:
         notice(
             f"{train.shortened:,} example(s) are longer than data.seq_len={train.seq_len}, and "
             "lose their oldest turns or the start of their prompt."

@@ -1,11 +1,7 @@
 """What `train --check_dataset` prints."""
 
-import itertools
-
-from gpt2_jax.data.dataset import Batch, Dataset
+from gpt2_jax.data.dataset import Dataset, Split
 from gpt2_jax.tokenizer import Tokenizer
-
-MASKED_OPEN, MASKED_CLOSE = "[[", "]]"
 
 
 def describe(
@@ -23,25 +19,13 @@ def describe(
         "",
         f"The batch of step {step:,}, in pass {(step - 1) * batch_size // train.sequences + 1:,}.",
     ]
-    if train.masked:
-        lines.append(f"Text inside {MASKED_OPEN} {MASKED_CLOSE} does not count in the loss.")
-    batch = train.batch(step, batch_size, seed)
-    for row in range(batch_size):
-        counted = int(batch.weights[row].sum())
-        lines += ["", f"--- Row {row + 1}: {counted:,} tokens count ---"]
-        lines.append(_row_text(batch, row, tokenizer, train.masked))
+    if isinstance(train, Split) and train.masked:
+        lines.append("Text inside [[ ]] does not count in the loss.")
+    if dataset.task and dataset.task.labels:
+        lines.append(f"Labels: {', '.join(map(str, dataset.task.labels))}")
+    for row, index in enumerate(train.drawn(step, batch_size, seed), 1):
+        counted = ""
+        if isinstance(train, Split):
+            counted = f": {train.sequence(index, fill=True)[1][1:].sum():,} tokens count"
+        lines += ["", f"--- Row {row}{counted} ---", train.shown(index, tokenizer)]
     return "\n".join(lines)
-
-
-def _row_text(batch: Batch, row: int, tokenizer: Tokenizer, masked: bool) -> str:
-    """A row's first input and its targets, without padding, and with masked parts marked."""
-    ids = [int(batch.inputs[row, 0]), *batch.targets[row].tolist()]
-    counts = (batch.weights[row] > 0).tolist()
-    counts.insert(0, not masked)  # the first token is no target, which only matters beside a mask
-    while counts and not counts[-1]:
-        counts.pop()
-    pieces = []
-    for counted, run in itertools.groupby(zip(counts, ids, strict=False), lambda pair: pair[0]):
-        text = tokenizer.decode([token for _, token in run])
-        pieces.append(text if counted else f"{MASKED_OPEN}{text}{MASKED_CLOSE}")
-    return "".join(pieces)

@@ -1,14 +1,15 @@
 """Cuts a stream of tokens into sequences, and draws batches of them."""
 
-import hashlib
-import struct
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt2_jax.data import dialogue
+from gpt2_jax.data.base import Examples
 from gpt2_jax.data.parts import DOCUMENT_START, LEARNED
+from gpt2_jax.tokenizer import Tokenizer
 
 _SCAN = 1 << 24
 
@@ -21,7 +22,7 @@ class Batch(NamedTuple):
     weights: Any  # float32 [rows, seq_len]; 1 where the target counts
 
 
-class Split:
+class Split(Examples):
     """The training or the held-out part of a corpus.
 
     Running text is cut into sequences that follow each other across documents. Data with a loss
@@ -57,12 +58,6 @@ class Split:
         rows = range(batch_size) if rows is None else rows
         return self._gather([drawn[r] if r < batch_size else self.sequences for r in rows], True)
 
-    def drawn(self, step: int, batch_size: int, seed: int) -> list[int]:
-        """The sequences of a step's batch, by their indices."""
-        first = (int(step) - 1) * batch_size
-        places = (divmod(first + row, self.sequences) for row in range(batch_size))
-        return [shuffled(place, self.sequences, seed, epoch) for epoch, place in places]
-
     def sequence(self, index: int, fill: bool) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and whether predicting each counts. With `fill` it is as training reads it."""
         at = self._positions(index, fill)
@@ -87,6 +82,17 @@ class Split:
         """Sequences as stored, in which every target counts once. Later indices are padding."""
         return self._gather(indices, fill=False)
 
+    def digest(self, indices: list[int]) -> bytes:
+        return b"".join(part.tobytes() for part in self.ordered(indices[:256]))
+
+    def shown(self, index: int, tokenizer: Tokenizer) -> str:
+        """What is not learned stands inside [[ ]]."""
+        ids, learned = self.sequence(index, fill=True)
+        learned[0] = not self.masked  # the first token is no target, which only matters by a mask
+        runs = itertools.groupby(zip(learned, ids.tolist(), strict=True), lambda pair: pair[0])
+        texts = ((own, tokenizer.decode([i for _, i in run])) for own, run in runs)
+        return "".join(text if own else f"[[{text}]]" for own, text in texts)
+
     def _gather(self, indices: Sequence[int], fill: bool) -> Batch:
         ids = np.full((len(indices), self.seq_len + 1), self._eot_id, np.int32)
         counts = np.zeros(ids.shape, np.float32)
@@ -104,24 +110,6 @@ class Split:
             return np.arange(start, min(start + size, self.tokens))
         # In training, the last sequence moves back to be full, and a shorter corpus repeats.
         return (max(0, min(start, self.tokens - size)) + np.arange(size)) % self.tokens
-
-
-def shuffled(place: int, size: int, seed: int, epoch: int) -> int:
-    """The index at a place of a pass: a permutation of range(size) that needs no table.
-
-    It is a Feistel network, applied again until the result is in range. Resumed runs depend on
-    its exact values.
-    """
-    half = max(2, ((size - 1).bit_length() + 1) // 2)
-    low = (1 << half) - 1
-    while True:
-        left, right = place >> half, place & low
-        for turn in range(6):
-            mixed = hashlib.blake2b(struct.pack("<4Q", seed, epoch, turn, right), digest_size=8)
-            left, right = right, left ^ (int.from_bytes(mixed.digest(), "little") & low)
-        place = left << half | right
-        if place < size:
-            return place
 
 
 def document_starts(flags: np.ndarray) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax import sharding
+from gpt2_jax.data.base import Examples
 from gpt2_jax.model import gpt2
 from gpt2_jax.model.loss import token_scores
 from gpt2_jax.model.setup import Setup
@@ -37,7 +38,7 @@ def one_pass(setup: Setup, layout: Layout, weights: Weights, batch: Batch) -> Pa
     results = PassResults(
         objective.losses(setup, weights, outputs, labels),
         objective.counts(labels),
-        objective.predict(setup, weights, outputs),
+        objective.predict(setup, weights, outputs, labels),
     )
     return jax.lax.with_sharding_constraint(results, sharding.replicated(setup.mesh))
 
@@ -65,26 +66,19 @@ def results(setup: Setup, layout: Layout, weights: Weights, examples: list[Examp
     return found
 
 
-def spread(count: int, most: int) -> list[int]:
-    """At most `most` of `count` indices, evenly."""
-    return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
-
-
 def metrics(
-    setup: Setup, layout: Layout, weights: Weights, split: Any, most: int
+    setup: Setup, layout: Layout, weights: Weights, split: Examples, most: int
 ) -> dict[str, float]:
     """The `loss` and the objective's own metrics, on at most `most` examples of its data."""
     objective, total = layout.objective, Results({}, {}, [])
-    predicted: list[Example] = []
-    for indices in _groups(spread(split.sequences, most), layout):
+    chosen = split.spread(most)
+    for indices in _groups(chosen, layout):
         examples = [objective.encode(split, index, training=False) for index in indices]
         part = results(setup, layout, weights, examples)
         for totals, new in ((total.sums, part.sums), (total.counts, part.counts)):
             totals |= {term: totals.get(term, 0.0) + x for term, x in new.items()}
-        if any(part.predictions):
-            total.predictions.extend(part.predictions)
-            predicted += examples
-    return {"loss": total.loss} | objective.metrics(total.predictions, predicted)
+        total.predictions.extend(part.predictions)
+    return {"loss": total.loss} | objective.metrics(total.predictions, split, chosen)
 
 
 def _groups(indices: list[int], layout: Layout) -> Iterator[list[int]]:

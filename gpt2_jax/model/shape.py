@@ -34,6 +34,10 @@ class Shape:
     lora_rank: int = 0
     lora_alpha: float = 0.0
     lora_targets: tuple[str, ...] = ()
+    # A head on the last norm: "sequence", "token" or "choice". The first has no bias.
+    head: str = ""
+    head_outputs: int = 0
+    lookahead: int = 0  # the following tokens that the head reads too, beside the last one
 
     @property
     def inner(self) -> int:
@@ -42,6 +46,9 @@ class Shape:
     @property
     def output_table(self) -> str:
         return "wte" if self.tied else "lm_head"
+
+    def headless(self) -> "Shape":
+        return dataclasses.replace(self, head="", head_outputs=0, lookahead=0)
 
     def to_record(self) -> dict[str, Any]:
         """The five sizes, and only those other fields that differ from OpenAI's."""
@@ -85,7 +92,22 @@ def stacked_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
         "ln_f/g": (width,),
         "ln_f/b": (width,),
         **({} if shape.tied else {"lm_head": (shape.n_vocab, width)}),
+        **_head_shapes(shape),
     }
+
+
+def _head_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    width, outputs = shape.n_embd, shape.head_outputs
+    shapes: dict[str, tuple[int, ...]] = {"head/w": (width, outputs)} if shape.head else {}
+    if shape.head in ("token", "choice"):
+        shapes["head/b"] = (outputs,)
+    if shape.lookahead:
+        shapes["head/ahead"] = (width, (shape.lookahead + 1) * outputs)
+    return shapes
+
+
+def is_head(name: str) -> bool:
+    return name.startswith("head/")
 
 
 def is_stacked(name: str) -> bool:
@@ -93,7 +115,7 @@ def is_stacked(name: str) -> bool:
 
 
 def is_matrix(name: str) -> bool:
-    """False for biases, norms and adapters, which always stay in float32."""
+    """False for biases, norms, adapters and heads, which always stay in float32."""
     return name in EMBEDDINGS or (is_stacked(split_name(name)[0]) and name.endswith("/w"))
 
 

@@ -61,10 +61,12 @@ class Objective(Protocol):
     def losses(self, setup: Setup, weights: Weights, outputs: Outputs, labels: Labels) -> Terms:
         """Each term's sum over one pass. The loss is the sum of the terms' means."""
 
-    def predict(self, setup: Setup, weights: Weights, outputs: Outputs) -> jax.Array | None:
+    def predict(
+        self, setup: Setup, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> jax.Array | None:
         """[rows, length, ...], or None where the loss is the only metric."""
 
     def metrics(
-        self, predictions: list[list[np.ndarray]], examples: list[Example]
+        self, predictions: list[list[np.ndarray]], split: Any, indices: list[int]
     ) -> dict[str, float]:
-        """Beside the loss. `predictions` holds those of each example's sequences."""
+        """Beside the loss. `predictions` holds those of the sequences of each of `indices`."""

@@ -39,10 +39,10 @@ class Language:
     def losses(self, setup: Setup, weights: Weights, outputs: Outputs, labels: Labels) -> Terms:
         return {"language": (outputs.token_losses * labels[LEARNED]).sum()}
 
-    def predict(self, setup: Setup, weights: Weights, outputs: Outputs) -> None:
+    def predict(self, setup: Setup, weights: Weights, outputs: Outputs, labels: Labels) -> None:
         return None
 
     def metrics(
-        self, predictions: list[list[np.ndarray]], examples: list[Example]
+        self, predictions: list[list[np.ndarray]], split: Split, indices: list[int]
     ) -> dict[str, float]:
         return {}

@@ -14,24 +14,20 @@ from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts
-from gpt2_jax.data.dataset import Dataset, open_dataset
+from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.data.labelled.splits import Labelled, cut_notice
+from gpt2_jax.data.parts import NEWEST
+from gpt2_jax.errors import notice
 from gpt2_jax.model.hardware import training_flops
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import recipes, starting_point
+from gpt2_jax.planning import kinds, recipes, starting_point
+from gpt2_jax.planning.kinds import Aims
 from gpt2_jax.planning.plans import make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
 
 Choices = dict[str, Any]  # by dotted key
-
-
-class Aims(NamedTuple):
-    """What suits one kind of training."""
-
-    optimizer: str
-    most_epochs: int
-    least_updates: int  # the batch shrinks until there are as many
-    rate_factor: float  # on the optimizer's default rate, at 124M's width
 
 
 class Budget(NamedTuple):
@@ -43,8 +39,6 @@ class Budget(NamedTuple):
     length_step: int  # the fused kernels want a multiple of 128
 
 
-_TUNING = Aims("adafactor", most_epochs=3, least_updates=50, rate_factor=1.0)
-_FROM_SCRATCH = Aims("adafactor", most_epochs=10, least_updates=1000, rate_factor=1.0)
 _ON_CPU = Budget(6 * 60, 3600, overhead_tokens=150, length_step=32)
 _ON_ACCELERATOR = Budget(30 * 60, 4 * 3600, overhead_tokens=1000, length_step=128)
 
@@ -55,7 +49,8 @@ _LEANER = [("standard", "float32"), ("layerwise", "float32"), ("layerwise", "bfl
 
 
 def _aims(config: ConfigDict) -> Aims:
-    return _TUNING if config.model.source else _FROM_SCRATCH
+    aims = kinds.of(config).aims
+    return aims if config.model.source else aims._replace(most_epochs=10, least_updates=1000)
 
 
 def _budget(target: Target) -> Budget:
@@ -68,8 +63,9 @@ class _Facts:
     target: Target
     examples: bool
     sequences: int
-    length: float  # of a sequence, on average
+    length: float  # the tokens of a sequence or an example, on average
     token_seconds: float
+    held_out_length: float = 0  # those of a labelled row that is held out
 
     def update_seconds(self, config: ConfigDict) -> float:
         packed = self.examples and config.data.packing
@@ -90,8 +86,9 @@ def _facts(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | 
     if dataset is None:
         return _Facts(shape, target, False, 10**5, config.data.seq_len, seconds)
     split = dataset.train
-    length = float(split.lengths().mean())
-    return _Facts(shape, target, split.examples, split.sequences, length, seconds)
+    length, other = float(split.sizes().mean()), dataset.validation
+    held = other.tokens / len(other.items) if isinstance(other, Labelled) else 0
+    return _Facts(shape, target, split.examples, split.sequences, length, seconds, held)
 
 
 def _seq_len(shape: Shape, target: Target, dataset: Dataset) -> int:
@@ -126,11 +123,13 @@ def _batch(config: ConfigDict, facts: _Facts) -> Choices:
 def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
     steps, seconds = length(config, facts.sequences), facts.update_seconds(config)
     every = config.train.eval_every or math.ceil(min(steps / _VALIDATIONS, 600 / seconds))
-    # Scoring a sequence costs a third of training on it, so this adds a tenth to the time.
-    scored = round(0.3 * every * config.train.batch_size)
+    # Scoring a token costs a third of training on it.
+    tokens = 3 * _aims(config).validating * every * config.train.batch_size * facts.length
+    scored = round(tokens / (facts.held_out_length or facts.length))
+    most = 1024 if facts.held_out_length else 512
     return {
         "train.eval_every": every,
-        "train.eval_sequences": min(max(scored, 16 if facts.examples else 4), 512),
+        "train.eval_sequences": min(max(scored, 16 if facts.examples else 4), most),
         "train.sample_every": 4 * every,
         "train.sample_tokens": min(100, max(20, round(3 * facts.length))),
         "train.save_every": every * math.ceil(300 / seconds / every),
@@ -139,7 +138,12 @@ def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
 
 
 def _optimizer(config: ConfigDict, facts: _Facts) -> Choices:
-    return {"optimizer.name": _aims(config).optimizer}
+    """Adafactor has almost no state. It stands in where the aim's would not fit."""
+    choices = {"optimizer.name": _aims(config).optimizer}
+    if config.optimizer.name or choices["optimizer.name"] == "adafactor":
+        return choices
+    fits = any(_fits(config, facts, choices | way) for way in _ways(config)[:-2])
+    return choices if fits else {"optimizer.name": "adafactor"}
 
 
 def _rate(config: ConfigDict, facts: _Facts) -> Choices:
@@ -151,13 +155,21 @@ def _rate(config: ConfigDict, facts: _Facts) -> Choices:
 
 def _memory(config: ConfigDict, facts: _Facts) -> Choices:
     """The most exact way that fits by the estimate, or else the leanest."""
-    for step, weights in _LEANER:
-        step = "standard" if config.optimizer.clip_norm else step
-        choices = {"memory.step": step, "precision.weights": weights}
-        trial = config_lib.changed(config, _unset(config, choices))
-        if make_plan(trial, facts.shape, facts.target, tries=0).fits:
-            break
-    return choices
+    ways = _ways(config)
+    return next((way for way in ways if _fits(config, facts, way)), ways[-1])
+
+
+def _ways(config: ConfigDict) -> list[Choices]:
+    frozen = [("standard", "bfloat16")] if config.lora.rank else []  # such weights lose little
+    return [
+        {"memory.step": "standard" if config.optimizer.clip_norm else step, "precision.weights": x}
+        for step, x in [_LEANER[0], *frozen, *_LEANER[1:]]
+    ]
+
+
+def _fits(config: ConfigDict, facts: _Facts, choices: Choices) -> bool:
+    trial = config_lib.changed(config, _unset(config, choices))
+    return make_plan(trial, facts.shape, facts.target, tries=0).fits
 
 
 _RULES: tuple[Callable[[ConfigDict, _Facts], Choices], ...] = (
@@ -181,13 +193,25 @@ def length(config: ConfigDict, sequences: int) -> int:
 
 
 def opened(
-    config: ConfigDict, shape: Shape, target: Target, tokenizer: Tokenizer, **reading: int
+    config: ConfigDict,
+    shape: Shape,
+    target: Target,
+    tokenizer: Tokenizer,
+    start: Source | None = None,
+    reading: int = NEWEST,
 ) -> Dataset:
-    """The run's data, in sequences of the length that is given, or else chosen."""
-    whole = config_lib.changed(config, _unset(config, {"data.seq_len": shape.n_ctx}))
-    dataset = open_dataset(whole.data, tokenizer, **reading)
+    """The run's data, in sequences of the length that is given, or else chosen.
+
+    `start` is the model that it starts from, whose task and template may count.
+    """
+    first = {"data.seq_len": shape.n_ctx, "data.validation_fraction": _aims(config).held_out}
+    whole = config_lib.changed(config, _unset(config, first))
+    dataset = kinds.of(config).open(whole, tokenizer, start, reading)
     if config.data.seq_len is None and (chosen := _seq_len(shape, target, dataset)) < shape.n_ctx:
-        return dataset.with_seq_len(chosen)
+        dataset = dataset.with_seq_len(chosen)
+    labelled = [part for part in (dataset.train, dataset.validation) if isinstance(part, Labelled)]
+    if labelled and (said := cut_notice(*labelled)):
+        notice(said)
     return dataset
 
 
@@ -198,6 +222,7 @@ def completed(
     if not config_lib.is_automatic(config):
         return config_lib.changed(config, {})
     read = {
+        "data.validation_fraction": _aims(config).held_out,
         "data.seq_len": dataset.train.seq_len if dataset else shape.n_ctx,
         "data.examples": bool(dataset and dataset.examples),
     }

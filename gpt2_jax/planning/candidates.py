@@ -28,7 +28,7 @@ _PASS_COST = {"cpu": 150, "gpu": 1000, "tpu": 1000}  # moving the weights and th
 def candidates(
     config: ConfigDict, shape: Shape, target: Target, workload: Workload | None = None
 ) -> list[Recipe]:
-    workload, memory = workload or Workload(), config.memory
+    workload, memory = workload or Workload.assumed(config), config.memory
     base = base_recipe(config, shape, target, workload)
     if memory.step == "layerwise":  # always recomputes a block
         spans = range(1, round(shape.n_layer**0.5) + 1)  # longer ones take more room again

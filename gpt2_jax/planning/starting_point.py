@@ -1,20 +1,24 @@
 """The model and tokenizer that a config starts from."""
 
+import contextlib
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from gpt2_jax import tokenizer as tokenizers
 from gpt2_jax.data.dataset import training_texts
+from gpt2_jax.data.labelled.opening import assumed_task
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.shape import Shape, is_head, stacked_shapes
+from gpt2_jax.model.tensors import initializer
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
-from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.task import HEADS, Task
 
 LEARNED = "train"  # as `model.tokenizer`
 
@@ -39,7 +43,8 @@ def expected_shape(config: ConfigDict) -> Shape:
                 else resolve_tokenizer(model.tokenizer).vocab_size
             )
             shape = dataclasses.replace(shape, n_vocab=size)
-    return dataclasses.replace(shape, n_vocab=shape.n_vocab + len(model.added_tokens))
+    shape = dataclasses.replace(shape.headless(), n_vocab=shape.n_vocab + len(model.added_tokens))
+    return assumed_task(config).shaped(shape) if config.task.kind in HEADS else shape
 
 
 def source(config: ConfigDict) -> Source:
@@ -47,7 +52,7 @@ def source(config: ConfigDict) -> Source:
     if not model.source:
         tokenizer = _for_scratch(config).with_added(model.added_tokens)
         shape = dataclasses.replace(expected_shape(config), n_vocab=tokenizer.vocab_size)
-        return placement.random_source(shape, tokenizer, config.train.seed)
+        return placement.random_source(shape.headless(), tokenizer, config.train.seed)
     if model.tokenizer == LEARNED:
         raise _mismatch(config)
     found = resolve(model.source, model.tokenizer)
@@ -55,6 +60,30 @@ def source(config: ConfigDict) -> Source:
     if model.tokenizer:
         tokenizer = tokenizer.with_added(resolve_tokenizer(model.tokenizer).added_tokens)
     return placement.with_tokenizer(found, tokenizer.with_added(model.added_tokens))
+
+
+def with_task(start: Source, task: Task | None, seed: int) -> Source:
+    """With the head of `task`, or none. The model's own stays if its outputs mean the same."""
+    shape = task.shaped(start.shape) if task else start.shape.headless()
+    if not task or (start.task and start.task.has_head_of(task)):
+        return dataclasses.replace(start, shape=shape, task=task)
+    shapes = stacked_shapes(shape)
+
+    def new(read: ReadTensor, name: str) -> np.ndarray:
+        values = initializer(name, shapes[name], shape).on_host(name, shapes[name], seed)
+        if values.ndim == 1:
+            return values
+        # A few of GPT-2's last features are hundreds of times the others, and have large gains.
+        # Weights of the usual size on them would make the first predictions sure and wrong.
+        gains = np.abs(read("ln_f/g").astype(np.float32)) + np.float32(1e-6)
+        return values * np.minimum(1, np.median(gains) / gains)[:, None] ** 2
+
+    @contextlib.contextmanager
+    def open_with_head() -> Iterator[ReadTensor]:
+        with start.open() as read:
+            yield lambda name: new(read, name) if is_head(name) else read(name)
+
+    return dataclasses.replace(start, shape=shape, task=task, open=open_with_head)
 
 
 def _for_scratch(config: ConfigDict) -> Tokenizer:

@@ -6,11 +6,12 @@ import math
 import numpy as np
 from ml_collections import ConfigDict
 
+from gpt2_jax.data.base import spread
 from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.inference.validation import spread
 from gpt2_jax.objectives import packing
 from gpt2_jax.objectives.base import Objective
 from gpt2_jax.objectives.language import Language
+from gpt2_jax.planning import kinds
 from gpt2_jax.tokenizer import Tokenizer
 
 _SAMPLE = 1024  # examples
@@ -28,6 +29,10 @@ class Workload:
     sample: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
+    def assumed(cls, config: ConfigDict) -> "Workload":
+        return cls(kinds.of(config).objective(config, None))
+
+    @classmethod
     def of(
         cls,
         config: ConfigDict,
@@ -35,7 +40,7 @@ class Workload:
         tokenizer: Tokenizer,
         objective: Objective | None = None,
     ) -> "Workload":
-        objective, train = objective or Language(), dataset.train
+        objective, train = objective or kinds.of(config).objective(config, dataset), dataset.train
         ids = [i for token in config.model.added_tokens for i in tokenizer.encode(token)]
         # A token that the vocabulary had already is no new one.
         new = [i for i in ids if i >= tokenizer.vocab_size - len(tokenizer.added_tokens)]

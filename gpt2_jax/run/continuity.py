@@ -1,6 +1,7 @@
 """What may change when a run resumes, so that a second experiment never continues the first."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from ml_collections import ConfigDict
 from gpt2_jax import config as config_lib
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.errors import UserError, notice
+from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, recipes, starting_point
-from gpt2_jax.run.record import Identity, stored
+from gpt2_jax.run.record import Identity, stored, task_of
 from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import fingerprint
@@ -24,6 +26,9 @@ _MATHEMATICS = (
     "train.embeddings",
     "data.seq_len",
     "model.dropout",
+    "task.lm_weight",
+    "task.class_weights",
+    "task.beta",
 )
 _MODEL = (
     "source",
@@ -91,13 +96,16 @@ def earlier_choices(config: ConfigDict, record: Record, devices: str) -> dict[st
 
 def check_model(config: ConfigDict, run: RunFolder, record: Record) -> None:
     before, now = stored(record, "asked").model, config.model
+    for key in ("task.kind", "task.lookahead"):
+        if (was := stored(record, "asked")[key]) != config[key]:
+            raise _another_task(run, f"{key} was {was}, now {config[key]}")
     different = [key for key in _MODEL if before[key] != now[key]]
     if different and not _is_same_model(config, record):
         named = ", ".join(f"model.{key} was {before[key]!r}, now {now[key]!r}" for key in different)
         raise _another_model(run, named)
     # A folder may have been filled anew. One that is gone, or a run that went on, is no matter.
     if (
-        not different
+        not (different or config.lora.rank)  # an adapter's base is checked with the adapter
         and now.source
         and Path(now.source).is_dir()
         and not RunFolder(now.source).exists()
@@ -111,9 +119,9 @@ def check_model(config: ConfigDict, run: RunFolder, record: Record) -> None:
 
 def _is_same_model(config: ConfigDict, record: Record) -> bool:
     """Another name or path may lead to the same weights. The quickest tests come first."""
-    shape = starting_point.expected_shape(config).to_record()
+    shapes = starting_point.expected_shape(config), Shape.from_record(record["shape"])
     if (
-        shape | {"n_vocab": 0} != record["shape"] | {"n_vocab": 0}
+        len({dataclasses.replace(shape.headless(), n_vocab=0) for shape in shapes}) > 1
         or bool(config.model.source) != bool(record["asked"]["model.source"])
         or config.model.tokenizer == starting_point.LEARNED
     ):
@@ -123,9 +131,18 @@ def _is_same_model(config: ConfigDict, record: Record) -> bool:
     return same_tokenizer and _has_first_weights(source, record)
 
 
+def first_model(config: ConfigDict, run: RunFolder, record: Record) -> Source:
+    """The model that a run began with, found again."""
+    source = starting_point.source(config)
+    if not _has_first_weights(source, record):
+        raise _another_model(run, f"the model in {config.model.source} has changed")
+    return starting_point.with_task(source, task_of(record), record["resolved"]["train.seed"])
+
+
 def _has_first_weights(source: Source, record: Record) -> bool:
     if first := Identity.of(record).fingerprint:
-        return fingerprint.of(source) == first
+        seed = record["resolved"]["train.seed"]
+        return fingerprint.of(starting_point.with_task(source, task_of(record), seed)) == first
     with source.open() as read:
         return starting_point.mark(read) == record["origin"]
 
@@ -136,11 +153,20 @@ def _another_model(run: RunFolder, difference: str) -> UserError:
     )
 
 
+def _another_task(run: RunFolder, difference: str) -> UserError:
+    return UserError(
+        f"{run.path} is a run for another task ({difference}). Give a new --workdir, or add "
+        "--restart. To start from what it has learned, give a new --workdir and this as --model."
+    )
+
+
 def check_changes(
     config: ConfigDict, dataset: Dataset, run: RunFolder, record: Record, allowed: bool
 ) -> bool:
     """Whether the mathematics changes, if that is allowed. `config` has its defaults filled in."""
-    before = stored(record, "resolved")
+    before, task = stored(record, "resolved"), task_of(record)
+    if task and dataset.task and not task.has_head_of(dataset.task):
+        raise _another_task(run, "the data has labels that its head lacks")
     changes = [
         f"{key} was {before[key]}, now {config[key]}"
         for key in _MATHEMATICS

@@ -5,14 +5,17 @@ import functools
 import hashlib
 import math
 import shlex
+from collections.abc import Callable
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from gpt2_jax.data import templates
-from gpt2_jax.data.dataset import Dataset, Split
+from gpt2_jax.data.base import Examples
+from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.inference import validation
 from gpt2_jax.model.tensors import Weights
+from gpt2_jax.planning import kinds
 from gpt2_jax.planning.measure import inference_setup
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.run import samples
@@ -20,13 +23,13 @@ from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights.source import Source
 
 Metrics = dict[str, float]  # by their names in `metrics.jsonl`; `val_loss` is always one
+_TIE_BREAK = 1e-6  # of the loss, so that it decides between equal accuracies
 
 
 def validation_mark(config: ConfigDict, dataset: Dataset) -> str:
     """Equal only where validation losses can be compared."""
     split, most = dataset.validation, config.train.eval_sequences
-    batch = split.ordered(validation.spread(split.sequences, most)[:256]) if split else ()
-    return hashlib.sha256(b"".join(part.tobytes() for part in batch)).hexdigest()
+    return hashlib.sha256(split.digest(split.spread(most)) if split else b"").hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +42,19 @@ class Job:
     plan: Plan
     update_seconds: float  # a guess
 
+    def prepared(self, first_weights: Callable[[], Weights]) -> "Job":
+        """With the labels that its task computes from the weights at the run's start."""
+        if (prepare := kinds.of(self.config).prepare) is None:
+            return self
+        recipe = self.plan.recipe
+        given = inference_setup(recipe), recipe.layout, self.dataset, self.run, first_weights
+        return dataclasses.replace(self, dataset=prepare(kinds.Preparation(self.config, *given)))
+
+    @property
+    def metric(self) -> str:
+        """What picks the best checkpoint."""
+        return kinds.of(self.config).metric
+
     @property
     def validates(self) -> bool:
         return bool(self.config.train.eval_every and self.dataset.validation)
@@ -49,7 +65,7 @@ class Job:
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray:
-        return self.dataset.train.lengths()
+        return self.dataset.train.sizes()
 
     def tokens(self, step: int) -> int:
         """Of an update, without padding."""
@@ -69,22 +85,31 @@ class Job:
 
     def score(self, metrics: Metrics) -> float:
         """What the best checkpoint has least of."""
-        return metrics["val_loss"]
+        if self.metric == "loss":
+            return metrics["val_loss"]
+        return _TIE_BREAK * metrics["val_loss"] - metrics.get(f"val_{self.metric}", -1.0)
 
     def works(self, weights: Weights) -> bool:
         """Whether they give a finite loss on one training sequence."""
         return math.isfinite(self._measure(weights, self.dataset.train, 1)["loss"])
 
-    def _measure(self, weights: Weights, split: Split, most: int) -> dict[str, float]:
+    def _measure(self, weights: Weights, split: Examples, most: int) -> dict[str, float]:
         recipe = self.plan.recipe
         return validation.metrics(inference_setup(recipe), recipe.layout, weights, split, most)
 
     def sample(self, weights: Weights) -> samples.Sample:
+        if show := kinds.of(self.config).show:
+            setup, layout = inference_setup(self.plan.recipe), self.plan.recipe.layout
+            return samples.Sample(
+                *show(setup, layout, weights, self.source, self.dataset, self.config.train)
+            )
         setup = inference_setup(self.plan.recipe, any_length=True)
         return samples.draw(setup, weights, self.source, self.dataset, self.config.train)
 
     def usage(self, model: str) -> str:
         """A command that puts the trained `model` to work."""
+        if self.dataset.task:
+            return f"gpt2-jax predict --model={shlex.quote(model)} --data=FILE --output=out.csv"
         template = self.dataset.full_template
         more = " --chat" if templates.is_dialogue(template) else " --data=FILE" * bool(template)
         return f"gpt2-jax sample --model={shlex.quote(model)}{more}"

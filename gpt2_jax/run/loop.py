@@ -110,7 +110,7 @@ class Loop:
             row = self._reporter.last_row(self.step) | metrics
             row |= self._hooks.validated(self.job.source, self.state.weights, row)
             self._reporter.amend(row)
-            standing.write_score(self.job, self.step, metrics["val_loss"])
+            standing.write_score(self.job, self.step, metrics)
             self._best_owed = False
         self._saver.back_up(verified=self.step)
         (stop,) = hosts.largest(self._hooks.stopping)

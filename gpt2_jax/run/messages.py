@@ -7,6 +7,7 @@ from gpt2_jax import runtime
 from gpt2_jax.errors import notice
 from gpt2_jax.planning import fit
 from gpt2_jax.run.job import Job
+from gpt2_jax.weights.task import Task
 
 PATIENCE = "train.patience"
 
@@ -21,6 +22,8 @@ def announce(job: Job, asked: ConfigDict, done: int) -> None:
         f"Data:       {split.tokens:,} tokens{examples}; {train.steps:,} updates are "
         f"{epochs:.3g} passes over them"
     )
+    if task := job.dataset.task:
+        notice(f"Task:       {_task(task)}; the best checkpoint is by {job.metric}")
     if config_lib.is_automatic(asked):
         notice(_choices(asked, config))
         seconds = 1.15 * (train.steps - done) * job.update_seconds  # with validation and samples
@@ -29,6 +32,13 @@ def announce(job: Job, asked: ConfigDict, done: int) -> None:
             notice("All of the data would take long here. For that, set --config.train.epochs=1.")
     for warning in _warnings(job):
         notice(warning)
+
+
+def _task(task: Task) -> str:
+    labels = ", ".join(str(label)[:30] for label in task.labels[:8]) + ", ..." * (
+        len(task.labels) > 8
+    )
+    return task.kind + f" {task.template}" * bool(task.template) + f" as {labels}" * bool(labels)
 
 
 def _choices(asked: ConfigDict, config: ConfigDict) -> str:
@@ -49,7 +59,7 @@ def _duration(seconds: float) -> str:
 def _warnings(job: Job) -> list[str]:
     train, warmup, split = job.config.train, job.config.optimizer.warmup_steps, job.dataset.train
     found = []
-    if split.sequences < train.batch_size or (split.tokens <= split.seq_len and not split.masked):
+    if split.sequences < train.batch_size or (split.tokens <= split.seq_len and not split.examples):
         found.append("The corpus is shorter than one batch, so it repeats within each batch.")
     if warmup > train.steps:
         found.append(

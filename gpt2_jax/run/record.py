@@ -12,6 +12,7 @@ from gpt2_jax.planning.plans import Plan
 from gpt2_jax.storage.records import Record
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.task import Task
 
 # Resolved, these are absolute paths, so that a run resumes from any working directory.
 PLACES = ("data.train", "data.validation", "data.cache_dir", "train.backup_dir")
@@ -43,6 +44,10 @@ def stored(record: Record, which: str) -> ConfigDict:
     if which == "resolved":
         values.setdefault("data.packing", False)
     return config_lib.changed(config_lib.default_config(), values)
+
+
+def task_of(record: Record) -> Task | None:
+    return Task.from_record(record["task"], "the run") if record.get("task") else None
 
 
 def reading(record: Record) -> int:

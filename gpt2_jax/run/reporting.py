@@ -19,6 +19,7 @@ from gpt2_jax.run.standing import Standing
 _LINE_SECONDS = 10  # between two lines, where there is no terminal
 _BAR_SECONDS = 0.1
 _RISE = 0.01  # of the validation's score over its best, which is more than noise
+_FALL = 0.05  # the same, for a metric such as the accuracy on a hundred rows
 
 
 def _has_terminal() -> bool:
@@ -75,10 +76,13 @@ class Reporter:
             return
         figures = (f"{name.removeprefix('val_')} {value:.4f}" for name, value in metrics.items())
         notice(f"Step {step}: validation {', '.join(figures)}")
-        if self._job.score(metrics) > best.score + _RISE and self._warned_of != best.step:
+        is_loss = self._job.metric == "loss"
+        worse = self._job.score(metrics) > best.score + (_RISE if is_loss else _FALL)
+        if worse and self._warned_of != best.step:
             self._warned_of = best.step
+            trend = "loss is rising" if is_loss else f"{self._job.metric} is falling"
             notice(
-                f"Warning: the validation loss is rising; it was best at step {best.step}. "
+                f"Warning: the validation {trend}; it was best at step {best.step}. "
                 "The model may be memorising, or the rate is too high. The run folder's path "
                 "with /best added names its best checkpoint."
             )

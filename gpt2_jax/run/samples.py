@@ -1,17 +1,30 @@
 """The samples of a run, which show its task: a held-out prompt, the answer, and the true one."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, cast
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from gpt2_jax.data import dialogue, templates
 from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.inference import copying, generation, validation
+from gpt2_jax.inference import copying, generation
 from gpt2_jax.inference.options import from_keywords
 from gpt2_jax.inference.text import without_markers
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.weights.source import Source
+
+
+class Prompted(Protocol):
+    """The data of a task that has no `show` of its own."""
+
+    masked: bool
+
+    def stream(self) -> np.ndarray: ...
+
+    def spread(self, most: int) -> list[int]: ...
+
+    def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]: ...
 
 
 class Sample(NamedTuple):
@@ -23,7 +36,11 @@ def draw(
     setup: Setup, weights: Weights, source: Source, dataset: Dataset, train: ConfigDict
 ) -> Sample:
     """The prompt and the seed are the same at every step, so that the samples show progress."""
-    tokenizer, context = source.tokenizer(), setup.shape.n_ctx
+    tokenizer, context, corpus = (
+        source.tokenizer(),
+        setup.shape.n_ctx,
+        cast(Prompted, dataset.train),
+    )
 
     def continued(prompt: list[int], **options: float) -> tuple[str, str]:
         settings = from_keywords(
@@ -31,7 +48,7 @@ def draw(
         )
         pieces = generation.Generator(setup, weights, tokenizer).pieces([prompt], settings)
         text = "".join(piece.text for piece in pieces)
-        (share,) = copying.copied_shares([tokenizer.encode(text)], dataset.train.stream())
+        (share,) = copying.copied_shares([tokenizer.encode(text)], corpus.stream())
         return text, copying.describe(share)
 
     if not train.sample_prompt and (example := _example(dataset, len(tokenizer.prompt([])))):
@@ -55,9 +72,9 @@ def draw(
 
 def _example(dataset: Dataset, bare: int) -> tuple[list[int], list[int]] | None:
     """A prompt of middling length and its answer. One of only `bare` tokens is no prompt."""
-    split = dataset.validation or dataset.train
+    split = cast(Prompted, dataset.validation or dataset.train)
     if not split.masked:
         return None
-    pairs = [split.prompt_and_answer(index) for index in validation.spread(split.sequences, 9)]
+    pairs = [split.prompt_and_answer(index) for index in split.spread(9)]
     pairs = [(prompt, answer) for prompt, answer in pairs if len(prompt) > bare and answer]
     return sorted(pairs, key=lambda pair: len(pair[0]))[len(pairs) // 2] if pairs else None

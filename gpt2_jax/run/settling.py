@@ -17,12 +17,13 @@ from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.run import continuity
-from gpt2_jax.run.record import reading
+from gpt2_jax.run.record import reading, task_of
 from gpt2_jax.storage import run_folder
 from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.task import Task
 
 _SHORT_ROW = 128
 
@@ -46,15 +47,29 @@ def settle(
     else:
         config, source = asked, starting_point.source(asked)
         source = dataclasses.replace(source, tokenizer=functools.cache(source.tokenizer))
-        dataset = auto.opened(config, source.shape, target, source.tokenizer())
+        dataset = auto.opened(config, source.shape, target, source.tokenizer(), source)
+        source = _with_head(source, dataset.task, config.train.seed)
     config = auto.completed(config, source.shape, target, dataset)
     config = continuity.with_optimizer_settings(config, record)
     config.data.packing &= dataset.train.examples  # full rows have nothing to pack
     config.train.steps = auto.length(config, dataset.train.sequences)
     config.optimizer.decay_steps = config.optimizer.decay_steps or config.train.steps
     changes = bool(record and continuity.check_changes(config, dataset, run, record, allow_changes))
-    source = dataclasses.replace(source, template=dataset.template or source.template)
+    template = dataset.template or source.template
+    source = dataclasses.replace(source, template=template, task=dataset.task)
     return Settled(source, dataset, config, changes)
+
+
+def _with_head(start: Source, task: Task | None, seed: int) -> Source:
+    if (own := start.task) and not task:
+        notice(
+            f"The head of {start.name} is left out. To train it further, set task.kind={own.kind}."
+        )
+    elif own and task and not own.has_head_of(task):
+        notice(
+            f"The head of {start.name} is for another task or other labels, so it gets a new one."
+        )
+    return starting_point.with_task(start, task, seed)
 
 
 def _run_source(asked: ConfigDict, run: RunFolder, record: Record) -> Source:
@@ -63,14 +78,18 @@ def _run_source(asked: ConfigDict, run: RunFolder, record: Record) -> Source:
     source = placement.random_source(
         Shape.from_record(record["shape"]), tokenizer, asked.train.seed
     )
-    return dataclasses.replace(source, name=str(run.path), template=record["template"])
+    return dataclasses.replace(
+        source, name=str(run.path), template=record["template"], task=task_of(record)
+    )
 
 
 def _run_dataset(
     config: ConfigDict, source: Source, target: Target, record: Record, allow_changes: bool
 ) -> Dataset:
     """Read as it was at the start. Other data has no such past, and gets the newest readers."""
-    opened = functools.partial(auto.opened, config, source.shape, target, source.tokenizer())
+    opened = functools.partial(
+        auto.opened, config, source.shape, target, source.tokenizer(), source
+    )
     with contextlib.suppress(*[UserError] * allow_changes):
         dataset = opened(reading=reading(record))
         if dataset.fingerprint == record["corpus"] or not allow_changes:

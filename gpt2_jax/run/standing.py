@@ -8,7 +8,7 @@ from gpt2_jax import hosts
 from gpt2_jax.errors import Damaged, notice
 from gpt2_jax.run import restoring
 from gpt2_jax.run.history import Row, read_rows
-from gpt2_jax.run.job import Job
+from gpt2_jax.run.job import Job, Metrics
 from gpt2_jax.storage import atomic
 from gpt2_jax.storage.run_folder import RunFolder
 
@@ -61,15 +61,18 @@ def rescore(job: Job, steps: list[int]) -> None:
             )
         except Damaged:
             continue  # it keeps its old score; loading it as a model reports the damage
-        write_score(job, step, metrics["val_loss"])
+        write_score(job, step, metrics)
         if hosts.is_leader():
             loss = metrics["val_loss"]
             notice(f"The held-out data has changed. On it, step {step} has a loss of {loss:.4f}.")
 
 
-def write_score(job: Job, step: int, loss: float) -> None:
+def write_score(job: Job, step: int, metrics: Metrics) -> None:
+    loss = metrics["val_loss"] if math.isfinite(metrics["val_loss"]) else None
+    score = [] if loss is None or job.metric == "loss" else [job.score(metrics)]
+
     def write() -> None:
         with atomic.writing(job.run.path):
-            job.run.rescore(step, loss if math.isfinite(loss) else None, job.validation_mark)
+            job.run.rescore(step, loss, job.validation_mark, *score)
 
     hosts.on_leader(write)

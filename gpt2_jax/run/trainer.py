@@ -1,6 +1,7 @@
 """Starts or resumes a run: every check, then the weights, then the loop."""
 
 import contextlib
+import functools
 import os
 import time
 import traceback
@@ -13,9 +14,11 @@ from gpt2_jax import hosts, runtime
 from gpt2_jax.data import memory, preview
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.errors import UserError
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.planning import advice, auto, candidates, targets
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.run import (
+    continuity,
     first_state,
     folders,
     messages,
@@ -32,6 +35,7 @@ from gpt2_jax.run.loop import Loop
 from gpt2_jax.storage.cache import cache_folder
 from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.weights import placement
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.source import Source
 
@@ -93,15 +97,23 @@ def train(
             hosts.on_leader(lambda: messages.announce(job, asked, done))
             hosts.on_leader(lambda: first_state.check_room(job, done))
             if record:
+                job = job.prepared(functools.partial(_loaded_again, job, record))
                 state, record_changes = first_state.resumed(job, asked, record, settled.changes)
             else:
                 state, record_changes = first_state.begun(job, asked, restart), None
+                job = job.prepared(state.weights.copy)
             loop = Loop(
                 job, state, began, Hooks(on_update, callbacks, make_model), abort, record_changes
             )
             del state  # the loop owns it
             loop.run()
     return native.read(str(run.path))
+
+
+def _loaded_again(job: Job, record: Record) -> Weights:
+    """The weights that a resumed run began with."""
+    source, recipe = continuity.first_model(job.config, job.run, record), job.plan.recipe
+    return placement.place(source, recipe.setup.mesh, recipe.weights)
 
 
 @contextlib.contextmanager

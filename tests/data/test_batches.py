@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpt2_jax.data.base import shuffled
 from gpt2_jax.data.dataset import open_dataset, training_texts
 from gpt2_jax.data.preview import describe
-from gpt2_jax.data.split import Split, shuffled
+from gpt2_jax.data.split import Split
 from gpt2_jax.errors import UserError
 from tests.data.helpers import EOT, byte_tokenizer, data_config, write
 

@@ -1,0 +1,214 @@
+"""Opens labelled data for a run: its labels, their checks, and the held-out part."""
+
+import collections
+import dataclasses
+import hashlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from gpt2_jax.data import holdout
+from gpt2_jax.data.corpus import Corpus
+from gpt2_jax.data.dataset import Dataset, check_paths, corpora_of
+from gpt2_jax.data.labelled import reading, splits, words
+from gpt2_jax.data.labelled.items import Item, key
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.parts import NEWEST
+from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.task import Task, Value
+
+LOOKAHEAD = 4  # tokens
+MOST_LABELS = 10_000
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
+
+
+def assumed_task(config: ConfigDict) -> Task:
+    """As far as it is known without the data."""
+    kind, data = config.task.kind, config.data
+    labels = {"classify": (0, 1), "multilabel": (0, 1), "tag": words.tag_names("x")}.get(kind, ())
+    lookahead = LOOKAHEAD if kind == "tag" and config.task.lookahead else 0
+    return Task(kind, labels, 0.0, 1.0, "", data.label_column, data.columns, lookahead)
+
+
+def open_labelled(
+    config: ConfigDict, tokenizer: Tokenizer, start: Source | None, version: int = NEWEST
+) -> Dataset:
+    """The outputs of the model `start` keep their meaning if they can."""
+    data, task = config.data, assumed_task(config)
+    if not data.train:
+        raise UserError(f"task.kind={task.kind} needs rows with labels. Give them as --data.")
+    check_paths(data)
+    corpus, *others = corpora_of(data, version)
+    known = start.task if start and start.task and start.task.kind == task.kind else None
+    hint = known.template if known else ""
+    train, template = reading.labelled_items(corpus, dataclasses.replace(task, template=hint))
+    task = dataclasses.replace(task, template=template)
+    if others:
+        held = reading.labelled_items(others[0], task)[0]
+    else:
+        train, held = _held_out(train, task.kind, data.validation_fraction, data.holdout)
+        if data.validation_fraction and not held:
+            notice(f"{corpus.name} is too small to hold out a part, so there is no validation.")
+    content = [[(x.text, x.label, x.candidates) for x in part] for part in (train, held)]
+    if content[0] == content[1]:
+        raise UserError(
+            f"data.validation ({others[0].name}) holds the same rows as data.train. Give other "
+            "rows, or leave it empty to hold out a part of data.train."
+        )
+    task = _with_labels(task, train, held, corpus, known)
+    first, second = _splits(train, held, task, tokenizer, data.seq_len)
+    return Dataset(
+        first,
+        second,
+        hashlib.sha256(
+            repr((task.kind, content[0], None if others else len(held))).encode()
+        ).hexdigest(),
+        len(corpus.entries),
+        len(train) + len(held) * (not others),
+        None,
+        reading=NEWEST,
+        examples=True,
+        task=task,
+    )
+
+
+def _splits(
+    train: list[Item], held: list[Item], task: Task, tokenizer: Tokenizer, seq_len: int
+) -> tuple[splits.Labelled, splits.Labelled | None]:
+    if task.kind != "choose":
+        first = splits.split_of(train, task, tokenizer, seq_len)
+        return first, splits.split_of(held, task, tokenizer, seq_len) if held else None
+    choices = splits.Choices(train, task, tokenizer, training=True).with_seq_len(seq_len)
+    if any(len(item.candidates) > choices.width for item in train):
+        notice(f"Training compares the right candidate with the first {choices.width - 1} others.")
+    if not held:
+        return choices, None
+    other = splits.Choices(held, task, tokenizer).with_width(choices.width)
+    return choices, other.with_seq_len(seq_len)
+
+
+def classes_of(item: Item, kind: str) -> Sequence[Value]:
+    if kind == "tag":
+        return [span.label for span in item.label]
+    return {"classify": [item.label], "multilabel": item.label}.get(kind, ())
+
+
+def _held_out(
+    items: list[Item], kind: str, fraction: float, way: str
+) -> tuple[list[Item], list[Item]]:
+    """The same share of each class. Rows of one text stay together, and training keeps some of
+    every class. A row with several classes counts for its rarest."""
+    classes = [{key(label) for label in classes_of(item, kind)} for item in items]
+    counts = collections.Counter(name for own in classes for name in own)
+    groups: dict[bytes, list[int]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(_group(item).encode(), []).append(index)
+    members = list(groups.values())
+    order = np.argsort(holdout.group_keys(groups)) if way == "random" else range(len(groups))[::-1]
+    rarest = [min(own, key=lambda name: (counts[name], name), default=None) for own in classes]
+    sizes, taken = collections.Counter(rarest), collections.Counter[str | None]()
+    is_held, least = [False] * len(items), 1 if fraction * len(items) >= 1 else 0
+    for group in (members[i] for i in order):
+        stratum = rarest[group[0]]
+        uses = collections.Counter(name for index in group for name in classes[index])
+        wanted = min(max(round(fraction * sizes[stratum]), least), sizes[stratum] - 1)
+        fits = taken[stratum] < wanted and len(group) <= max(wanted, sizes[stratum] // 3)
+        if fits and all(counts[name] > count for name, count in uses.items()):
+            counts.subtract(uses)
+            taken[stratum] += len(group)
+            for index in group:
+                is_held[index] = True
+    return (
+        [item for item, held in zip(items, is_held, strict=True) if not held],
+        [item for item, held in zip(items, is_held, strict=True) if held],
+    )
+
+
+def _group(item: Item) -> str:
+    """The turns of one dialogue repeat each other, so they go by its persona."""
+    persona = "\n".join(turn.text for turn in item.turns if turn.speaker == "persona")
+    return persona or item.text.strip() or "\n".join(item.candidates)
+
+
+def _with_labels(
+    task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
+) -> Task:
+    if task.kind == "choose":
+        return task
+    if task.kind == "regress":
+        targets = np.array([item.label for item in train])
+        if targets.min() == targets.max():
+            raise UserError(
+                f"Every target in {corpus.name} is {targets[0]:g}, so there is nothing to learn. "
+                "Check data.label_column."
+            )
+        mean, scale = (known.mean, known.scale) if known else (targets.mean(), targets.std())
+        return dataclasses.replace(task, mean=float(mean), scale=float(scale))
+    found: dict[str, Value] = {}
+    for label in (label for item in train for label in classes_of(item, task.kind)):
+        found.setdefault(key(label), label)
+    labels = _ordered(list(found.values()), corpus, task.kind)
+    own = words.tag_names(list(map(str, labels))) if task.kind == "tag" else labels
+    keeps = known and found and set(map(key, own)) <= set(map(key, known.labels))
+    if known and keeps and known.lookahead == task.lookahead:
+        own = known.labels
+    else:
+        _check_count(labels, len(train), task, corpus.name)
+    names = {words.parse(str(tag))[1] for tag in own} if task.kind == "tag" else set(map(key, own))
+    for item in held:
+        if new := [label for label in classes_of(item, task.kind) if key(label) not in names]:
+            raise UserError(
+                f"{item.where} has the label {_listed(new[:1])}, which no training row has, so it "
+                f"cannot be learned. Correct it, or add such rows. Training has {_listed(labels)}."
+            )
+    if task.kind == "tag":
+        _announce_widened(train)
+    return dataclasses.replace(task, labels=own)
+
+
+def _ordered(labels: list[Value], corpus: Corpus, kind: str) -> tuple[Value, ...]:
+    """Numbers, then strings. A CSV file has no types, so its whole numbers count as numbers."""
+    untyped = kind != "tag" and {"csv", "tsv", "text", None}.issuperset(corpus.formats() or [""])
+    if untyped and all(_INTEGER.fullmatch(str(label)) for label in labels):
+        labels = [int(label) for label in labels]
+    return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))
+
+
+def _check_count(labels: Sequence[Value], rows: int, task: Task, name: str) -> None:
+    if len(labels) < (2 if task.kind == "classify" else 1):
+        has = f"only the label {_listed(labels)}" if labels else "no labels"
+        raise UserError(
+            f"{name} has {has}, so there is nothing to tell apart. Add rows of another class, or "
+            "check data.label_column."
+        )
+    nearly_all = task.kind == "classify" and rows >= 50 and len(labels) > 0.8 * rows
+    if nearly_all or len(labels) > MOST_LABELS:
+        raise UserError(
+            f"{name} has {len(labels):,} different labels in {rows:,} rows, such as "
+            f"{_listed(labels[:3])}. Check data.label_column; for a number to predict, set "
+            f"task.kind=regress. There may be at most {MOST_LABELS:,}."
+        )
+    if len({key(label).casefold() for label in labels}) < len(labels):
+        notice(f"Some labels differ only by case, and count as different: {_listed(labels)}.")
+
+
+def _announce_widened(items: list[Item]) -> None:
+    widened = []
+    for item in items:
+        extents = words.extents(words.pieces(item.text)) if item.label else []
+        starts, ends = {start for start, _ in extents}, {end for _, end in extents}
+        widened += [item.where for s in item.label if s.start not in starts or s.end not in ends]
+    if widened:
+        notice(
+            f"{len(widened):,} span(s) begin or end inside a word, and are learned with all of "
+            f"it. The first is in {widened[0]}."
+        )
+
+
+def _listed(labels: Sequence[Value]) -> str:
+    shown = ", ".join(repr(x[:40] if isinstance(x, str) else x) for x in labels[:12])
+    return shown + ", ..." * (len(labels) > 12)

@@ -1,0 +1,209 @@
+"""From files or data in memory to the items of a task."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from gpt2_jax.config import default_config
+from gpt2_jax.data import contents, dialogue, memory, rows, tables, templates
+from gpt2_jax.data import corpus as corpora
+from gpt2_jax.data.corpus import Corpus
+from gpt2_jax.data.labelled import conll, items, words
+from gpt2_jax.data.labelled.items import Item
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.options import reading_options
+from gpt2_jax.data.parts import Options
+from gpt2_jax.data.readers.table import READERS
+from gpt2_jax.data.rows import MISSING, BadRow, Cells, Row, Unreadable
+from gpt2_jax.errors import UserError
+from gpt2_jax.weights.task import Task
+
+_TEXTS = ("text", "sentence", "context", "prompt", "question", "content", "review")
+_WORDS, _TAGS = ("tokens", "words"), ("tags", "ner_tags")
+_LETTER = re.compile(r"[^\W\d_]")
+
+
+def each_item(
+    source: object, task: Task, data: ConfigDict | None = None, labels_needed: bool = False
+) -> Iterator[Item]:
+    """Every row of a path or of data in memory, in order. Nothing is written to the cache.
+
+    Args:
+        source: As for `data.train`, or anything that `finetune` takes as data.
+        task: The model's. Its template and label column apply unless `data` names others.
+        data: A `config.data`, for the keys that say how to read.
+        labels_needed: Reads each row's label, and refuses a row without one.
+    """
+    data = default_config().data if data is None else data
+    options = reading_options(data, held_out=True)
+    if data.label_column != Task.label_column:
+        task = dataclasses.replace(task, label_column=data.label_column)
+    if isinstance(source, str | os.PathLike) or memory.as_paths(source):
+        corpus = corpora.locate(memory.stored(source, data), options)
+    else:
+        corpus = Corpus(memory.NAME, options, [], rows=lambda: memory.rows(source, options))
+    return (item for item, _ in _read(corpus, task, labels_needed))
+
+
+def read_items(
+    source: object, task: Task, data: ConfigDict | None = None, labels_needed: bool = False
+) -> list[Item]:
+    """All of `each_item`."""
+    return list(each_item(source, task, data, labels_needed))
+
+
+def labelled_items(corpus: Corpus, task: Task) -> tuple[list[Item], str]:
+    """Without their cells, and the template that made the first into text."""
+    found = [(item._replace(cells={}), template) for item, template in _read(corpus, task, True)]
+    return [item for item, _ in found], found[0][1]
+
+
+def _read(corpus: Corpus, task: Task, needed: bool) -> Iterator[tuple[Item, str]]:
+    count = 0
+    for table in _tables(corpus, task):
+        first = list(itertools.islice(table, 50))
+        good = [row for row in first if not isinstance(row[1], Unreadable)]
+        template = _template(good, task, corpus.options) if good else ""
+        work = functools.partial(_items, task, template, needed)
+        for _, _, some in tables.each(itertools.chain(first, table), corpus.options, work):
+            count += len(some)
+            yield from ((item, template) for item in some)
+    if not count:
+        raise UserError(f"{corpus.name} holds no rows. Check that it is complete.")
+
+
+def _tables(corpus: Corpus, task: Task) -> Iterator[Iterator[Row]]:
+    """The rows of each file."""
+    if not corpus.is_files:
+        yield from corpora.tables_of(corpus)
+        return
+    options = corpus.options
+    if options.documents == "file":  # a text file has a row on each line
+        options = dataclasses.replace(options, documents="lines")
+    for source, reader, _ in contents.opened(corpus.entries, options):
+        may_be = task.kind == "tag" and reader in (READERS["text"], READERS["tsv"])
+        if may_be and conll.recognises(source, lax=".conll" in source.name.lower()):
+            yield conll.read(source)
+        else:
+            yield contents.rows(source, reader)
+
+
+def _template(sample: list[Row], task: Task, options: Options) -> str:
+    """The user's, else the model's, else that of the column with the text."""
+    where, cells = sample[0]
+    if options.template:
+        return options.template
+    if named := [name for name in (options.prompt_column, options.column) if name]:
+        return "\\n".join(map(templates.field, named))
+    if _is_personachat(cells) or (task.kind == "tag" and _listed_words(cells) is not None):
+        return ""
+    if task.template:
+        fields = templates.parse(task.template).fields
+        if len(fields) > 1 or rows.find(cells, fields[0]) is not MISSING:
+            return task.template
+    taken = {_label_name(cells, task), rows.first_of(cells, ["candidates"])}
+    others = [name for name in cells if name.strip() and name not in taken]
+    texts = [name for name in others if any(_is_prose(row.get(name)) for _, row in sample)]
+    name = rows.first_of(dict.fromkeys(others), _TEXTS[:1])
+    name = name or next((names[0] for names in (others, texts) if len(names) == 1), "")
+    if not (name := name or rows.first_of(dict.fromkeys(texts), _TEXTS)):
+        pair = "\\n".join(map(templates.field, texts[:2])) if len(texts) > 1 else "{a}\\n{b}"
+        raise UserError(
+            f"{getattr(cells, 'header', where)}: which column holds the text? For a pair, write a "
+            f"data.template such as '{pair[:80]}'. Or set data.column (--column) to one of: "
+            f"{rows.offered(cells)}"
+        )
+    if unused := [repr(other[:40]) for other in texts if other != name][:20]:
+        said = f"Reading {name[:40]!r}. Not used, though they hold text: {', '.join(unused)}."
+        notice(f"{said} data.template can take them in.")
+    return templates.field(name)
+
+
+def _is_prose(cell: Any) -> bool:
+    return type(cell) is str and _LETTER.search(cell) is not None
+
+
+def _label_name(cells: Cells, task: Task) -> str:
+    usual = {"tag": ["spans"], "multilabel": ["label", "labels"]}.get(task.kind, ["label"])
+    if task.label_column != Task.label_column:
+        return rows.first_of(cells, [task.label_column]) or task.label_column
+    return rows.first_of(cells, [*usual, "label"]) or usual[0]
+
+
+def _items(task: Task, template: str, needed: bool, cells: Cells, where: str) -> list[Item]:
+    if task.kind == "choose" and _is_personachat(cells):
+        return _personachat(cells, where)
+    if task.kind == "tag" and not template:
+        return [_from_words(task, needed, cells, where)]
+    text = _text(template or "{text}", cells, where, exact=task.kind == "tag")
+    candidates = _candidates(cells, where) if task.kind == "choose" else ()
+    label = None
+    if needed:
+        if not (text.strip() or candidates):
+            raise BadRow(f"{where} has no text. Fill it in.")
+        cell = rows.cell(cells, _label_name(cells, task), where, "data.label_column")
+        label = items.label(task.kind, cell, text, candidates, where)
+    return [Item(text, label, candidates, where=where, cells=cells)]
+
+
+def _text(template: str, cells: Cells, where: str, exact: bool) -> str:
+    """With `exact`, line ends stay as they are, since spans count them."""
+    found = []
+    for piece in (piece for span in templates.parse(template).spans for piece in span.pieces):
+        if isinstance(piece, str):
+            found.append(piece)
+            continue
+        cell = rows.cell(cells, piece.name, where, "data.template")
+        text = rows.text(str(cell).lower() if isinstance(cell, bool) else cell, where)
+        found.append(str(cell) if exact and isinstance(cell, str) else text)
+    return "".join(found)
+
+
+def _candidates(cells: Cells, where: str) -> tuple[str, ...]:
+    found = items.listed(rows.find(cells, "candidates"))
+    if found is None or len(found) < 2:
+        raise BadRow(f"{where} needs a list of two or more texts as 'candidates'. Add it.")
+    return tuple(rows.text(candidate, where) for candidate in found)
+
+
+def _listed_words(cells: Cells) -> list[Any] | None:
+    return items.listed(cells.get(rows.first_of(cells, _WORDS)))
+
+
+def _from_words(task: Task, needed: bool, cells: Cells, where: str) -> Item:
+    """A list of words and one of their tags."""
+    given = _listed_words(cells)
+    named = rows.first_of(cells, [task.label_column, *_TAGS])
+    tags = items.listed(cells.get(named)) if needed else None
+    if given is None or (needed if tags is None else len(tags) != len(given)):
+        raise BadRow(f"{where} needs lists of one length as 'tokens' and 'tags'. Correct it.")
+    if tags and not all(type(tag) is str for tag in tags):
+        raise BadRow(f"{where} has numbers as tags. Give their names, such as O and B-person.")
+    text, spans = words.joined([rows.text(word, where) for word in given], tags)
+    label = None if spans is None else items.spans(list(map(list, spans)), text, where)
+    return Item(text, label, where=where, cells=cells)
+
+
+def _is_personachat(cells: Cells) -> bool:
+    return "personality" in cells and "utterances" in cells
+
+
+def _personachat(cells: Cells, where: str) -> list[Item]:
+    """An item for each turn. The right reply is the last candidate."""
+    list(dialogue.from_personachat(cells, where))  # refuses another layout
+    found = []
+    for number, utterance in enumerate(cells["utterances"], 1):
+        own = {"personality": cells["personality"], "utterances": [utterance]}
+        ((*turns, _),) = dialogue.from_personachat(own, where)
+        turns = [turn._replace(text=rows.text(turn.text, where)) for turn in turns]
+        candidates, row = _candidates(utterance, where), {"personality": own["personality"]}
+        text, place = "\n".join(turn.text for turn in turns), f"{where}, turn {number}"
+        label = len(candidates) - 1
+        found.append(Item(text, label, candidates, tuple(turns), place, row | utterance))
+    return found

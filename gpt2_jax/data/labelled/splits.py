@@ -1,0 +1,270 @@
+"""Items as tokens, in examples that fit `data.seq_len`."""
+
+import abc
+import copy
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gpt2_jax.data import dialogue
+from gpt2_jax.data.base import Examples, spread
+from gpt2_jax.data.labelled import words
+from gpt2_jax.data.labelled.items import Item, key
+from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.task import Task
+
+MOST_CANDIDATES = 5  # in one example, since they share a pass
+_OVERLAP = 0.25  # of a window, at least
+_TOGETHER = 4096  # texts that are encoded at once
+
+
+class Labelled(Examples):
+    """An item is one example, or several if it does not fit in one."""
+
+    _first: np.ndarray  # [items + 1]: the index of each item's first example
+
+    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+        self.items, self.task, self.tokenizer = items, task, tokenizer
+        self.outputs = {key(label): i for i, label in enumerate(task.labels)}
+
+    def with_seq_len(self, seq_len: int) -> Self:
+        other = copy.copy(self)
+        other.seq_len = seq_len
+        other._first = np.cumsum([0, *other._cut()])
+        other.sequences, other.tokens = int(other._first[-1]), int(other.sizes().sum())
+        return other
+
+    @abc.abstractmethod
+    def _cut(self) -> Iterable[int]:
+        """Makes the examples for `seq_len`. Returns how many each item has."""
+
+    def item_of(self, index: int) -> int:
+        return int(np.searchsorted(self._first, index, "right")) - 1
+
+    def examples_of(self, item: int) -> range:
+        return range(self._first[item], self._first[item + 1])
+
+    def spread(self, most: int) -> list[int]:
+        """All the examples of at most `most` items."""
+        return [i for item in spread(len(self.items), most) for i in self.examples_of(item)]
+
+    def digest(self, indices: list[int]) -> bytes:
+        own = (self.items[self.item_of(index)] for index in indices)
+        return repr([self.seq_len, *((x.text, x.label, x.candidates) for x in own)]).encode()
+
+
+class Window(NamedTuple):
+    item: int
+    start: int  # in the item's tokens
+    stop: int
+    own: range  # the tokens that are tagged here and not in a neighbour
+
+
+class Texts(Labelled):
+    """A long text is read through overlapping windows."""
+
+    masked = False
+
+    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+        super().__init__(items, task, tokenizer)
+        self.prefix = np.array(tokenizer.prefix, np.int32)
+        self.ids = [ids if len(ids) else np.array([tokenizer.start_id]) for ids in self._encoded()]
+
+    def _encoded(self) -> Iterable[np.ndarray]:
+        return _encoded(self.tokenizer, (item.text for item in self.items))
+
+    def _cut(self) -> Iterable[int]:
+        size = self.seq_len - len(self.prefix)
+        if size < 1:
+            raise UserError(f"data.seq_len={self.seq_len} leaves no room for a text. Raise it.")
+        each = [list(_windows(i, len(ids), size)) for i, ids in enumerate(self.ids)]
+        self.windows = list(itertools.chain.from_iterable(each))
+        self.windowed = sum(len(own) > 1 for own in each)
+        return map(len, each)
+
+    def sequence(self, index: int) -> np.ndarray:
+        item, start, stop, _ = self.windows[index]
+        return np.concatenate([self.prefix, self.ids[item][start:stop]])
+
+    def lengths(self) -> np.ndarray:
+        return np.array([stop - start for _, start, stop, _ in self.windows]) + len(self.prefix)
+
+    def shown(self, index: int, tokenizer: Tokenizer) -> str:
+        item = self.items[self.windows[index].item]
+        return f"{tokenizer.decode(self.sequence(index))}\n=> {spelled(item, item.label)}"
+
+
+class Words(Texts):
+    """Texts whose tokens are known by their words."""
+
+    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+        self.word_of: list[np.ndarray] = []  # for each token of an item; -1 for a blank one
+        super().__init__(items, task, tokenizer)
+        if task.lookahead and not len(self.prefix):
+            # GPT-2 uses its first position as a sink for attention, and says little there.
+            self.prefix = np.array([tokenizer.start_id], np.int32)
+
+    def _encoded(self) -> Iterator[np.ndarray]:
+        known: dict[str, list[int]] = {}
+        for first in range(0, len(self.items), _TOGETHER):
+            texts = [words.pieces(item.text) for item in self.items[first : first + _TOGETHER]]
+            new = list({piece for pieces in texts for piece in pieces if piece not in known})
+            known.update(zip(new, self.tokenizer.encode_batch(new), strict=True))
+            for pieces in texts:
+                is_word = np.array([not piece.isspace() for piece in pieces], bool)
+                numbers = np.where(is_word, np.cumsum(is_word) - 1, -1)
+                word_of = np.repeat(numbers, np.array([len(known[p]) for p in pieces], int))
+                self.word_of.append(word_of if len(word_of) else np.array([-1]))
+                yield np.array([i for piece in pieces for i in known[piece]], np.int32)
+
+    def extents(self, item: int) -> list[words.Extent]:
+        return words.extents(words.pieces(self.items[item].text))
+
+    def tags(self, item: int) -> np.ndarray:
+        """The output that is right at each token: its word's. It is -1 where there is none."""
+        if item not in (known := vars(self).setdefault("_tags", {})):
+            names = words.to_tags(self.extents(item), self.items[item].label or ())
+            by_word = [self.outputs.get(name, -1) for name in names]
+            known[item] = np.array([*by_word, -1], np.int32)[self.word_of[item]]
+        return known[item]
+
+
+class Choices(Labelled):
+    """An example is a context before each of some candidates. The right one comes first."""
+
+    def __init__(
+        self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, training: bool = False
+    ) -> None:
+        """In `training`, an item is one example, and leaves out the candidates beyond it."""
+        super().__init__(items, task, tokenizer)
+        self._order = [
+            _right_first(item)[: MOST_CANDIDATES if training else None] for item in items
+        ]
+        self.width = min(MOST_CANDIDATES, max(map(len, self._order)))  # candidates in an example
+        replies = _encoded(
+            tokenizer,
+            (
+                " " * (bool(item.text) or bool(item.turns)) + item.candidates[i].strip()
+                for item, order in zip(items, self._order, strict=True)
+                for i in order
+            ),
+        )
+        self._replies = [list(itertools.islice(replies, len(order))) for order in self._order]
+        self._contexts = [self._context(item, 2**31) for item in items]
+
+    def _context(self, item: Item, room: int) -> np.ndarray:
+        """A dialogue loses its oldest turns to fit, and a text its start."""
+        tokenizer, prefix = self.tokenizer, self.tokenizer.prefix
+        if item.turns:
+            ids = dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, item.turns, room)
+        else:
+            ids = tokenizer.encode(item.text.rstrip())
+            ids = tokenizer.prompt(ids[max(0, len(ids) + len(prefix) - room) :])
+        return np.array(ids[-room:], np.int32)
+
+    def with_width(self, width: int) -> Self:
+        other = copy.copy(self)
+        other.width = width
+        return other
+
+    def _cut(self) -> Iterable[int]:
+        if self.seq_len < 4:
+            raise UserError(f"data.seq_len={self.seq_len} leaves no room for a choice. Raise it.")
+        self._kept, self.shortened = list(self._contexts), 0
+        for i, (context, replies) in enumerate(zip(self._contexts, self._replies, strict=True)):
+            if len(context) > (room := self.seq_len - 1 - max(map(len, replies))):
+                self._kept[i] = self._context(self.items[i], max(room, self.seq_len // 4))
+                self.shortened += 1
+        return (math.ceil(len(order) / self.width) for order in self._order)
+
+    def _part(self, index: int) -> tuple[int, slice]:
+        item = self.item_of(index)
+        first = (index - int(self._first[item])) * self.width
+        return item, slice(first, first + self.width)
+
+    def candidates(self, index: int) -> list[int]:
+        """Those of an example, by their indices in the item."""
+        item, part = self._part(index)
+        return self._order[item][part]
+
+    def sequences_of(self, index: int) -> tuple[list[np.ndarray], int]:
+        """An example's ids for each candidate, and how many of them are the context."""
+        item, part = self._part(index)
+        context, end = self._kept[item], [self.tokenizer.eot_id]
+        room = self.seq_len - len(context) - 1
+        replies = self._replies[item][part]
+        return [np.concatenate([context, reply[:room], end]) for reply in replies], len(context)
+
+    def _all_lengths(self) -> Iterator[list[int]]:
+        for context, replies in zip(self._kept, self._replies, strict=True):
+            lengths = [min(len(context) + len(reply) + 1, self.seq_len) for reply in replies]
+            yield from (lengths[i : i + self.width] for i in range(0, len(lengths), self.width))
+
+    def lengths(self) -> np.ndarray:
+        return np.array(list(map(max, self._all_lengths())))
+
+    def sizes(self) -> np.ndarray:
+        return np.array(list(map(sum, self._all_lengths())))
+
+    def shown(self, index: int, tokenizer: Tokenizer) -> str:
+        (sequences, given), right = self.sequences_of(index), self.items[self.item_of(index)].label
+        marks = ("=>" if candidate == right else "  " for candidate in self.candidates(index))
+        replies = (tokenizer.decode(ids[given:-1]) for ids in sequences)
+        return "\n".join(
+            [tokenizer.decode(sequences[0][:given]), *map(str.__add__, marks, replies)]
+        )
+
+
+def split_of(items: Sequence[Item], task: Task, tokenizer: Tokenizer, seq_len: int) -> Labelled:
+    """For validation or prediction."""
+    kind = {"tag": Words, "choose": Choices}.get(task.kind, Texts)
+    return kind(items, task, tokenizer).with_seq_len(seq_len)
+
+
+def cut_notice(*splits: Labelled) -> str:
+    """What to say of the items that do not fit in one sequence, if there are any."""
+    limit = f"longer than {splits[0].seq_len:,} tokens"
+    if count := sum(split.windowed for split in splits if isinstance(split, Texts)):
+        return (
+            f"{count:,} text(s) are {limit}. Each is read whole, in overlapping windows whose "
+            "results are combined."
+        )
+    if count := sum(split.shortened for split in splits):
+        return (
+            f"{count:,} row(s) are {limit} with a candidate. They lose their oldest turns or the "
+            "start of their context, and at need the end of a very long candidate."
+        )
+    return ""
+
+
+def spelled(item: Item, label: object) -> str:
+    """A label or a prediction of `item`, for people."""
+    if item.candidates and isinstance(label, int):
+        return item.candidates[label]
+    if not isinstance(label, list | tuple):
+        return f"{label:.4g}" if isinstance(label, float) else str(label)
+    each = (f"{item.text[x[0] : x[1]]} ({x[2]})" if isinstance(x, tuple) else x for x in label)
+    return ", ".join(map(str, each)) or "(none)"
+
+
+def _encoded(tokenizer: Tokenizer, texts: Iterator[str]) -> Iterator[np.ndarray]:
+    while some := list(itertools.islice(texts, _TOGETHER)):
+        yield from (np.array(ids, np.int32) for ids in tokenizer.encode_batch(some))
+
+
+def _right_first(item: Item) -> list[int]:
+    return sorted(range(len(item.candidates)), key=lambda i: i != item.label)
+
+
+def _windows(item: int, length: int, size: int) -> Iterator[Window]:
+    """Evenly spaced, and full. A token is tagged in the one whose edges are farthest from it."""
+    beyond = max(0, length - size)
+    steps = math.ceil(beyond / max(1, int(size * (1 - _OVERLAP))))
+    starts = [beyond * i // max(steps, 1) for i in range(steps + 1)]
+    edges = [0, *((a + size + b) // 2 for a, b in itertools.pairwise(starts)), length]
+    for start, (first, last) in zip(starts, itertools.pairwise(edges), strict=True):
+        yield Window(item, start, min(start + size, length), range(first, last))

@@ -1,0 +1,80 @@
+"""The words that a tagger labels, and the way between their tags and spans of characters."""
+
+import bisect
+import re
+from collections.abc import Sequence
+
+from gpt2_jax.data.labelled.items import Span
+
+OUTSIDE = "O"
+
+# GPT-2's own splitting, so that a text's tokens are those of its pieces. In scripts without
+# spaces (Thai, kana, Han), each character is a word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_PIECE = re.compile(
+    rf"'(?:s|t|re|ve|m|ll|d)| ?[{_UNSPACED}]| ?[^\W\d_{_UNSPACED}]+| ?\d+"
+    rf"| ?(?:[^\s\w{_UNSPACED}]|_)+|\s+(?!\S)|\s+"
+)
+_TAG = re.compile(r"([BIESLU])[-_](.+)", re.DOTALL)
+
+Extent = tuple[int, int]  # of a word, by characters
+
+
+def pieces(text: str) -> list[str]:
+    """They join to `text`. Each is a word with the space before it, or blank."""
+    return _PIECE.findall(text)
+
+
+def extents(parts: Sequence[str]) -> list[Extent]:
+    """Of the pieces that are words."""
+    found, end = [], 0
+    for piece in parts:
+        end += len(piece)
+        if word := piece.lstrip():
+            found.append((end - len(word), end))
+    return found
+
+
+def tag_names(labels: Sequence[str]) -> tuple[str, ...]:
+    return (OUTSIDE, *(f"{place}-{label}" for label in labels for place in "BI"))
+
+
+def parse(tag: str) -> tuple[str, str]:
+    """A tag's place in its span, or "" if it names none, and its label, or "" outside."""
+    match = _TAG.fullmatch(tag)
+    return (match[1], match[2]) if match else ("", "" if tag == OUTSIDE else tag)
+
+
+def to_tags(words: Sequence[Extent], spans: Sequence[Span]) -> list[str]:
+    """A span takes each word that it touches."""
+    tags, ends = [OUTSIDE] * len(words), [end for _, end in words]
+    for start, end, label in spans:
+        first = at = bisect.bisect_right(ends, start)
+        while at < len(words) and words[at][0] < end:
+            tags[at] = f"{'B' if at == first else 'I'}-{label}"
+            at += 1
+    return tags
+
+
+def to_spans(words: Sequence[Extent], tags: Sequence[str]) -> list[Span]:
+    """As CoNLL's scorer reads BIO, IOB1, BIOES and BILOU. A bare tag marks one word."""
+    found: list[Span] = []
+    is_open = False
+    for (start, end), tag in zip(words, tags, strict=True):
+        place, label = parse(tag)
+        joins = is_open and found[-1].label == label
+        if joins and (place in ("I", "E", "L") or not place and found[-1].end == start):
+            found[-1] = found[-1]._replace(end=end)
+        elif label:
+            found.append(Span(start, end, label))
+        is_open = bool(label) and place not in ("E", "L", "S", "U")
+    return found
+
+
+def joined(words: Sequence[str], tags: Sequence[str] | None) -> tuple[str, list[Span] | None]:
+    """The text of some words, with a space between them, and the spans of their tags."""
+    places, start = [], 0
+    for word in words:
+        places.append((start, start + len(word)))
+        start += len(word) + 1
+    return " ".join(words), None if tags is None else to_spans(places, tags)

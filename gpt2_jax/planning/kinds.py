@@ -1,0 +1,95 @@
+"""Every `task.kind`: its data, its objective, and what suits it. A new one is an entry here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from gpt2_jax.data.dataset import Dataset, open_dataset
+from gpt2_jax.data.labelled.opening import assumed_task, open_labelled
+from gpt2_jax.data.labelled.splits import Labelled
+from gpt2_jax.inference import labelling
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.objectives.base import Objective
+from gpt2_jax.objectives.batches import Layout
+from gpt2_jax.objectives.language import Language
+from gpt2_jax.objectives.table import objective_for
+from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
+
+
+class Aims(NamedTuple):
+    """What `auto` aims at."""
+
+    optimizer: str  # if its state fits; otherwise Adafactor
+    most_epochs: int
+    least_updates: int  # the batch shrinks until there are as many
+    rate_factor: float  # on the optimizer's default rate, at 124M's width
+    held_out: float = 0.05
+    validating: float = 0.1  # the time for it, beside training's
+
+
+class Preparation(NamedTuple):
+    """What a kind is given at every start of a run, before any validation or update."""
+
+    config: ConfigDict  # resolved
+    setup: Setup  # for inference
+    layout: Layout
+    dataset: Dataset
+    run: RunFolder
+    first_weights: Callable[[], Weights]  # a resumed run must load them again
+
+
+# From the weights, some text and a remark on it. The ConfigDict is `config.train`.
+Show = Callable[[Setup, Layout, Weights, Source, Dataset, ConfigDict], tuple[str, str]]
+
+
+class Kind(NamedTuple):
+    # Is given the starting model, for its task and template, and the version of the reading.
+    open: Callable[[ConfigDict, Tokenizer, Source | None, int], Dataset]
+    objective: Callable[[ConfigDict, Dataset | None], Objective]  # a plan may have no data
+    aims: Aims
+    metric: str = "loss"  # picks the best checkpoint; of any other, more is better
+    prepare: Callable[[Preparation], Dataset] | None = None  # for labels that need the model
+    show: Show | None = None  # in place of a sample
+
+
+def _open_text(config: ConfigDict, tokenizer: Tokenizer, _: Source | None, reading: int) -> Dataset:
+    return open_dataset(config.data, tokenizer, reading)
+
+
+def _head(config: ConfigDict, dataset: Dataset | None) -> Objective:
+    split = dataset.train if dataset and isinstance(dataset.train, Labelled) else None
+    task, balanced = split.task if split else assumed_task(config), config.task.class_weights
+    return objective_for(task, split, config.task.lm_weight, balanced == "balanced")
+
+
+def _show_labels(
+    setup: Setup, layout: Layout, weights: Weights, source: Source, dataset: Dataset, _: ConfigDict
+) -> tuple[str, str]:
+    split = dataset.validation or dataset.train
+    assert isinstance(split, Labelled)
+    remark = "held-out rows" if dataset.validation else "training rows"
+    return labelling.shown(setup, layout, weights, split), remark
+
+
+def _with_head(metric: str, most_epochs: int) -> Kind:
+    # A new head needs some hundred updates, and a metric needs more rows than a loss does.
+    aims = Aims("adamw", most_epochs, 200, 1.0, held_out=0.1, validating=0.2)
+    return Kind(open_labelled, _head, aims, metric, show=_show_labels)
+
+
+KINDS = {
+    "language": Kind(_open_text, lambda *_: Language(), Aims("adafactor", 3, 50, 1.0)),
+    "classify": _with_head("accuracy", most_epochs=4),
+    "multilabel": _with_head("macro_f1", most_epochs=8),
+    "regress": _with_head("pearson", most_epochs=4),
+    "tag": _with_head("span_f1", most_epochs=5),
+    "choose": _with_head("hits_at_1", most_epochs=3),
+}
+
+
+def of(config: ConfigDict) -> Kind:
+    return KINDS[config.task.kind]

@@ -1,0 +1,61 @@
+"""What a model with a head was trained for. It travels with the weights."""
+
+import dataclasses
+import math
+from typing import Any
+
+from gpt2_jax.errors import UserError
+from gpt2_jax.model.shape import Shape
+
+Value = str | int | float | bool  # a label, as the user gave it
+
+HEADS = {
+    "classify": "sequence",
+    "multilabel": "sequence",
+    "regress": "sequence",
+    "tag": "token",
+    "choose": "choice",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    kind: str
+    labels: tuple[Value, ...] = ()  # one for each output; a tagger's are "O", "B-x" and "I-x"
+    # A regressor's value is its output times `scale`, plus `mean`.
+    mean: float = 0.0
+    scale: float = 1.0
+    template: str = ""  # makes a row into its text
+    label_column: str = "label"
+    columns: str = ""  # of a training file without a header
+    lookahead: int = 0  # the following tokens that a tagger sees
+
+    def shaped(self, shape: Shape) -> Shape:
+        """`shape` with this task's head."""
+        outputs = len(self.labels) or 1
+        return dataclasses.replace(
+            shape, head=HEADS[self.kind], head_outputs=outputs, lookahead=self.lookahead
+        )
+
+    def has_head_of(self, other: "Task") -> bool:
+        """Whether each output means the same in both."""
+        fields = ("kind", "labels", "mean", "scale", "lookahead")
+        return all(getattr(self, name) == getattr(other, name) for name in fields)
+
+    def to_record(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"labels": list(self.labels)}
+
+    @classmethod
+    def from_record(cls, record: object, where: str) -> "Task":
+        """`where` names the model, for the message about a damaged record."""
+        kinds = {field.name: type(field.default) for field in dataclasses.fields(cls)}
+        kinds |= {"kind": str, "labels": list, "mean": int | float, "scale": int | float}  # type: ignore[dict-item]
+        if not (
+            isinstance(record, dict)
+            and all(name in kinds and isinstance(x, kinds[name]) for name, x in record.items())
+            and record.get("kind") in HEADS
+            and all(isinstance(label, Value) for label in record.get("labels", ()))
+            and all(abs(record.get(name, 0)) < math.inf for name in ("mean", "scale"))
+        ):
+            raise UserError(f"The record of the task of {where} is damaged. Use another copy.")
+        return cls(**record | {"labels": tuple(record.get("labels", ()))})
