@@ -24,6 +24,7 @@ CPU_PARTS = [
     "train-774M",
     "simple",
     "e2e",
+    "lora",
     "generate",
     "llama",
     "ourselves",
@@ -127,6 +128,16 @@ class Bench:
             best = best or self.peer_at_its_best("train", batch=1)
             both = {"gpt2_jax": ("ours", "examples", {}), "transformers": ("peer", "train", best)}
             self.compare("examples of E2E, 124M", both, size="124M", batch=32, data=data)
+        if "lora" in parts:
+            best = best or self.peer_at_its_best("train", batch=1)
+            ways = {
+                "gpt2_jax, LoRA": ("ours", "loop", {"config": full | {"lora.rank": 8}}),
+                "gpt2_jax, all weights": ("ours", "loop", {"config": full}),
+                "peft": ("peer", "train", best | {"rank": 8}),
+            }
+            self.compare(
+                "LoRA of rank 8 on 124M, every block recomputed", ways, size="124M", batch=1
+            )
         if "llama" in parts and self.args.llama:
             self.against_llama()
         if "loop" in parts:

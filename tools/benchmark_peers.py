@@ -72,13 +72,24 @@ def train(work: dict, clock: clocks.Clock, facts: dict) -> None:
 
     model, dtype, facts["how"] = network(work)
     model.train()
+    if "rank" in work:
+        import peft
+
+        rank, modules = work["rank"], ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
+        settings = peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules=modules, fan_in_fan_out=True
+        )
+        peft.inject_adapter_in_model(settings, model)  # freezes the rest
     if "data" in work:
         batches, facts["tokens"] = padded_batches(work), work["batch"]
     else:
         batches = random_batches(work)
         model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = transformers.Adafactor(
-        model.parameters(), 1e-5, scale_parameter=False, relative_step=False
+        [x for x in model.parameters() if x.requires_grad],
+        1e-5,
+        scale_parameter=False,
+        relative_step=False,
     )
     device = model.device.type
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
