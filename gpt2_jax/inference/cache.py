@@ -44,8 +44,10 @@ def abstract(
     return [(part, part)] * (shape.n_layer if apart else 1)
 
 
-def empty(setup: Setup, weights: AnyWeights, rows: int, room: int) -> Cache:
-    parts = abstract(setup, weights, rows, room)
+def empty(
+    setup: Setup, weights: AnyWeights, rows: int, room: int, pairs: int | None = None
+) -> Cache:
+    parts = abstract(setup, weights, rows, room)[:pairs]
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), parts)
 
 

@@ -221,8 +221,8 @@ class Engine:
         def copy_to_each(source: Cache, but: tuple[int, int] | None = None) -> None:
             for size in all_sizes:
                 if size != but:
-                    cache = cache_lib.empty(setup, weights, *size)
-                    jax.block_until_ready(cache_lib.with_rows(setup, cache, source, {}))
+                    cache = cache_lib.empty(setup, weights, *size, pairs=1)  # all share a program
+                    jax.block_until_ready(cache_lib.with_rows(setup, cache, source[:1], {}))
 
         for length in sizes.lengths:
             ids, read = np.zeros((sizes.group, length), np.int32), None
