@@ -86,13 +86,19 @@ def llama_server(program: str, args: argparse.Namespace) -> Iterator[served.Serv
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         line = [program, "-m", f"{scratch}/gguf/model.gguf", "--host", "127.0.0.1", "--port", port]
-        line += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 1024, "--log-disable"]
-        with subprocess.Popen(list(map(str, line))) as process:
+        line += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 1024]
+        log = Path(scratch, "log")
+        with (
+            log.open("w") as out,
+            subprocess.Popen(map(str, line), stdout=out, stderr=out) as process,
+        ):
             try:
                 server = served.Server(port, process.pid)
                 for _ in range(600):
+                    if process.poll() is not None:
+                        sys.exit(f"llama-server ended:\n{log.read_text()[-2000:]}")
                     with contextlib.suppress(ConnectionError):
-                        if process.poll() is not None or server.ask("/health")[0] == 200:
+                        if server.ask("/health")[0] == 200:
                             break
                     time.sleep(0.2)
                 yield server
