@@ -9,11 +9,15 @@ from gpt2_jax.errors import UserError
 
 if TYPE_CHECKING:
     from gpt2_jax.api import GPT2, Model, check_fit, finetune, load, make_optimizer
+    from gpt2_jax.api.estimators import Classifier, Regressor, Tagger
 
 __version__ = "0.1.0"
 __all__ = [
     "GPT2",
+    "Classifier",
     "Model",
+    "Regressor",
+    "Tagger",
     "UserError",
     "check_fit",
     "finetune",
@@ -34,7 +38,11 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'gpt2_jax' has no attribute {name!r}")
     from gpt2_jax import api
 
-    return getattr(api, name)
+    if name in api.__all__:
+        return getattr(api, name)
+    from gpt2_jax.api import estimators  # and so does scikit-learn
+
+    return getattr(estimators, name)
 
 
 def __dir__() -> list[str]:

@@ -4,10 +4,17 @@ gpt2-jax evaluate --model=runs/774m --data=held_out.txt
 """
 
 import json
+from typing import Any
 
 from absl import flags
 
 from gpt2_jax import cli
+from gpt2_jax.errors import notice
+
+_TASKS = (
+    "perplexity, lambada, dialogue, hellaswag or exact_match. By default that of the model's "
+    "head, or else perplexity."
+)
 
 
 def define_flags() -> cli.Flags:
@@ -15,7 +22,7 @@ def define_flags() -> cli.Flags:
     cli.define_model(values)
     cli.define_data(values)
     for define, name, default, text in [
-        (flags.DEFINE_string, "task", "perplexity", "perplexity, lambada or dialogue."),
+        (flags.DEFINE_string, "task", None, _TASKS),
         (
             flags.DEFINE_integer,
             "stride",
@@ -26,6 +33,7 @@ def define_flags() -> cli.Flags:
         (flags.DEFINE_string, "compute", "float32", "auto, float32, bfloat16 or float16."),
     ]:
         define(name, default, text, flag_values=values)  # type: ignore[operator]
+    cli.define_path(values, "output", None, "A .csv or .jsonl, for a row on each example.")
     cli.define_distributed(values)
     return values
 
@@ -33,9 +41,23 @@ def define_flags() -> cli.Flags:
 def main(values: cli.Flags) -> None:
     from gpt2_jax.api import Model
 
-    options = {name: values[name].value for name in ("task", "stride", "limit")}
+    options = {name: values[name].value for name in ("task", "stride", "limit", "output")}
     model = Model(cli.source(values), values.compute)
-    print(json.dumps(model.evaluate(values.data, **options, **cli.reading_options(values))))
+    result = model.evaluate(values.data, **options, **cli.reading_options(values))
+    if "classes" in result:
+        notice(_table(result["classes"]))
+    print(json.dumps(result))
+
+
+def _table(classes: list[dict[str, Any]]) -> str:
+    # As JSON spells them, so that a label cannot steer the terminal.
+    names = [json.dumps(str(row["label"])[:40], ensure_ascii=False)[1:-1] for row in classes]
+    width = max(map(len, ["label", *names]))
+    lines = [f"{'label':{width}}  precision  recall     f1  support"]
+    figures = "{precision:11.3f}{recall:8.3f}{f1:7.3f}{support:9,}".format_map
+    return "\n".join(
+        lines + [x.ljust(width) + figures(row) for x, row in zip(names, classes, strict=True)]
+    )
 
 
 if __name__ == "__main__":

@@ -11,12 +11,14 @@ import numpy as np
 
 from gpt2_jax import arguments, reading, sharding
 from gpt2_jax import config as config_lib
+from gpt2_jax.api import evaluation, labels
+from gpt2_jax.api.labels import Inputs
 from gpt2_jax.api.resident import Resident, memory_advice
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.data import chat, records
 from gpt2_jax.data.dataset import open_corpus
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import copying, scoring, tasks, text_scores
+from gpt2_jax.inference import copying, results, row_files, scoring, tasks, text_scores
 from gpt2_jax.inference.decoding import MOST_STEPS
 from gpt2_jax.inference.generation import Generator
 from gpt2_jax.inference.options import MOST_SAMPLES, Options, from_keywords
@@ -26,6 +28,7 @@ from gpt2_jax.model import gpt2
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.weights import export, placement
 from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.task import Value
 
 Texts = str | Iterable[str]
 
@@ -191,9 +194,43 @@ class Model:
 
     def evaluate(self, data: object, **options: Any) -> dict[str, Any]:
         """What `evaluate` prints, for a path or data in memory. Keywords as its flags."""
-        task = tasks.prepare(data, self._tokenizer, self._source.shape.n_ctx, **options)
-        with memory_advice():
-            return tasks.run(self._resident.setup("float32"), self._resident.weights(), task)
+        return evaluation.evaluate(self._resident, data, **options)
+
+    @property
+    def labels(self) -> list[Value]:
+        """A classifier's, in the order of `predict_proba`, or those of a tagger's spans."""
+        return results.labels(self._source.task) if self._source.task else []
+
+    def predict(self, texts: Inputs) -> list[Any]:
+        """For each text: a label, a list of labels, a number, spans, or a candidate's index.
+
+        `texts` may hold pairs or dicts too, or be a DataFrame, an Arrow table or a `pathlib.Path`.
+        """
+        found = labels.for_inputs(self._resident, "texts", texts)
+        return [results.value(labels.task_of(self._source), *result) for result in found]
+
+    def predict_proba(self, texts: Inputs) -> np.ndarray | list[np.ndarray]:
+        """float64 [len(texts), len(labels)]. For spans or candidates, an array for each text."""
+        found = labels.for_inputs(self._resident, "texts", texts)
+        return results.probabilities(labels.task_of(self._source), found)
+
+    @property
+    def _fields(self) -> list[str]:
+        """Those of a row that the head reads."""
+        names = labels.fields(self._source.task.template if self._source.task else "")
+        return names if names[1:] else ["text"]
+
+    def _predicted(self, inputs: Inputs) -> Iterator[dict[str, object]]:
+        """`predict`'s rows."""
+        task = labels.task_of(self._source)
+        return (results.row(task, *x) for x in labels.for_inputs(self._resident, "inputs", inputs))
+
+    def _write_predicted(self, data: str, output: str, how: Mapping[str, object]) -> None:
+        task = labels.task_of(self._source)
+        with row_files.writer(output, evaluation.inputs(self._source, data)) as write:
+            found = labels.predicted(self._resident, labels.read(self._source, data, how))
+            for result in labels.with_progress(found):
+                write(results.row(task, *result))
 
     def copied(self, texts: Texts, corpus: object, **reading: Any) -> list[float]:
         """For each text, the share that stands word for word in the corpus."""

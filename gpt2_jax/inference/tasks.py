@@ -49,13 +49,9 @@ def prepare(
     limit: int | None = None,
     **reading: Any,
 ) -> Task:
-    """Checks the options and reads the data. Needs no weights."""
+    """Reads the data for one of TASKS. Needs no weights."""
     stride = max(1, context // 2) if stride is None else stride
-    arguments.choice("task", task, TASKS)
     stride = arguments.whole("stride", stride, 1, context)
-    limit = None if limit is None else arguments.whole("limit", limit, 1, 2**63 - 1)
-    if isinstance(data := arguments.data("data", data), str) and not data:
-        raise UserError("No data is named. Give the file, folder or glob to evaluate on.")
     if task == "lambada":
         reading = {"documents": "lines"} | reading
     split = open_corpus(data, tokenizer, reading_config(context, reading))

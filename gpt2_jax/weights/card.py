@@ -7,11 +7,21 @@ from gpt2_jax.model.shape import SIZES, weight_count
 from gpt2_jax.storage import hub
 from gpt2_jax.weights import format, releases
 from gpt2_jax.weights.source import Source, Training
+from gpt2_jax.weights.task import Task
 
 _CAUTION = (
     "A language model repeats the errors and the biases of its training text, and can quote "
     "from it."
 )
+_HEAD_CAUTION = (
+    "A model repeats the errors and the biases of its training text and labels, and is less sure "
+    "on other kinds of text than its probabilities say."
+)
+_PIPELINES = {
+    **dict.fromkeys(["classify", "multilabel", "regress"], "text-classification"),
+    "tag": "token-classification",
+}
+_MOST_LABELS = 100
 
 
 def text(source: Source, model_type: str) -> str:
@@ -19,11 +29,14 @@ def text(source: Source, model_type: str) -> str:
     shape, training = source.shape, source.training()
     family = "GPT-Neo" if model_type == "gpt_neo" else "GPT-2"
     base = training.base if training else public_name(source.name)
-    metadata = ["library_name: transformers", "pipeline_tag: text-generation"]
+    pipeline = _PIPELINES.get(source.task.kind if source.task else "", "text-generation")
+    metadata = ["library_name: transformers", f"pipeline_tag: {pipeline}"]
     if "/" in base:
         metadata.append(f"base_model: {json.dumps(base.partition('@')[0])}")
     variants = [
-        format.describe(*item) for item in shape.to_record().items() if item[0] not in SIZES
+        format.describe(*item)
+        for item in shape.headless().to_record().items()
+        if item[0] not in SIZES
     ]
     sections = [
         "\n".join(["---", *metadata, "tags:", f"- {model_type}", "---"]),
@@ -33,10 +46,10 @@ def text(source: Source, model_type: str) -> str:
         + (f"It has {', '.join(variants)}. " if variants else "")
         + "Exported by gpt2_jax.",
         "## Use",
-        *_example(source),
-        *(_training(training) if training else []),
+        *(_head_example(source.task) if source.task else _example(source)),
+        *(_training(training, bool(source.task)) if training else []),
         "## Limits",
-        _CAUTION,
+        _HEAD_CAUTION if source.task else _CAUTION,
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -79,14 +92,44 @@ def _example(source: Source) -> list[str]:
     return [*([advice] if row else []), "\n".join(code)]
 
 
-def _training(training: Training) -> list[str]:
+def _head_example(task: Task) -> list[str]:
+    folder = '"."'
+    if task.kind == "choose":
+        said = ["Its second head scores a context, a space, a candidate and the end-of-text token."]
+        lines = [
+            "from transformers import GPT2DoubleHeadsModel",
+            "",
+            f"model = GPT2DoubleHeadsModel.from_pretrained({folder})",
+        ]
+    else:
+        said = [f"It reads texts of the form `{_quoted(task.template)}`."] if task.template else []
+        if task.labels:
+            more = ", among others" * (len(task.labels) > _MOST_LABELS)
+            said.append(f"Its labels are `{_quoted(task.labels[:_MOST_LABELS])}`{more}.")
+        options = {
+            "multilabel": ", top_k=None",
+            "regress": ', function_to_apply="none"',
+            "tag": ', aggregation_strategy="simple"',
+        }
+        lines = [
+            "from transformers import pipeline",
+            "",
+            f'predict = pipeline("{_PIPELINES[task.kind]}", model={folder})',
+            f'print(predict("Your text"{options.get(task.kind, "")}))',
+        ]
+    lines[2] += "  # this folder, or its id on the Hub"
+    return [*said, "\n".join(["```python", *lines, "```"])]
+
+
+def _training(training: Training, has_head: bool) -> list[str]:
+    unit = "value" if has_head else "nats for a token"
     base = _quoted(training.base)
     start = f"Fine-tuned from `{base}`" if training.base else "Trained from scratch"
     losses = "".join(f"\n| {name} | {loss:.4f} |" for name, loss in training.losses.items())
     return [
         "## Training",
         f"{start} on `{_quoted(training.data)}`, for {training.step:,} updates.",
-        *([f"| loss | nats for a token |\n|---|---|{losses}"] if losses else []),
+        *([f"| loss | {unit} |\n|---|---|{losses}"] if losses else []),
         f"```json\n{_quoted(training.settings, indent=2)}\n```",
     ]
 

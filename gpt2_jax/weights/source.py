@@ -4,16 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.base import Base
-
-if TYPE_CHECKING:
-    from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import Task
 
 # Takes a name of `tensor_shapes` and returns that tensor in its stored dtype; kernels are
 # [in, out]. Ask in the order of `tensor_shapes`: our own format holds one stack at a time.
@@ -52,7 +49,7 @@ class Source:
     inputs: tuple[Path, ...] = ()
     training: Callable[[], Training | None] = lambda: None
     # What its head was trained for, if it has one.
-    task: "Task | None" = None
+    task: Task | None = None
     # Where `shape` has adapters: the frozen model under them.
     base: Base | None = None
     # Where a run's adapters are merged into the weights: the same model with them apart.

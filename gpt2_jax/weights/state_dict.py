@@ -63,8 +63,9 @@ def stored_shapes(shape: Shape, layout: Layout) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def weights_among(tensors: Iterable[tuple[str, Stored]]) -> dict[str, Stored]:
-    """Those of the language model, by their names without BODY."""
+def weights_among(tensors: Iterable[tuple[str, Stored]], head: str = "") -> dict[str, Stored]:
+    """Those of the language model and of the module `head`, by their names without BODY."""
+    others = tuple(name for name in _OTHER_HEADS if not head.startswith(name))
     found: dict[str, Stored] = {}
     for key, tensor in tensors:
         # torch.compile and DataParallel put their own attribute before each name.
@@ -73,12 +74,12 @@ def weights_among(tensors: Iterable[tuple[str, Stored]]) -> dict[str, Stored]:
         if name in found:
             raise Damaged(f"{tensor.file} holds {name} a second time. Save the model again.")
         found[name] = tensor
-    if heads := sorted({name.split(".")[0] for name in found if name.startswith(_OTHER_HEADS)}):
+    if heads := sorted({name.split(".")[0] for name in found if name.startswith(others)}):
         notice(f"Leaving out {' and '.join(heads)}: only the language model is used.")
     return {
         name: tensor
         for name, tensor in found.items()
-        if not (name.startswith(_OTHER_HEADS) or _MASK.fullmatch(name))
+        if not (name.startswith(others) or _MASK.fullmatch(name))
     }
 
 

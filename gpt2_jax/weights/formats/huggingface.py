@@ -18,12 +18,13 @@ from gpt2_jax.weights.containers import flax_file, safetensors_file, torch_file
 from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.files import COPY_AGAIN, File
 from gpt2_jax.weights.format import Format, Incomplete
-from gpt2_jax.weights.formats import huggingface_config
+from gpt2_jax.weights.formats import huggingface_config, huggingface_heads
 from gpt2_jax.weights.source import ReadTensor, Source
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = ".index.json"  # after the name of a file that has been split
+_TOKENIZER = "tokenizer_config.json"
 
 _LAYOUTS = {"gpt2": state_dict.gpt2_layout, "gpt_neo": state_dict.neo_layout}
 
@@ -85,16 +86,22 @@ def read_release(name: str) -> Source:
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
-    shape, tokenizer = source.shape, source.tokenizer()
-    config = huggingface_config.build(shape)
-    layout = _LAYOUTS[config["model_type"]]
-    for name, content in tokenizer.huggingface_files(shape.n_ctx, source.template).items():
+    shape, tokenizer = huggingface_heads.as_held(source.shape), source.tokenizer()
+    config = huggingface_config.build(shape.headless())
+    config |= huggingface_heads.build(source, config["model_type"])
+    layout = huggingface_heads.layout(_LAYOUTS[config["model_type"]], shape.head)
+    files = tokenizer.huggingface_files(shape.n_ctx, source.template)
+    if "pad_token_id" in config:  # so that a pipeline can take batches
+        settings = json.loads(files[_TOKENIZER]) | {"pad_token": tokenizer.token(tokenizer.pad_id)}
+        files[_TOKENIZER] = (json.dumps(settings, indent=2) + "\n").encode()
+    for name, content in files.items():
         (folder / name).write_bytes(content)
+    beside_body = (state_dict.HEAD, *huggingface_heads.NAMES.values())
     shapes = {
-        name if name == state_dict.HEAD else state_dict.BODY + name: dims
+        name if name.startswith(beside_body) else state_dict.BODY + name: dims
         for name, dims in state_dict.stored_shapes(shape, layout).items()
     }
-    with casting.cast(source, dtype).open() as read_ours:
+    with casting.cast(huggingface_heads.folded(source), dtype).open() as read_ours:
         read = state_dict.writer(read_ours, shape, layout)
         dtypes = safetensors_file.write(
             folder / WEIGHTS, shapes, lambda name: read(name.removeprefix(state_dict.BODY))
@@ -114,8 +121,11 @@ def _read(name: str, fetch: Fetch, tokenizer_folder: Callable[[], Path | None]) 
     config, where = File.at(path).read_json(), f"{name}/{CONFIG}"
     model_type, shape = huggingface_config.read(where, config)
     template = checks.checked_template(where, config.get(huggingface_config.TEMPLATE))
+    if task := huggingface_heads.read(where, config):
+        shape = huggingface_heads.as_held(task.shaped(shape))
     source = _source(name, fetch, tokenizer_folder, shape, model_type)
-    return dataclasses.replace(source, template=template, folder=path.parent)
+    source = dataclasses.replace(source, template=template, folder=path.parent, task=task)
+    return huggingface_heads.unfolded(source)
 
 
 def _source(
@@ -151,9 +161,11 @@ def _open(name: str, fetch: Fetch, shape: Shape, model_type: str) -> Iterator[Re
     index = _CONTAINERS[main.name.removesuffix(INDEX)]
     paths = _shards(main, fetch) if main.name.endswith(INDEX) else [main]
     weights = state_dict.weights_among(
-        entry for path in paths for entry in index(File.at(path)).items()
+        (entry for path in paths for entry in index(File.at(path)).items()),
+        huggingface_heads.NAMES.get(shape.head, ""),
     )
-    yield state_dict.reader(str(main), weights, shape, _LAYOUTS[model_type], f"its {CONFIG}")
+    layout = huggingface_heads.layout(_LAYOUTS[model_type], shape.head)
+    yield state_dict.reader(str(main), weights, shape, layout, f"its {CONFIG}")
 
 
 def _shards(index: Path, fetch: Fetch) -> list[Path]:

@@ -7,6 +7,7 @@ from typing import Any
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.weights import checks, format
+from gpt2_jax.weights.formats.huggingface_heads import CLASSES
 
 TEMPLATE = "gpt2_jax_template"
 
@@ -31,8 +32,11 @@ _SIZES: dict[str, dict[str, tuple[tuple[str, ...], int]]] = {
 }
 _INNER = {"gpt2": "n_inner", "gpt_neo": "intermediate_size"}
 _ARCHITECTURES = {
-    "gpt2": (["GPT2LMHeadModel"], ["GPT2DoubleHeadsModel"], ["GPT2Model"], None),
-    "gpt_neo": (["GPTNeoForCausalLM"], ["GPTNeoModel"], None),
+    model_type: (*([name] for name in (*names, *CLASSES[model_type].values())), None)
+    for model_type, names in [
+        ("gpt2", ("GPT2LMHeadModel", "GPT2Model")),
+        ("gpt_neo", ("GPTNeoForCausalLM", "GPTNeoModel")),
+    ]
 }
 # transformers' names for each of our activations. The first is written.
 _ACTIVATIONS = {
@@ -56,7 +60,7 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
 
 
 def read(where: str, config: Config) -> tuple[str, Shape]:
-    """The model's type and shape. Refuses by name any option that we do not compute."""
+    """The model's type, and its shape without a head. Refuses by name any option that we do not compute."""
     model_type = _choice(where, config, "model_type", tuple(_SIZES))
     for key, values in ({"architectures": _ARCHITECTURES[model_type]} | _ABSENT).items():
         _choice(where, config, key, values)

@@ -1,0 +1,276 @@
+"""Fine-tuning for a task, by scikit-learn's conventions."""
+
+import tempfile
+from collections.abc import Iterable, Mapping, Set
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
+from sklearn import exceptions
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+
+from gpt2_jax import arguments
+from gpt2_jax import config as config_lib
+from gpt2_jax.api import fitting, functions, labels
+from gpt2_jax.api.labels import Inputs
+from gpt2_jax.api.model import Model
+from gpt2_jax.arguments import PathLike
+from gpt2_jax.data.rows import Cells
+from gpt2_jax.errors import UserError
+
+# The arguments that stand for a config key. None leaves it to the preset `auto`.
+_KEYS = {
+    "model": "model.source",
+    "epochs": "train.epochs",
+    "learning_rate": "optimizer.learning_rate",
+    "batch_size": "train.batch_size",
+    "template": "data.template",
+    "random_state": "train.seed",
+}
+
+
+class NotFitted(UserError, exceptions.NotFittedError):
+    """Both ours and scikit-learn's, so that either can be caught."""
+
+
+class _Estimator(BaseEstimator):
+    """
+    Args:
+        model: what to start from: a size such as "124M", a Hub id, or a folder.
+        epochs, learning_rate, batch_size: by default chosen from the data and the device.
+        template: makes a pair, a dict or a table's row into text, as "{premise}\\n{claim}" does.
+        random_state: the seed, a whole number.
+        settings: any other config keys, such as {"task.class_weights": "balanced"}.
+        workdir: keeps each fit's run in a folder of its own in here, so that it can resume.
+            Without it, nothing is left on the disk.
+
+    Attributes:
+        model_: the fitted `Model`, from the checkpoint that did best on the held-out rows.
+    """
+
+    _kinds: ClassVar[tuple[str, ...]]
+    model_: Model
+
+    def __init__(
+        self,
+        model: PathLike = "124M",
+        *,
+        epochs: float | None = None,
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        template: str | None = None,
+        random_state: int | None = None,
+        settings: Mapping[str, object] | None = None,
+        workdir: PathLike | None = None,
+    ) -> None:
+        # scikit-learn wants them stored as given, and checked by `fit`.
+        self.model, self.epochs, self.learning_rate = model, epochs, learning_rate
+        self.batch_size, self.template, self.random_state = batch_size, template, random_state
+        self.settings, self.workdir = settings, workdir
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string = tags.input_tags.dict = tags.target_tags.required = True
+        tags.input_tags.two_d_array = False
+        return tags
+
+    def _fit(self, X: Inputs, targets: list[Any], kind: str) -> Self:
+        config = self._config(kind)
+        workdir = None if self.workdir is None else arguments.path("workdir", self.workdir)
+        rows = _labelled(
+            labels.as_rows("X", X, config.data.template), targets, config.data.label_column
+        )
+        vars(self).pop("model_", None)  # or the devices would hold two models
+        self.model_ = fitting.best_model(config, rows, workdir)
+        return self
+
+    def _config(self, kind: str) -> ConfigDict:
+        settings = {} if self.settings is None else self.settings
+        if not isinstance(settings, Mapping):
+            raise arguments.refusal("settings", settings, 'a dict like {"train.patience": 3}')
+        changes: dict[str, object] = {"train.sample_every": 0}
+        given = [("settings", key, value) for key, value in settings.items()]
+        given += [
+            (x, key, getattr(self, x)) for x, key in _KEYS.items() if getattr(self, x) is not None
+        ]
+        for name, key, value in given:
+            try:
+                changes[key] = config_lib.check_value(arguments.text("A key", key), value)
+            except UserError as error:
+                raise UserError(f"In the argument {name}: {error}") from None
+        if fixed := sorted(changes.keys() & {"task.kind", "data.train"}):
+            raise UserError(f"settings cannot hold {fixed[0]}, which fit sets. Leave it out.")
+        changes["task.kind"] = kind
+        return config_lib.checked(config_lib.changed(config_lib.get_config("auto"), changes))
+
+    def _fitted(self) -> Model:
+        if "model_" not in vars(self):
+            name = type(self).__name__
+            raise NotFitted(f"This {name} is not fitted. Call fit, or {name}.load.")
+        return self.model_
+
+    def save(self, output: PathLike, format: str = "orbax", overwrite: bool = False) -> None:
+        """Writes the fitted model, with its labels, as `Model.save` does."""
+        self._fitted().save(output, format, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, source: PathLike) -> Self:
+        """A fitted estimator from any model with such a head: a saved one, a run, or a Hub id."""
+        model = functions.load(source)
+        task = labels.task_of(model._source)
+        if task.kind not in cls._kinds:
+            raise UserError(
+                f"{source} was trained with task.kind={task.kind}, so it is no {cls.__name__}. "
+                "Use gpt2_jax.load."
+            )
+        estimator = cls(source, template=task.template if model._fields[1:] else None)
+        estimator.model_ = model
+        return estimator
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled, the model is the files of its export, which later versions can read."""
+        state = dict(super().__getstate__())
+        if "model_" in state:
+            with tempfile.TemporaryDirectory() as folder:
+                self.save(folder)
+                files = filter(Path.is_file, Path(folder).rglob("*"))
+                state["model_"] = {x.relative_to(folder).as_posix(): x.read_bytes() for x in files}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model_" in state:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in state["model_"].items():
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).write_bytes(content)
+                state = state | {"model_": fitting.detached(Path(folder))}
+        super().__setstate__(state)
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """Gives each text one label or, if `y` is a matrix of 0 and 1, any number of them."""
+
+    __doc__ += "\n" + str(_Estimator.__doc__)
+    _kinds = ("classify", "multilabel")
+
+    def fit(self, X: Inputs, y: ArrayLike) -> Self:
+        """`X` is texts, pairs, dicts or a table. `y` is a string or a number for each."""
+        targets = _targets(y)
+        if not (targets and all(isinstance(row, list) for row in targets)):
+            return self._fit(X, targets, "classify")
+        if {len(row) for row in targets} == {1}:
+            return self._fit(X, [row[0] for row in targets], "classify")
+        if len(set(map(len, targets))) > 1 or any(x not in (0, 1) for row in targets for x in row):
+            raise UserError(
+                "For several labels a row, y must be a matrix of 0 and 1. scikit-learn's "
+                "MultiLabelBinarizer makes one from lists of labels."
+            )
+        if len(unused := np.flatnonzero(~np.any(targets, axis=0))):
+            raise UserError(
+                f"Column {unused[0]} of y is never 1, so it cannot be learned. Drop it."
+            )
+        return self._fit(X, [np.flatnonzero(row).tolist() for row in targets], "multilabel")
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, sorted. They name the columns of `predict_proba`."""
+        own = self._fitted().labels
+        mixed = len({isinstance(label, str) for label in own}) > 1
+        return np.array(sorted(own, key=str), object) if mixed else np.array(sorted(own))
+
+    def predict_proba(self, X: Inputs) -> np.ndarray:
+        """float64 [rows, classes]."""
+        model = self._fitted()
+        columns = [model.labels.index(label) for label in self.classes_.tolist()]
+        return np.asarray(model.predict_proba(_rows(model, X)))[:, columns]
+
+    def predict(self, X: Inputs) -> np.ndarray:
+        """[rows] of `classes_`, or for several labels a row, [rows, classes] of 0 and 1."""
+        shares = self.predict_proba(X)
+        if labels.task_of(self.model_._source).kind == "multilabel":
+            return (shares > 0.5).astype(int)
+        return self.classes_[shares.argmax(1)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """Gives each text a number. `score` is R squared."""
+
+    __doc__ += "\n" + str(_Estimator.__doc__)
+    _kinds = ("regress",)
+
+    def fit(self, X: Inputs, y: ArrayLike) -> Self:
+        """`X` is texts, pairs, dicts or a table. `y` is a number for each."""
+        column = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in _targets(y)]
+        return self._fit(X, column, "regress")
+
+    def predict(self, X: Inputs) -> np.ndarray:
+        """float64 [rows]."""
+        model = self._fitted()
+        return np.array(model.predict(_rows(model, X)), np.float64)
+
+
+class Tagger(_Estimator):
+    """Marks spans of each text. A span is a dict of `start`, `end` and `label`, by characters."""
+
+    __doc__ += "\n" + str(_Estimator.__doc__)
+    _kinds = ("tag",)
+
+    def fit(self, X: Inputs, y: Iterable[Iterable[object]]) -> Self:
+        """`X` is texts. `y` is a list of spans for each, which may be empty."""
+        return self._fit(X, _targets(y), "tag")
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The spans' labels, sorted."""
+        return np.array(sorted(self._fitted().labels))
+
+    def predict(self, X: Inputs) -> list[list[dict[str, Any]]]:
+        """Each text's spans, each with its `text` too."""
+        model = self._fitted()
+        return model.predict(_rows(model, X))
+
+    def predict_proba(self, X: Inputs) -> list[np.ndarray]:
+        """For each text, float64 [spans]: the probability of each span that `predict` gives."""
+        model = self._fitted()
+        return list(model.predict_proba(_rows(model, X)))
+
+    def score(self, X: Inputs, y: Iterable[Iterable[object]]) -> float:
+        """Span F1. A span is right if its start, end and label are."""
+        model = self._fitted()
+        column = labels.task_of(model._source).label_column
+        return model.evaluate(_labelled(_rows(model, X), _targets(y), column))["span_f1"]
+
+
+def _rows(model: Model, X: Inputs) -> list[Cells]:
+    return labels.as_rows("X", X, labels.task_of(model._source).template)
+
+
+def _targets(y: Any) -> list[Any]:
+    """As Python's own values. A matrix's rows are lists."""
+    if hasattr(y, "toarray"):  # sparse
+        y = y.toarray()
+    if hasattr(y, "to_pylist"):
+        return y.to_pylist()
+    if hasattr(y, "__array__") and np.ndim(y):
+        y = np.asarray(y).tolist()
+    if isinstance(y, str | bytes | Mapping | Set) or not np.iterable(y):
+        raise arguments.refusal("y", y, "a list with a target for each row of X")
+    return [x.tolist() if hasattr(x, "tolist") else list(x) if type(x) is tuple else x for x in y]
+
+
+def _labelled(rows: list[Cells], targets: list[Any], column: str) -> list[Cells]:
+    """A tagger would read a `spans` of the rows' own before `column`."""
+    if len(rows) != len(targets) or not rows:
+        raise UserError(f"X has {len(rows):,} rows and y {len(targets):,}. Give a target for each.")
+    return [
+        {name: cell for name, cell in row.items() if name != "spans"} | {column: target}
+        for row, target in zip(rows, targets, strict=True)
+    ]

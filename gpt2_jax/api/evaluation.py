@@ -1,0 +1,113 @@
+"""From `evaluate`'s options to a protocol. The data is read before the weights are."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpt2_jax import arguments, reading
+from gpt2_jax.api import labels
+from gpt2_jax.api.resident import Resident, memory_advice
+from gpt2_jax.arguments import PathLike
+from gpt2_jax.data import notices, records
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference import answers, hellaswag, results, row_files, tasks
+from gpt2_jax.inference.generation import Generator
+from gpt2_jax.inference.options import MOST_SAMPLES
+from gpt2_jax.inference.row_files import Write
+from gpt2_jax.weights.source import Source
+
+Result = dict[str, Any]
+Reading = dict[str, Any]  # options of `reading.OPTIONS`
+Entry = TypeVar("Entry")
+
+
+def evaluate(
+    resident: Resident,
+    data: object,
+    /,
+    task: str | None = None,
+    stride: int | None = None,
+    limit: int | None = None,
+    output: PathLike | None = None,
+    **how: Any,
+) -> Result:
+    source = resident.source
+    protocols = {"hellaswag": _hellaswag, "exact_match": _exact_match}
+    protocols |= {source.task.kind: _head} if source.task else {}
+    if task is not None:
+        arguments.choice("task", task, [*tasks.TASKS, *protocols])
+    limit = None if limit is None else arguments.whole("limit", limit, 1, 2**63 - 1)
+    if isinstance(data := arguments.data("data", data), str) and not data:
+        raise UserError("No data is named. Give the file, folder or glob to evaluate on.")
+    task = task or _own_task(source, data, how)
+    if stride is not None and task in protocols:
+        raise UserError(f"stride does not apply to the task {task}. Leave it out.")
+    file = "" if output is None else arguments.path("output", output)
+    writer = row_files.writer(file, inputs(source, data)) if file else contextlib.nullcontext()
+    with writer as write, memory_advice():
+        if task in protocols:
+            return protocols[task](resident, data, how, limit, write)
+        ready = tasks.prepare(
+            data, source.tokenizer(), source.shape.n_ctx, task, stride, limit, **how
+        )
+        return tasks.run(resident.setup("float32"), resident.weights(), ready, write)
+
+
+def inputs(source: Source, data: object) -> list[str | Path]:
+    """What an output must not replace."""
+    return [source.name, *source.inputs, *records.input_files(data)]
+
+
+def _own_task(source: Source, data: object, how: Reading) -> str:
+    """A model that chooses also writes, so on a file without candidates it is a language model."""
+    if source.task and source.task.kind == "choose" and isinstance(data, str | os.PathLike):
+        config = reading.data_config(how | {"documents": "lines"})
+        with notices.kept(shown=False):
+            _, cells = next(records.rows(data, config), ("", {}))
+        if not {"candidates", "utterances"} & {name.strip().casefold() for name in cells}:
+            return "perplexity"
+    return source.task.kind if source.task else "perplexity"
+
+
+def _head(
+    resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
+) -> Result:
+    task = labels.task_of(resident.source)
+    items = itertools.islice(labels.read(resident.source, data, how, labels_needed=True), limit)
+    figures = results.scored(task, labels.with_progress(labels.predicted(resident, items)), write)
+    return figures | {"compute": resident.setup("float32").compute, "task": task.kind}
+
+
+def _hellaswag(
+    resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
+) -> Result:
+    source, config = resident.source, reading.data_config(how | {"documents": "lines"})
+    items = _some(hellaswag.read(data, config), limit)
+    choices = [hellaswag.encode(x, source.tokenizer(), source.shape.n_ctx) for x in items]
+    return hellaswag.run(resident.setup("float32"), resident.weights(), items, choices, write)
+
+
+def _exact_match(
+    resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
+) -> Result:
+    source, tokenizer = resident.source, resident.source.tokenizer()
+    context = source.shape.n_ctx
+    config = reading.data_config(how, seq_len=context)
+    prompts = _some(records.prompts(data, config, source.template, tokenizer, context), limit)
+    answers.check(prompts)
+    generator = Generator(resident.setup("float32"), resident.weights(), tokenizer)
+    return answers.run(generator, prompts, write)
+
+
+def _some(examples: Iterator[Entry], limit: int | None) -> list[Entry]:
+    found = list(itertools.islice(examples, min(limit or MOST_SAMPLES + 1, MOST_SAMPLES + 1)))
+    if not 0 < len(found) <= MOST_SAMPLES:
+        raise UserError(
+            f"The data has over {MOST_SAMPLES:,} examples. Set a limit."
+            if found
+            else "The data holds no example. Check that it is complete."
+        )
+    return found
