@@ -11,10 +11,7 @@ from absl import flags
 from gpt2_jax import cli
 from gpt2_jax.errors import notice
 
-_TASKS = (
-    "perplexity, lambada, dialogue, hellaswag or exact_match. By default that of the model's "
-    "head, or else perplexity."
-)
+_TASKS = "perplexity, lambada, dialogue, hellaswag or exact_match. A head has its own task."
 
 
 def define_flags() -> cli.Flags:
@@ -22,7 +19,7 @@ def define_flags() -> cli.Flags:
     cli.define_model(values)
     cli.define_data(values)
     for define, name, default, text in [
-        (flags.DEFINE_string, "task", None, _TASKS),
+        (flags.DEFINE_string, "task", "perplexity", _TASKS),
         (
             flags.DEFINE_integer,
             "stride",
@@ -41,7 +38,8 @@ def define_flags() -> cli.Flags:
 def main(values: cli.Flags) -> None:
     from gpt2_jax.api import Model
 
-    options = {name: values[name].value for name in ("task", "stride", "limit", "output")}
+    options = {name: values[name].value for name in ("stride", "limit", "output")}
+    options["task"] = values.task if values["task"].present else None
     model = Model(cli.source(values), values.compute)
     result = model.evaluate(values.data, **options, **cli.reading_options(values))
     if "classes" in result:

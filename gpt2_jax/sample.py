@@ -73,7 +73,7 @@ def main(values: cli.Flags) -> None:
     options, reading = _options(values), cli.reading_options(values)
     from gpt2_jax.api import Model
     from gpt2_jax.data import records
-    from gpt2_jax.inference import copying, generation, sample_files
+    from gpt2_jax.inference import copying, generation, row_files, sample_files
     from gpt2_jax.inference.text import without_markers
 
     file = values.prompts_file
@@ -81,7 +81,7 @@ def main(values: cli.Flags) -> None:
     read = [x for name in (values.data, values.corpus) if name for x in records.input_files(name)]
     source = cli.source(values)
     inputs = [values.model, values.tokenizer, *source.inputs, file, *read]
-    sample_files.check_output(values.output, inputs)
+    row_files.check_output(values.output, inputs)
     model = Model(source, values.compute)
     if values.chat:
         _chat(model, values.persona, options)

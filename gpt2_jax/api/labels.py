@@ -37,7 +37,7 @@ def fields(template: str) -> list[str]:
 
 
 def as_rows(name: str, given: Inputs, template: str) -> list[Cells]:
-    """The argument `name` as rows. A string is a text, never a path, and a pair fills `template`."""
+    """The argument `name` as rows. A string is never a path, and a pair fills `template`."""
     given = [given] if isinstance(given, str) else given
     is_table = hasattr(given, "columns")
     listed = isinstance(given, Iterable) and not isinstance(given, bytes | Mapping | Set)

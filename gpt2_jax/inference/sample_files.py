@@ -1,18 +1,13 @@
 """Prompts from a file, and samples to a file or the terminal."""
 
-import contextlib
 import csv
 import json
-import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TextIO
 
-from gpt2_jax import hosts
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference import row_files
 from gpt2_jax.inference.requests import Piece
-from gpt2_jax.storage import atomic, outputs
 
 MOST_PROMPT_BYTES = 2**28
 
@@ -33,26 +28,6 @@ def read_prompts(path: Path) -> list[str]:
     if prompts := [line for line in text.split("\n") if line.strip()]:
         return prompts
     raise UserError(f"{path} is empty. Write one prompt on each line.")
-
-
-def check_output(output: str, inputs: Iterable[str | Path]) -> None:
-    if output:
-        outputs.check_output(output, inputs)
-        if Path(output).exists() and not Path(output).is_file():
-            raise UserError(f"{output} is not a file. Name a file as --output.")
-
-
-@contextlib.contextmanager
-def _opened(output: str) -> Iterator[TextIO]:
-    if not output or not hosts.is_leader():
-        yield sys.stdout
-        return
-    with (
-        atomic.new_file(Path(output)) as partial,
-        open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        yield file
-    notice(f"Wrote {output}")
 
 
 def as_answers(pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -76,10 +51,10 @@ def write(
     names = list(dict.fromkeys(name for row in rows for name in row))
     while field in names:
         field = f"model_{field}"
-    with _opened(output) as file:
+    with row_files.opened(output) as file:
         table = csv.writer(file)
         if kind == "csv":
-            table.writerow(map(_cell, [*names, field]))
+            table.writerow(map(row_files.cell, [*names, field]))
         for piece in pieces:
             parts.append(piece.text)
             if kind == "text":
@@ -92,13 +67,5 @@ def write(
             if kind == "jsonl":
                 print(json.dumps(row), file=file, flush=True)
             elif kind == "csv":
-                table.writerow(_cell(row.get(name)) for name in [*names, field])
+                table.writerow(row_files.cell(row.get(name)) for name in [*names, field])
     return texts
-
-
-def _cell(value: object) -> str:
-    """A text that a spreadsheet would take for a formula gets the apostrophe that prevents it."""
-    if not isinstance(value, str):
-        return "" if value is None else json.dumps(value, ensure_ascii=False)
-    is_number = re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", value)
-    return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) and not is_number else value

@@ -29,13 +29,6 @@ class Example(NamedTuple):
     counts: np.ndarray  # for each id after the first, whether predicting it is scored
 
 
-class Totals(NamedTuple):
-    loss: float = 0.0
-    tokens: int = 0
-    examples: int = 0
-    exact: int = 0  # examples whose every scored token is the likeliest
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def row_scores(setup: Setup, weights: Weights, ids: jax.Array, counts: jax.Array) -> jax.Array:
     """[rows, 3]: the summed loss, the tokens scored, and those that were not the likeliest."""
@@ -57,12 +50,6 @@ def row_means(setup: Setup, weights: Weights, ids: jax.Array, counts: jax.Array)
 def scores(setup: Setup, weights: Weights, examples: Iterable[Example]) -> np.ndarray:
     """float64 [examples, 3], in order, as `row_scores`."""
     return _in_order(_by_rows(row_scores, setup, weights, examples), 3).astype(np.float64)
-
-
-def totals(setup: Setup, weights: Weights, examples: Iterable[Example]) -> Totals:
-    loss, tokens, misses = scores(setup, weights, examples).T
-    exact = (tokens > 0) & (misses == 0)
-    return Totals(float(loss.sum()), int(tokens.sum()), int((tokens > 0).sum()), int(exact.sum()))
 
 
 def embeddings(

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import gpt2_jax
 from gpt2_jax import reading
 from gpt2_jax.inference.options import Options
+from gpt2_jax.weights.task import Task
+from tests import heads
 
 NUMBERS = [-1, 0.5, float("nan"), float("inf"), 10**30, 10**400, -(10**5000), 1j]
 OBJECTS = [b"a", object(), print, decimal.Decimal(1), {1: 2}, {"a"}, [None], [[1], [1, 2]], [b"a"]]
@@ -27,9 +29,20 @@ WRONG = {
     **dict.fromkeys(["data", "validation", "corpus"], NO_ROWS),
     **dict.fromkeys(["column", "prompt_column", "columns", "template"], NO_TEXT[:-1]),
     **dict.fromkeys(
-        ["temperature", "top_p", "repetition_penalty", "memory_gib"],
+        [
+            "temperature",
+            "top_p",
+            "repetition_penalty",
+            "memory_gib",
+            "dropout",
+            "epochs",
+            "learning_rate",
+        ],
         [x for x in EVERYTHING if x is not NUMBERS[1]],
     ),
+    "X": [x for x in NO_TEXT if x is not OBJECTS[7]],
+    "y": [*NUMBERS, *OBJECTS[:7], np.array(0.5), *STRINGS],
+    "model": [*NUMBERS, *OBJECTS, *ARRAYS, "a\0b"],
     "on_update": [x for x in EVERYTHING if x is not print],
     "ids": [*NUMBERS, [257], [-1], [10**30], [0.5], [None], [[1], [1, 2]], "a", *ARRAYS],
     **dict.fromkeys(["token_dtype", "cache_dir", "encoding"], NO_TEXT[:-1]),
@@ -37,18 +50,25 @@ WRONG = {
 SAMPLING = list(inspect.signature(Options).parameters)
 KEYWORDS = {
     **dict.fromkeys(["generate", "stream", "reply"], SAMPLING),
-    "evaluate": ["task", "stride", "limit", *reading.OPTIONS],
+    "evaluate": ["task", "stride", "limit", "output", *reading.OPTIONS],
     "copied": list(reading.OPTIONS),
 }
 
 
 @pytest.fixture(scope="module")
-def calls(small):
+def calls(small, tmp_path_factory):
     """Each public function, the names of its arguments, and right values for those it needs."""
     model = gpt2_jax.load(small.model)
     found = {name: getattr(gpt2_jax, name) for name in gpt2_jax.__all__ if name != "UserError"}
     found |= {name: getattr(model, name) for name in dir(model) if not name.startswith("_")}
+    saved = heads.saved(tmp_path_factory.mktemp("head"), Task("classify", ("a", "b")))
+    head, fitted = gpt2_jax.load(saved), gpt2_jax.Classifier.load(saved)
+    found |= {"predict": head.predict, "predict_proba": head.predict_proba}
+    found |= {f"Classifier.{x}": getattr(fitted, x) for x in ("load", "save", "predict", "fit")}
+    found |= {f"{x}.fit": getattr(gpt2_jax, x)(small.model).fit for x in ("Regressor", "Tagger")}
     right = {
+        "X": ["a", "b"],
+        "y": [0, 1],
         "name": "demo",
         "config": small.config(),
         "source": small.model,
@@ -63,13 +83,18 @@ def calls(small):
     }
     result = []
     for name, function in found.items():
-        if not inspect.isroutine(function):
+        if not (inspect.isroutine(function) or name == "GPT2"):
             continue
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
+        named = [p for p in named if name != "GPT2" or p.name not in ("parent", "name")]  # Flax's
         needed = {p.name: right[p.name] for p in named if p.default is p.empty}
         result += [(function, x, needed) for x in [p.name for p in named] + KEYWORDS.get(name, [])]
-    return result
+
+    def fit(**settings):  # scikit-learn has the constructor check nothing
+        gpt2_jax.Classifier(**settings).fit(right["X"], right["y"])
+
+    return result + [(fit, name, {"model": small.model}) for name in fitted.get_params()]
 
 
 def fault(function, name, needed, value):
@@ -108,5 +133,6 @@ def nested(children):
 def test_any_nesting_of_wrong_values_is_refused(calls, tmp_path, monkeypatch, choices, value):
     monkeypatch.chdir(tmp_path)
     # Rows in memory may hold nearly anything, and bytes are a list of ids.
-    strict = [call for call in calls if call[1] not in ("data", "validation", "corpus", "ids")]
+    strict = [call for call in calls if call[1] not in ("data", "validation", "corpus", "ids", "y")]
+    strict = [call for call in strict if not call[0].__name__.startswith(("predict", "fit"))]
     assert fault(*strict[choices.draw(st.integers(0, len(strict) - 1))], value) is None

@@ -66,9 +66,9 @@ def find(folder: Path) -> Source | None:
     return _read(str(folder), fetch, lambda: folder)
 
 
-def read_hub(name: str) -> Source:
+def read_hub(name: str, repository: hub.Repository | None = None) -> Source:
     """`name` is a Hub id, which may end in `@revision`."""
-    repository = hub.Repository(name)
+    repository = repository or hub.Repository(name)
     return _read(name, repository.fetch, repository.tokenizer_folder)
 
 

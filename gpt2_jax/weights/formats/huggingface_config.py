@@ -60,7 +60,7 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
 
 
 def read(where: str, config: Config) -> tuple[str, Shape]:
-    """The model's type, and its shape without a head. Refuses by name any option that we do not compute."""
+    """The model's type and headless shape. Refuses by name any option that we do not compute."""
     model_type = _choice(where, config, "model_type", tuple(_SIZES))
     for key, values in ({"architectures": _ARCHITECTURES[model_type]} | _ABSENT).items():
         _choice(where, config, key, values)

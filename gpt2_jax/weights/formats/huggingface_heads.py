@@ -172,7 +172,7 @@ def _rescaled(source: Source, factor: float, shift: float) -> Source:
 
 
 def without_choice(source: Source) -> Source:
-    """For a format without heads. Beside a head that chooses, the language model is of use alone."""
+    """For a format without heads. A chooser's language model is of use alone."""
     if source.shape.head != "choice":
         return source
     notice("Leaving out the head that chooses: this format holds only the language model.")
