@@ -26,8 +26,10 @@ def agrees(size: str, text: str) -> bool:
     weights, verdicts = place(source, mesh), []
     for compute, tolerance in TOLERANCES.items():
         setup = Setup(source.shape, mesh, compute, jax.default_backend())
-        totals = scoring.totals(setup, weights, [scoring.Example(ids, np.ones(1023))])
-        loss = totals.loss / totals.tokens
+        ((total, tokens, _),) = scoring.scores(
+            setup, weights, [scoring.Example(ids, np.ones(1023))]
+        )
+        loss = total / tokens
         verdicts.append(abs(loss - EXPECTED[size]) <= tolerance)
         print(f"{size} in {compute}: {loss:.4f}, expected {EXPECTED[size]}", flush=True)
     return all(verdicts)

@@ -168,7 +168,7 @@ def test_other_tensors_than_gpt2s_are_refused_before_any_is_returned(model, chan
     ("key", "value"),
     [
         ("model_type", "llama"),
-        ("architectures", ["GPT2ForSequenceClassification"]),
+        ("architectures", ["GPT2ForQuestionAnswering"]),
         ("activation_function", "silu"),
         ("layer_norm_epsilon", 0),
         ("layer_norm_epsilon", "small"),
