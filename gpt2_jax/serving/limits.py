@@ -12,6 +12,7 @@ REQUEST_TOKENS = 32768  # new ones, of all samples of a request
 STOPS, STOP_CHARACTERS = 16, 256
 MESSAGES = 1024
 INPUTS = 256  # to embed or to predict
+INPUT_CHARACTERS, CANDIDATES = 100_000, 64  # of one input to predict
 QUEUE = 256  # samples that run or wait. A request that draws nothing counts as one
 SHUTDOWN_SECONDS = 300  # for running requests to finish
 

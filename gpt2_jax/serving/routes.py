@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator
 import numpy as np
 
 from gpt2_jax.inference.options import Options
-from gpt2_jax.serving import limits, protocol
+from gpt2_jax.serving import head, limits, protocol
 from gpt2_jax.serving.answers import Answer, ChatAnswer, TextAnswer
 from gpt2_jax.serving.limits import Json, Refusal
-from gpt2_jax.serving.served import PREDICTED_AT_ONCE, Served
+from gpt2_jax.serving.served import Served
 from gpt2_jax.serving.worker import Ticket
 
 # A stream's chunks. Whatever can be refused has been by the time that one is returned.
@@ -107,8 +107,10 @@ async def embed(served: Served, ticket: Ticket, body: protocol.Embedding) -> Jso
 
 async def predict(served: Served, ticket: Ticket, body: protocol.Prediction) -> list[Json]:
     ticket.reserve(1)
-    rows: list[Json] = []
-    for start in range(0, len(body.inputs), PREDICTED_AT_ONCE):
-        some = body.inputs[start : start + PREDICTED_AT_ONCE]
-        rows += await ticket.call(functools.partial(served.predict, some))
+    if not served.has_head:
+        raise Refusal(400, f"{served.name} has no head to predict with. Use /v1/completions.")
+    items, rows = await asyncio.to_thread(head.items, served.model, body.inputs), []
+    for start in range(0, len(items), head.AT_ONCE):
+        some = items[start : start + head.AT_ONCE]
+        rows += await ticket.call(functools.partial(head.rows, served.model, some))
     return rows

@@ -13,11 +13,10 @@ from gpt2_jax.data import chat, templates
 from gpt2_jax.data.rows import MISSING, find
 from gpt2_jax.inference.options import Options
 from gpt2_jax.inference.reader import Reader
+from gpt2_jax.serving import head
 from gpt2_jax.serving.answers import Prompt
 from gpt2_jax.serving.limits import Json, Refusal
 from gpt2_jax.serving.spelling import Spelling
-
-PREDICTED_AT_ONCE = 8
 
 Texts = str | list[str] | list[int] | list[list[int]]
 
@@ -26,18 +25,22 @@ class Served:
     """Loads the weights. Up to `batch_size` samples are drawn at once, if the memory holds them."""
 
     def __init__(self, model: Model, batch_size: int) -> None:
-        source, self._model, self._tokenizer = model._source, model, model._tokenizer
+        source, self.model, self._tokenizer = model._source, model, model._tokenizer
         # A client is not told where the model lies.
         is_path = os.path.exists(source.name)
         self.name = Path(os.path.abspath(source.name)).name if is_path else source.name
         self.context, self.width = source.shape.n_ctx, source.shape.n_embd
         self._created, self._record = int(time.time()), source.template
-        self._task = "language"
+        self.has_head = source.task is not None
+        self._task = source.task.kind if source.task else "language"
         is_row = self._record and templates.ROW in self._record
         self._template = templates.from_record(self._record) if self._record and is_row else None
-        generator = model._generator
-        self.engine = generator.engine(batch_size)
-        self.reader = Reader(generator.setup, generator.weights, self._tokenizer.vocab_size)
+        self._chats = chat.can_chat(self._record, self._tokenizer)
+        # Of the models with a head, only one that chooses among replies has learned to write them.
+        writes = not self.has_head or (self._task == "choose" and self._chats)
+        weights = model._resident.weights() if self.has_head else model._generator.weights
+        self.engine = model._generator.engine(batch_size) if writes else None
+        self.reader = Reader(model._resident.setup("auto"), weights, self._tokenizer.vocab_size)
         self.spelling = Spelling(self._tokenizer)
 
     def compile(self) -> None:
@@ -45,6 +48,8 @@ class Served:
             self.reader.compile()
             if self.engine:
                 self.engine.compile()
+            if self.has_head:
+                head.compile(self.model)
 
     def rows(self) -> tuple[int, int]:
         """Those of the running batch, and how many of them are free."""
@@ -57,9 +62,9 @@ class Served:
     def about(self) -> Json:
         """What the page needs. `views` are the uses that suit the model, the best first."""
         can = {
-            "predict": self._task != "language",
+            "predict": self.has_head,
             "template": self.engine and self._fields(),
-            "chat": self.engine and chat.can_chat(self._record, self._tokenizer),
+            "chat": self.engine and self._chats,
             "write": self.engine,
         }
         return {
@@ -67,7 +72,8 @@ class Served:
             "task": self._task,
             "context": self.context,
             "views": [view for view, suits in can.items() if suits],
-            "fields": self._fields(),
+            "fields": self.model._fields if self.has_head else self._fields(),
+            "labels": self.model.labels,
         }
 
     def _fields(self) -> list[str]:
@@ -131,7 +137,4 @@ class Served:
         least = [m for i, m in enumerate(messages) if i >= newest or m["role"] == "system"]
         needed = len(self._fitting(prompt(least, sys.maxsize), "messages"))
         options = Options() if max_tokens is None else Options(max_tokens)
-        return Prompt(prompt(messages, max(needed, self._model._room(options))))
-
-    def predict(self, inputs: Sequence[str | Json]) -> list[Json]:
-        raise Refusal(400, f"{self.name} has no head to predict with. Use /v1/completions.")
+        return Prompt(prompt(messages, max(needed, self.model._room(options))))

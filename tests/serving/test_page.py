@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import support
+from gpt2_jax.weights.task import Task
+from tests import heads, support
 from tests.serving.servers import serving, slowed, wait_for
 
 pytestmark = pytest.mark.slow
@@ -133,3 +134,54 @@ def test_another_site_s_page_cannot_call_the_server(tab, talker, small, monkeypa
             call = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{}'}).catch(String)"
             page.evaluate(call, f"{talker.url}/v1/completions")
         assert answered.value.status == 403 and not drawn
+
+
+def predicted(page, server, **row):
+    """Fills the form with `row` and runs it. Returns what the library predicts for the same."""
+    page.goto(server.url)
+    for name, value in row.items():
+        box = page.locator("#predict").get_by_label(name)
+        box.fill(value if isinstance(value, str) else "\n".join(value))
+    page.get_by_role("button", name="Predict").click()
+    finished(page)
+    assert not page.text_content("#error")
+    return server.model.predict([row])[0]
+
+
+def test_labels_with_their_probabilities(page, tmp_path):
+    task = Task("classify", (MARKUP, "other", "third"), template="{premise} / {claim}")
+    with serving(heads.saved(tmp_path, task)) as server:
+        row = {"premise": MARKUP, "claim": "A cat."}
+        assert predicted(page, server, **row) == page.text_content(".verdict")
+        shares = zip(server.model.predict_proba([row])[0], task.labels, strict=True)
+    expected = [x for share, label in sorted(shares)[::-1] for x in (label, f"{share:.1%}")]
+    assert page.locator(".chances span").all_text_contents() == expected
+
+
+def test_spans_are_marked_in_the_text(page, tmp_path):
+    task, text = Task("tag", ("O", f"B-{MARKUP}", f"I-{MARKUP}")), "🌍 é <script> the cat sat on it"
+    with serving(heads.saved(tmp_path, task)) as server:
+        spans = predicted(page, server, text=text)
+    marked = page.locator("mark").all_text_contents()
+    assert spans and marked == [span["text"] + MARKUP for span in spans]
+    assert page.text_content(".tagged").replace(MARKUP, "") == text
+
+
+def test_several_labels(page, tmp_path):
+    with serving(heads.saved(tmp_path, Task("multilabel", (MARKUP, "b", "c")))) as server:
+        found = predicted(page, server, text=MARKUP)
+    assert page.text_content(".verdict") == (", ".join(found) or "No label")
+    assert sorted(page.locator(".label").all_text_contents()) == [MARKUP, "b", "c"]
+
+
+def test_a_score(page, tmp_path):
+    with serving(heads.saved(tmp_path, Task("regress", mean=3.0))) as server:
+        found = predicted(page, server, text=MARKUP)
+    assert float(page.text_content(".verdict")) == pytest.approx(found, rel=1e-3)
+
+
+def test_a_choice(page, tmp_path):
+    with serving(heads.saved(tmp_path, Task("choose"))) as server:
+        found = predicted(page, server, text="Hi", candidates=["Yes.", MARKUP])
+    ranked = page.locator(".label").all_text_contents()
+    assert page.text_content(".verdict") == ["Yes.", MARKUP][found] == ranked[0] != ranked[1]

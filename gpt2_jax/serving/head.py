@@ -1,0 +1,45 @@
+"""A model's head as the server uses it: a few inputs at a time, with programs compiled before."""
+
+from collections.abc import Sequence
+
+from gpt2_jax.api import Model, labels
+from gpt2_jax.data.labelled.items import Item
+from gpt2_jax.inference import results, scoring
+from gpt2_jax.serving import limits
+from gpt2_jax.serving.limits import Json, Refusal
+
+AT_ONCE = 8
+
+
+def items(model: Model, inputs: Sequence[str | Json]) -> list[Item]:
+    """Reads all inputs, so that a bad one is refused before any is predicted."""
+    rows = labels.as_rows("inputs", inputs, labels.task_of(model._source).template)
+    found = list(labels.read(model._source, rows, {}))
+    for item in found:
+        size = sum(len(item.text) + len(other) for other in item.candidates or [""])
+        if size > limits.INPUT_CHARACTERS or len(item.candidates) > limits.CANDIDATES:
+            message = (
+                f"{item.where} is too large. Give at most {limits.CANDIDATES} candidates, and "
+                f"{limits.INPUT_CHARACTERS:,} characters, counting the text once for each."
+            )
+            raise Refusal(400, message, "inputs")
+    return found
+
+
+def rows(model: Model, some: Sequence[Item]) -> list[Json]:
+    """As `predict` writes them."""
+    task = labels.task_of(model._source)
+    return [results.row(task, *result) for result in labels.predicted(model._resident, some)]
+
+
+def compile(model: Model) -> None:
+    """A pass has a power of two as its length and as its rows. This runs one of each size."""
+    setup, fields = model._resident.setup("auto"), model._fields
+    most = max(setup.shape.n_ctx, scoring.PASS_TOKENS[setup.platform])
+    tokens_a_word = len(model.encode(" a" * 16)) / 16
+    for length in sorted({min(128 << power, setup.shape.n_ctx) for power in range(8)}):
+        text = " a" * int(0.6 * length / tokens_a_word)
+        row = dict.fromkeys(fields, "a") | {fields[0]: text, "candidates": ["a", "b"]}
+        for count in (1 << power for power in range(AT_ONCE.bit_length())):
+            if count * length <= most:
+                rows(model, items(model, [row] * count))
