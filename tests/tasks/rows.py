@@ -1,0 +1,44 @@
+"""Small labelled tables that a tiny model can learn."""
+
+import json
+import random
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.data.labelled.opening import open_labelled
+
+WORDS = ["a", "of", "it", "we", "up"]
+
+
+def row(kind, rng):
+    words, mark = rng.choices(WORDS, k=rng.randint(1, 3)), rng.choice("xyz")
+    text = " ".join([*words, mark])
+    if kind == "tag":  # only the next word shows what a word is
+        start = len(text) - len(words[-1]) - 2
+        spans = [{"start": start, "end": len(text) - 2, "label": "ex" if mark == "x" else "other"}]
+        return {"text": text, "spans": spans}
+    if kind == "choose":
+        wrong = rng.choices(["no", "nope", "nah"], k=rng.randint(1, 2))
+        return {"text": text, "candidates": [*wrong, "yes"], "label": len(wrong)}
+    labels = {
+        "classify": {"x": "ex", "y": "why", "z": "why"}[mark],
+        "multilabel": {"x": [1, 2], "y": [2], "z": []}[mark],
+        "regress": 100.0 + 10 * "xyz".index(mark),
+    }
+    return {"text": text, "label": labels[kind]}
+
+
+def written(file, rows):
+    file.write_text("".join(json.dumps(one) + "\n" for one in rows))
+    return file
+
+
+def table(folder, kind, count=120):
+    rng = random.Random(0)
+    return written(folder / f"{kind}.jsonl", (row(kind, rng) for _ in range(count)))
+
+
+def opened(file, kind, tokenizer, start=None, **keys):
+    changes = {"task.kind": kind, "data.train": str(file), "data.seq_len": 32}
+    changes |= {f"data.{name}": value for name, value in keys.items()}
+    config = config_lib.checked(config_lib.changed(config_lib.default_config(), changes))
+    return open_labelled(config, tokenizer, start)
