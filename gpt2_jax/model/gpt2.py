@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 from jax.typing import ArrayLike
 
-from gpt2_jax import sharding
+from gpt2_jax import arguments, sharding
+from gpt2_jax.errors import UserError
 from gpt2_jax.model import noise
-from gpt2_jax.model.layers import Context, Norm, recomputed_block
+from gpt2_jax.model.layers import REMAT_POLICIES, Context, Norm, recomputed_block
 from gpt2_jax.model.products import Pair, product
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import EMBEDDINGS, SIZES, Shape, is_stacked, stacked_shapes
@@ -45,6 +46,19 @@ class GPT2(nn.Module):
     compute: str = "float32"
     remat: str = "full"
     basis: Setup | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in SIZES:
+            arguments.whole(name, getattr(self, name), 1, 2**24)
+        if self.n_embd % self.n_head:
+            raise UserError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}.")
+        if arguments.number("dropout", self.dropout, 0, 1) == 1:
+            raise arguments.refusal("dropout", self.dropout, "a rate below 1")
+        arguments.choice("compute", self.compute, ("float32", "bfloat16", "float16"))
+        arguments.choice("remat", self.remat, REMAT_POLICIES)
+        if not isinstance(self.basis, Setup | None):
+            raise arguments.refusal("basis", self.basis, "None, or take a loaded model's module")
+        super().__post_init__()
 
     @classmethod
     def of(cls, setup: Setup) -> "GPT2":

@@ -75,11 +75,13 @@ def test_mistakes_are_named(opened, content, kind, held_out, said):
         opened("a.csv", content, kind, held_out)
 
 
-def test_a_pair_without_a_header(opened):
+def test_a_pair_without_a_header(opened, tmp_path):
     keys = {"columns": "a,b,label", "template": "{a}\\n{b}"}
     dataset = opened("a.csv", "It is.,So it is.,4.0\nNo.,Yes.,1.0\n", "regress", **keys)
     assert dataset.train.items[0][:2] == ("It is.\nSo it is.", 4.0)
     assert (dataset.task.mean, dataset.task.scale) == (2.5, 1.5)
+    again = read_items(tmp_path / "a.csv", dataset.task, labels_needed=True)
+    assert [item[:2] for item in again] == [item[:2] for item in dataset.train.items]
 
 
 def test_conll_spans_and_lists_of_words_give_the_same_items(opened):

@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from gpt2_jax.config import default_config
-from gpt2_jax.data import contents, dialogue, memory, rows, tables, templates
+from gpt2_jax.data import contents, dialogue, memory, notices, rows, tables, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.labelled import conll, items, words
@@ -20,7 +20,7 @@ from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import reading_options
 from gpt2_jax.data.parts import Options
 from gpt2_jax.data.readers.table import READERS
-from gpt2_jax.data.rows import MISSING, BadRow, Cells, Row, Unreadable
+from gpt2_jax.data.rows import MISSING, BadRow, Cells, Row, UnderHeader, Unreadable
 from gpt2_jax.errors import UserError
 from gpt2_jax.weights.task import Task
 
@@ -45,10 +45,25 @@ def each_item(
     if data.label_column != Task.label_column:
         task = dataclasses.replace(task, label_column=data.label_column)
     if isinstance(source, str | os.PathLike) or memory.as_paths(source):
-        corpus = corpora.locate(memory.stored(source, data), options)
+        corpus = _with_columns(corpora.locate(memory.stored(source, data), options), task)
     else:
         corpus = Corpus(memory.NAME, options, [], rows=lambda: memory.rows(source, options))
     return (item for item, _ in _read(corpus, task, labels_needed))
+
+
+def _with_columns(corpus: Corpus, task: Task) -> Corpus:
+    """A file without a header, like the one that the model learned from, gets that one's names."""
+    given = corpus.options
+    if not (task.columns and task.template) or given.columns or templates.named_fields(given):
+        return corpus
+    with notices.kept(shown=False):
+        _, cells = next((row for table in _tables(corpus, task) for row in table), ("", {}))
+    named = dataclasses.replace(given, columns=task.columns)
+    is_header = any(rows.first_of(cells, [name]) for name in (*named.names, *_TEXTS))
+    if is_header or not isinstance(cells, UnderHeader) or len(cells) != len(named.names):
+        return corpus
+    notice(f"{corpus.name} has no header, so its columns are named as in training: {task.columns}.")
+    return dataclasses.replace(corpus, options=named)
 
 
 def read_items(
