@@ -11,6 +11,7 @@ from typing import IO
 from gpt2_jax.data import files, streams, tables
 from gpt2_jax.data.decoding import Text
 from gpt2_jax.data.files import Entry
+from gpt2_jax.data.layouts import table
 from gpt2_jax.data.layouts.base import Layout
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Options, Part
@@ -93,7 +94,11 @@ def rows(source: Source, reader: Reader) -> Iterator[Row]:
 
 
 def parts(
-    source: Source, reader: Reader, tokenizer: Tokenizer | None, chosen: Callable[[Layout], object]
+    source: Source,
+    reader: Reader,
+    tokenizer: Tokenizer | None,
+    chosen: Callable[[Layout], object],
+    by: table.Choose = table.choose,
 ) -> Iterator[Part]:
     """`chosen` is told of a table's layout."""
     name, _, options = source
@@ -106,7 +111,7 @@ def parts(
                 raise UserError(f"{name} holds ids. To learn a vocabulary, give the text instead.")
             yield from reader.ids(source, tokenizer)
         elif reader.rows or options.template or skips_lines and not options.column:
-            yield from tables.parts(name, rows(source, reader), options, tokenizer, chosen)
+            yield from tables.parts(name, rows(source, reader), options, tokenizer, chosen, by)
         else:
             yield from _text(source, in_rows=False)
 

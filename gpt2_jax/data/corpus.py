@@ -14,6 +14,7 @@ from gpt2_jax.data import cache, contents, examples, files, notices, tables
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.encode import Tokens, encode
 from gpt2_jax.data.files import Entry
+from gpt2_jax.data.layouts import table
 from gpt2_jax.data.layouts.base import Layout
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Options, Part, Then
@@ -41,6 +42,7 @@ class Corpus:
     rows: Callable[[], Iterator[Row]] | None = None
     texts: list[str] | None = None
     identity: str = ""
+    layout: table.Choose = table.choose  # another one must show in `identity`
 
     @property
     def files(self) -> list[Path]:
@@ -212,11 +214,11 @@ def _as_read(
     if corpus.texts is not None:
         yield name, (p for one in corpus.texts for p in text.split([one], options.documents, name))
     elif corpus.rows:
-        parts = tables.parts(name, corpus.rows(), options, tokenizer, chosen)
+        parts = tables.parts(name, corpus.rows(), options, tokenizer, chosen, corpus.layout)
         yield name, _watched(parts, reached, None)
     else:
         for source, reader, place in contents.opened(corpus.entries, options):
-            parts = contents.parts(source, reader, tokenizer, chosen)
+            parts = contents.parts(source, reader, tokenizer, chosen, corpus.layout)
             yield source.name, _watched(parts, reached, place)
 
 

@@ -78,9 +78,10 @@ def parts(
     options: Options,
     tokenizer: Tokenizer | None,
     chosen: Callable[[Layout], object],
+    by: table.Choose = table.choose,
 ) -> Iterator[Part]:
     """The documents of the table `name`. `chosen` is told of its layout."""
-    layout, rows = with_layout(rows, options, tokenizer, table.choose)
+    layout, rows = with_layout(rows, options, tokenizer, by)
     if layout is None:
         return
     chosen(layout)

@@ -8,12 +8,14 @@ from ml_collections import ConfigDict
 from gpt2_jax.data.dataset import Dataset, open_dataset
 from gpt2_jax.data.labelled.opening import assumed_task, open_labelled
 from gpt2_jax.data.labelled.splits import Labelled
-from gpt2_jax.inference import labelling
+from gpt2_jax.data.preferences.opening import open_pairs
+from gpt2_jax.inference import labelling, reference
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.objectives.base import Objective
 from gpt2_jax.objectives.batches import Layout
 from gpt2_jax.objectives.language import Language
+from gpt2_jax.objectives.prefer import Prefer
 from gpt2_jax.objectives.table import objective_for
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.tokenizer import Tokenizer
@@ -81,6 +83,12 @@ def _with_head(metric: str, most_epochs: int) -> Kind:
     return Kind(open_labelled, _head, aims, metric, show=_show_labels)
 
 
+def _open_pairs(
+    config: ConfigDict, tokenizer: Tokenizer, start: Source | None, reading: int
+) -> Dataset:
+    return open_pairs(config.data, tokenizer, start.template if start else None, reading)
+
+
 KINDS = {
     "language": Kind(_open_text, lambda *_: Language(), Aims("adafactor", 3, 50, 1.0)),
     "classify": _with_head("accuracy", most_epochs=4),
@@ -88,6 +96,13 @@ KINDS = {
     "regress": _with_head("pearson", most_epochs=4),
     "tag": _with_head("span_f1", most_epochs=5),
     "choose": _with_head("hits_at_1", most_epochs=3),
+    "prefer": Kind(
+        _open_pairs,
+        lambda config, _: Prefer(config.task.beta, config.task.lm_weight),
+        # Longer or faster, DPO drives both answers' probabilities down.
+        Aims("adafactor", 1, 100, 0.1, held_out=0.1, validating=0.2),
+        prepare=lambda given: reference.scored(*given),
+    ),
 }
 
 

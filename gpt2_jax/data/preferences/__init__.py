@@ -1,0 +1,1 @@
+"""Pairs of a chosen and a rejected answer to one prompt."""

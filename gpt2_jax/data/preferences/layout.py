@@ -1,0 +1,210 @@
+"""Makes a row into two documents, the chosen and the rejected, as instruction tuning makes one."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gpt2_jax.data import dialogue, rows, templates
+from gpt2_jax.data.dialogue import Turn
+from gpt2_jax.data.layouts import alpaca, chats, column, templated
+from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.parts import NEWEST, Part
+from gpt2_jax.data.rows import MISSING, BadRow, Cells
+from gpt2_jax.data.templates import Template
+from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import END_OF_TEXT
+
+SIDES = ("chosen", "rejected")
+_PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "input", "query")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # as in Anthropic's hh-rlhf
+_WORD_END = re.compile(r"(?<=\S)\s")
+_AS_DIALOGUES = "each side as a dialogue"
+
+Documents = Callable[[Cells, str], list[list[Part]]]  # of a row's sides; empty if it has no answer
+
+
+def choose(tuned: templates.Record | None, sample: Sample) -> Layout:
+    """`tuned` is the starting model's template. It is used wherever the rows can fill it."""
+    where, cells, options = sample[:3]
+    if options.column:
+        raise UserError("task.kind=prefer reads 'chosen' and 'rejected'. Unset data.column.")
+    answers = [_answer(cells, side, where) for side in SIDES]
+    if options.template:
+        return _by_users_template(sample, templates.parse(options.template))
+    prompt = options.prompt_column or rows.first_of(cells, _PROMPTS)
+    given = rows.cell(cells, prompt, where, "data.prompt_column") if prompt else None
+    chats_already = templates.is_dialogue(tuned)
+    if any(map(_messages, (given, *answers))):
+        return _by_turns(prompt)
+    if not prompt:
+        is_transcript = all(_SPEAKER.match(rows.text(answer, where)) for answer in answers)
+        return _by_turns("") if chats_already and is_transcript else _by_shared_beginning()
+    own = templates.from_record(tuned) if tuned and not chats_already else None
+    own = own if own and _has_one_answer(own) else None
+    needed = _given(own.short or own) if own else []
+    is_whole = all(rows.find(cells, name) is not MISSING for name in needed)
+    if own and needed and is_whole and not options.prompt_column:
+        return _by_template(own)
+    if not options.prompt_column and rows.first_of(cells, ["instruction"]):
+        named = {name: "" for name in cells if name.strip().casefold() != "text"}
+        found = alpaca.recognise(sample._replace(cells=named | {"output": ""}))
+        assert found and found.template
+        return _by_template(found.template)
+    if chats_already:
+        return _by_turns(prompt)
+    if own and len(needed) == 1:
+        return _by_template(own, {needed[0]: prompt})
+    between = r"\n" * (prompt.strip().casefold() != "prompt" and not options.prompt_column)
+    return _by_template(templated.of_pair(prompt, SIDES[0], between))
+
+
+def reads_dialogues(layout: Layout) -> bool:
+    return layout.announced.endswith(_AS_DIALOGUES)
+
+
+def _answer(cells: Cells, side: str, where: str) -> Any:
+    if (value := rows.find(cells, side)) is MISSING:
+        raise BadRow(
+            f"{getattr(cells, 'header', where)} needs one column {side!r}, since task.kind=prefer "
+            f"compares 'chosen' with 'rejected'. It has: {rows.offered(cells)}"
+        )
+    return value
+
+
+def _layout(
+    fields: list[str], documents: Documents, said: str, template: Template | None = None
+) -> Layout:
+    def parts(cells: Cells, where: str) -> list[Part]:
+        chosen, rejected = documents(cells, where)
+        differ = _texts(chosen) != _texts(rejected)
+        return chosen + rejected if chosen and rejected and differ else []
+
+    def question(cells: Cells, where: str) -> Question:
+        raise NotImplementedError("Prompts are read by the layouts of instruction tuning.")
+
+    return Layout((*fields, *SIDES), parts, question, f"pairs, with {said}", template)
+
+
+def _texts(document: list[Part]) -> list[str]:
+    return [part.content for part in document if isinstance(part.content, str)]
+
+
+def _given(template: Template) -> list[str]:
+    return [name for name in template.fields if name not in template.answers]
+
+
+def _has_one_answer(template: Template) -> bool:
+    return template.masked and len(template.answers) == 1
+
+
+def _by_users_template(sample: Sample, template: Template) -> Layout:
+    if not _has_one_answer(template):
+        raise UserError(
+            "For task.kind=prefer, data.template needs the prompt inside [[ ]], and one field "
+            "outside, which each answer fills in turn. Write it like '[[Q: {question}\\nA:]] "
+            "{chosen}'."
+        )
+    for name in _given(template):
+        rows.cell(sample.cells, name, sample.where, "data.template")
+    return _by_template(template)
+
+
+def _by_template(template: Template, columns: dict[str, str] | None = None) -> Layout:
+    """`columns` are the row's names for some of the template's fields."""
+    one, (answer,), renamed = templated.layout(template).parts, template.answers, columns or {}
+
+    def documents(cells: Cells, where: str) -> list[list[Part]]:
+        given = {name: rows.cell(cells, own, where) for name, own in renamed.items()} or cells
+        return [one({**given, answer: _answer(cells, side, where)}, where) for side in SIDES]
+
+    said = f"the template '{template.text[:200]}'"
+    said += "".join(f" and {own!r} as {name!r}" for name, own in renamed.items() if own != name)
+    return _layout([*renamed.values()] or template.fields, documents, said, template)
+
+
+def _by_shared_beginning() -> Layout:
+    one = templated.layout(templated.of_pair("prompt", "answer")).parts
+
+    def documents(cells: Cells, where: str) -> list[list[Part]]:
+        texts = [rows.text(_answer(cells, side, where), where) for side in SIDES]
+        if not all(map(str.strip, texts)) or texts[0] == texts[1]:
+            return [[], []]
+        if not (end := prompt_end(*texts)):
+            raise _no_prompt(where)
+        return [one({"prompt": text[:end], "answer": text[end:]}, where) for text in texts]
+
+    return _layout([], documents, "their shared beginning as the prompt")
+
+
+def prompt_end(chosen: str, rejected: str) -> int:
+    """After the last speaker's name that they share, or else after the last whole word."""
+    shared = os.path.commonprefix([chosen, rejected])
+    ends = [match.end() for match in _SPEAKER.finditer(shared) if match[1] == "Assistant"]
+    ends = ends or [match.start() for match in _WORD_END.finditer(shared)]
+    return ends[-1] if ends else len(shared)  # some scripts have no spaces
+
+
+def _no_prompt(where: str) -> BadRow:
+    return BadRow(
+        f"{where} has no prompt: its 'chosen' and 'rejected' do not begin alike. Add a column "
+        "'prompt', or name it with data.prompt_column."
+    )
+
+
+def _by_turns(prompt: str) -> Layout:
+    def documents(cells: Cells, where: str) -> list[list[Part]]:
+        system = [Turn("persona", rows.text(cells.get("system"), where))]
+        value = rows.cell(cells, prompt, where, "data.prompt_column") if prompt else []
+        given = system + _turns(value, "user", where)
+        talks = []
+        for side in SIDES:
+            own = _turns(_answer(cells, side, where), "reply", where)
+            talks.append(_whole(given, own))
+        if not all(any(turn.speaker == "reply" for turn in talk) for talk in talks):
+            return [[], []]
+        return [chats.parts(talk, where) for talk in _parted(*talks, where)]
+
+    return _layout([prompt, "system"], documents, _AS_DIALOGUES)
+
+
+def _messages(value: Any) -> list[Any]:
+    return column._messages([value] if isinstance(value, dict) else value, "messages", NEWEST)
+
+
+def _turns(value: Any, speaker: str, where: str) -> list[Turn]:
+    """A text is one turn of `speaker`, unless it names its speakers."""
+    if value == [] or _messages(value):
+        return dialogue.from_messages(_messages(value), where)
+    text = rows.text(value, where)
+    if not _SPEAKER.match(text):
+        return [Turn(speaker, text)]
+    _, *pieces = _SPEAKER.split(text)
+    speakers = ("user" if name == "Human" else "reply" for name in pieces[::2])
+    return list(map(Turn, speakers, pieces[1::2]))
+
+
+def _whole(given: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """Some data sets have the prompt, and then again at the start of each answer."""
+    if answer and answer[0].speaker != "reply":
+        has_own = answer[0].speaker == "persona"
+        given = [turn for turn in given if turn.speaker == "persona" and not has_own]
+    return [turn for turn in given if turn.text.strip()] + answer
+
+
+def _parted(chosen: list[Turn], rejected: list[Turn], where: str) -> list[list[Turn]]:
+    """Both dialogues, learned from the last reply that comes after the same turns in both."""
+    start = None
+    for place, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        if one.speaker == other.speaker == "reply":
+            start = place
+        if one[:2] != other[:2]:
+            break
+    if not start:
+        raise _no_prompt(where)
+    if not all(talk[start].text.replace(END_OF_TEXT, "").strip() for talk in (chosen, rejected)):
+        return [[], []]
+    return [
+        [turn._replace(learned=place >= start) for place, turn in enumerate(talk)]
+        for talk in (chosen, rejected)
+    ]

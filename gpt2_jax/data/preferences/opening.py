@@ -1,0 +1,114 @@
+"""Opens pairs for a run: their tokens, their template and the held-out part."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from gpt2_jax.data import corpus as corpora
+from gpt2_jax.data import holdout, notices, tables, templates
+from gpt2_jax.data.cache import Cached
+from gpt2_jax.data.corpus import Corpus
+from gpt2_jax.data.dataset import Dataset, check_paths, corpora_of
+from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.options import cache_root
+from gpt2_jax.data.parts import NEWEST
+from gpt2_jax.data.preferences import layout
+from gpt2_jax.data.preferences.pairs import Pairs, edges_of, prompt_size
+from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import Tokenizer
+
+
+def open_pairs(
+    data: ConfigDict, tokenizer: Tokenizer, tuned: templates.Record | None, version: int = NEWEST
+) -> Dataset:
+    """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
+
+    Args:
+      data: `config.data`.
+      tokenizer: the model's.
+      tuned: the starting model's template.
+      version: the version of the reading.
+    """
+    if not data.train:
+        raise UserError(
+            "task.kind=prefer needs rows with 'chosen' and 'rejected'. Give them as --data."
+        )
+    check_paths(data)
+    corpus, *others = corpora_of(data, version)
+    # The run records this one. So a resumed run, which knows no other, reads every file alike.
+    template = _first_template(corpus, tuned) or tuned
+    cached, *held_out = (_tokenized(one, template, tokenizer, data) for one in (corpus, *others))
+    edges, validation = edges_of(_flags(cached)), None
+    held = np.zeros(len(edges), bool)
+    if held_out and held_out[0].digest == cached.digest:
+        raise UserError(
+            f"data.validation ({others[0].name}) holds the same pairs as data.train. Give other "
+            "pairs, or leave it empty to hold out a part of data.train."
+        )
+    if held_out:
+        validation = _pairs(held_out[0], edges_of(_flags(held_out[0])), data.seq_len)
+    elif data.validation_fraction:
+        held = _held_out(cached, edges, data.validation_fraction, data.holdout)
+        if held.any():
+            validation = _pairs(cached, edges[held], data.seq_len)
+        else:
+            notice(
+                f"{corpus.name} has too few prompts to hold some out, so there is no validation."
+            )
+    train = _pairs(cached, edges[~held], data.seq_len)
+    if train.shortened:
+        notice(
+            f"{train.shortened:,} pair(s) are longer than data.seq_len={train.seq_len}, and lose "
+            "their oldest turns, the start of their prompt or the ends of their answers."
+        )
+    fingerprint = hashlib.sha256(f"pairs {cached.digest}".encode() + held.tobytes()).hexdigest()
+    files, pairs = len(corpus.entries), len(edges)
+    return Dataset(train, validation, fingerprint, files, pairs, template, NEWEST, examples=True)
+
+
+def _first_template(corpus: Corpus, tuned: templates.Record | None) -> templates.Record | None:
+    """That of the first table. It also refuses any file that is no table of pairs."""
+    with notices.kept(shown=False):
+        choose, options = functools.partial(layout.choose, tuned), corpus.options
+        each = [tables.with_layout(x, options, None, choose)[0] for x in corpora.tables_of(corpus)]
+    first = next(filter(None, each), None)
+    if first and layout.reads_dialogues(first):
+        return dict(DEFAULT_TEMPLATE)
+    return first.template.record() if first and first.template else None
+
+
+def _tokenized(
+    corpus: Corpus, template: templates.Record | None, tokenizer: Tokenizer, data: ConfigDict
+) -> Cached:
+    """Its documents are each pair's chosen and rejected side in turn."""
+    corpus = dataclasses.replace(
+        corpus,
+        layout=functools.partial(layout.choose, template),
+        identity=json.dumps(["pairs", template, corpus.identity], sort_keys=True),
+    )
+    return corpora.tokenized(corpus, tokenizer, cache_root(data))
+
+
+def _flags(cached: Cached) -> np.ndarray:
+    assert cached.flags is not None
+    return cached.flags
+
+
+def _pairs(cached: Cached, edges: np.ndarray, seq_len: int) -> Pairs:
+    return Pairs(cached.ids, _flags(cached), edges, seq_len)
+
+
+def _held_out(cached: Cached, edges: np.ndarray, fraction: float, way: str) -> np.ndarray:
+    """bool [pairs]. A draw keeps all pairs of one prompt on one side."""
+    count = len(edges)
+    wanted = min(round(fraction * count), count - 1)
+    if way != "random" or not wanted:
+        return np.arange(count) >= count - wanted
+    prompts = (cached.ids[own[0] :][: prompt_size(_flags(cached), own)].tobytes() for own in edges)
+    held = holdout.draw(holdout.group_keys(prompts), np.ones(count), wanted, count / 3)
+    return np.zeros(count, bool) if held is None else held
