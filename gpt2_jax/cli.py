@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 Flags = flags.FlagValues
 INTERRUPTED = 130
 # Beside --config, these flags are short for a key.
-SHORT_FOR = {"model": "model.source", "tokenizer": "model.tokenizer", "data": "data.train"}
+SHORT_FOR = {
+    "model": "model.source",
+    "tokenizer": "model.tokenizer",
+    "data": "data.train",
+    "base": "model.base",
+}
 
 
 def run(
@@ -85,11 +90,12 @@ def define_model(values: Flags, default: str = "", help: str = "") -> None:
     define_path(
         values, "tokenizer", "", "A tokenizer or another model, for one that lacks its own."
     )
+    define_path(values, "base", "", "For an adapter whose base has moved: where that is now.")
 
 
 def model_options(values: Flags) -> dict[str, str]:
     """Those given of the flags that complete `--model`, as keywords of `resolve` and `load`."""
-    return {name: given for name in ("tokenizer",) if (given := values[name].value)}
+    return {name: given for name in ("tokenizer", "base") if (given := values[name].value)}
 
 
 def source(values: Flags) -> "Source":

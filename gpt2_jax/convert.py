@@ -18,7 +18,7 @@ from gpt2_jax.errors import UserError
 def define_flags() -> cli.Flags:
     values = cli.Flags()
     cli.define_model(values)
-    text = "What to write: huggingface, gguf, openai or orbax."
+    text = "What to write: huggingface, gguf, openai, orbax, or peft for a LoRA run's adapter."
     flags.DEFINE_string("format", None, text, flag_values=values)
     cli.define_path(values, "output", None, "The folder to create.")
     text = (

@@ -1,8 +1,9 @@
 """Kills real runs at random moments, and compares them with undisturbed ones, bit for bit.
 
-python tools/kill_test.py --kills=50
+python tools/kill_test.py --kills=50 [--lora] [--prefer]
 
-Each step kind gets that many SIGKILLs, with dropout, bfloat16 weights and a backup.
+Each step kind gets that many SIGKILLs, with dropout, bfloat16 weights and a backup. --lora trains
+adapters and an added token's row, and --prefer learns from pairs.
 """
 
 import argparse
@@ -17,14 +18,42 @@ import time
 from pathlib import Path
 
 from gpt2_jax import tokenizer
+from gpt2_jax.model.shape import Shape
 from gpt2_jax.storage import checkpoint
 from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.weights.export import export
+from gpt2_jax.weights.placement import random_source
 
 UPDATES_A_KILL = 7
 STEP_KINDS = ["standard", "layerwise"]
 
 
-def command(folder: Path, name: str, step_kind: str, steps: int) -> list[str]:
+def prepared(folder: Path, lora: bool, prefer: bool) -> dict[str, object]:
+    """Writes the run's inputs, and returns the settings that name them."""
+    texts = list(pydoc_data.topics.topics.values())[:20]
+    vocabulary = tokenizer.train_sentencepiece(texts, 400)
+    (folder / "tokenizer").mkdir()
+    for name, content in vocabulary.files().items():
+        (folder / "tokenizer" / name).write_bytes(content)
+    settings: dict[str, object] = {}
+    if lora or prefer:
+        shape = Shape(2, 2, 128, 64, vocabulary.vocab_size)
+        export(random_source(shape, vocabulary, 0), folder / "base", "orbax")
+        settings |= {"model.source": folder / "base", "model.tokenizer": ""}
+    if lora:
+        settings |= {"lora.rank": 4, "model.added_tokens": ("expression",)}
+    if prefer:
+        words, rng = [x for x in " ".join(texts).split() if x.isalpha()], random.Random(0)
+        with open(folder / "pairs.jsonl", "w", encoding="utf-8") as file:
+            for _ in range(200):
+                row = {x: " ".join(rng.sample(words, 3)) for x in ("prompt", "chosen", "rejected")}
+                print(json.dumps(row), file=file)
+        settings |= {"task.kind": "prefer", "data.train": folder / "pairs.jsonl"}
+        settings |= {"data.seq_len": 64}
+    return settings
+
+
+def command(folder: Path, name: str, steps: int, changes: dict[str, object]) -> list[str]:
     settings = {
         "model.n_layer": 2,
         "model.n_head": 2,
@@ -41,10 +70,9 @@ def command(folder: Path, name: str, step_kind: str, steps: int) -> list[str]:
         "train.eval_sequences": 2,
         "train.sample_every": 0,
         "train.backup_dir": folder / f"{name}-mirror",
-        "memory.step": step_kind,
         "precision.weights": "bfloat16",
     }
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    flags = [f"--config.{key}={value}" for key, value in (settings | changes).items()]
     return [
         sys.executable,
         "-m",
@@ -112,11 +140,12 @@ def outcome(path: Path) -> tuple:
     return [(row["step"], row["loss"], row.get("val_loss")) for row in rows], stored
 
 
-def trial(folder: Path, step_kind: str, kills: int, rng: random.Random) -> None:
+def trial(folder: Path, changes: dict[str, object], kills: int, rng: random.Random) -> None:
+    step_kind = changes["memory.step"]
     steps, began = UPDATES_A_KILL * kills + 30, time.time()
-    subprocess.run(command(folder, "calm", step_kind, steps), check=True, capture_output=True)
+    subprocess.run(command(folder, "calm", steps, changes), check=True, capture_output=True)
     start_up = min((folder / "calm/run.json").stat().st_mtime - began, 8)
-    line, hits = command(folder, "killed", step_kind, steps), collections.Counter()
+    line, hits = command(folder, "killed", steps, changes), collections.Counter()
     for _ in range(kills):
         hits.update(kill_once(folder, line, rng, start_up))
     reached = updates(folder)
@@ -140,15 +169,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--step", choices=STEP_KINDS, help="both, if not given")
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--prefer", action="store_true")
     args = parser.parse_args()
     rng = random.Random(args.seed)
-    files = tokenizer.train_sentencepiece(list(pydoc_data.topics.topics.values())[:20], 400).files()
     for step_kind in [args.step] if args.step else STEP_KINDS:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "tokenizer").mkdir()
-            for name, content in files.items():
-                Path(folder, "tokenizer", name).write_bytes(content)
-            trial(Path(folder), step_kind, args.kills, rng)
+            changes = prepared(Path(folder), args.lora, args.prefer) | {"memory.step": step_kind}
+            trial(Path(folder), changes, args.kills, rng)
 
 
 if __name__ == "__main__":

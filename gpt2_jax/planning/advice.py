@@ -7,12 +7,13 @@ from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import recipes
+from gpt2_jax.planning import adapters, recipes
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 
 MOST_CHECKS = 3
+RANK = 8
 WHEN_OUT_OF_MEMORY = (
     "End other programs that use the device, or lower the need, least drastic first: "
     "--config.train.micro_batch_size=1 --config.memory.remat=full, then "
@@ -36,10 +37,16 @@ def _ladder(config: ConfigDict, shape: Shape) -> Iterator[dict[str, Any]]:
     yield layerwise | adafactor
     yield (lean := layerwise | adafactor | narrow)
     yield (lean := lean | {"train.sample_every": 0})
+    whole_batches = lean
     for halvings in range(1, config.train.batch_size.bit_length()):
         yield (lean := lean | {"train.batch_size": config.train.batch_size >> halvings})
     for halvings in range(1, 4):
         yield (lean := lean | {"data.seq_len": max(1, config.data.seq_len >> halvings)})
+    if config.model.source and not config.lora.rank:
+        lora = {"lora.rank": RANK, "optimizer.learning_rate": None}
+        lora |= {"train.embeddings": False} if config.train.embeddings else {}
+        yield whole_batches | lora
+        yield lean | lora
     yield lean | {"train.top_layers": max(1, shape.n_layer // 4), "train.embeddings": False}
 
 
@@ -57,9 +64,10 @@ def advise(
         other = config_lib.changed(config, changes)
         # Shorter rows would split the examples anew, so full ones stand in for them.
         load = None if "data.seq_len" in changes else workload
-        if not make_plan(other, shape, target, 0, load).fits:
+        model = adapters.shaped(shape, other) if "lora.rank" in changes else shape
+        if not make_plan(other, model, target, 0, load).fits:
             continue
-        if (plan := make_plan(other, shape, target, 1, load)).fits:
+        if (plan := make_plan(other, model, target, 1, load)).fits:
             return [f"--config.{key}={_spelled(key, other)}" for key in changes], plan
         if (checks := checks + 1) == MOST_CHECKS:
             break

@@ -11,7 +11,7 @@ import jax
 from gpt2_jax.inference import generation
 from gpt2_jax.model import loss
 from gpt2_jax.model.blockwise import QUERY_BLOCK
-from gpt2_jax.model.shape import is_stacked
+from gpt2_jax.model.shape import is_adapter, is_stacked
 from gpt2_jax.sharding import row_shards
 from gpt2_jax.step.state import Recipe
 
@@ -41,6 +41,7 @@ def _pass(recipe: Recipe) -> _Pass:
     stream, hidden = tokens * shape.n_embd * size, tokens * shape.inner * size / tensor
     pairs = tokens * shape.n_head * min(length, (length + QUERY_BLOCK) / 2) / tensor  # scored
     products = stream * (1 + 4 / tensor) + hidden + 8 * tokens * shape.n_head
+    products += tokens * shape.lora_rank * len(shape.lora_targets) * size
     mask = 0
     if setup.kernel != "xla":  # cuDNN takes packed rows' mask as a bias
         pairs, mask = 0, tokens * length * size * (recipe.packed > 0 and setup.kernel == "cudnn")
@@ -57,6 +58,11 @@ def _numbers(recipe: Recipe) -> tuple[float, float]:
     shape, tensor = recipe.setup.shape, recipe.setup.mesh.shape["tensor"]
     block = shape.n_embd * (4 * shape.n_embd + 2 * shape.inner)
     return block / tensor, loss.table_rows(recipe.setup) * shape.n_embd / tensor
+
+
+def _adapters(recipe: Recipe) -> int:
+    """The numbers in those of one block."""
+    return sum(math.prod(x.dims[1:]) for name, x in recipe.tensors.items() if is_adapter(name))
 
 
 def _narrowed_weights(recipe: Recipe) -> float:
@@ -77,7 +83,7 @@ def _gradients(recipe: Recipe) -> float:
         if not is_stacked(name):
             total += 4 * count
         elif recipe.step_kind == "standard":
-            total += count * (4 if recipe.weights == "float32" or recipe.passes > 1 else 2)
+            total += count * (4 if recipe.passes > 1 else tensor.dtype.itemsize)
     return total
 
 
@@ -94,7 +100,8 @@ def step(recipe: Recipe) -> int:
         kept = (layers + 3) * one.stream + trained * each + _narrowed_weights(recipe)
     # On a mesh each device gathers the table, sums its own gradient, and lays that out anew.
     own_sum = 12 * table * (setup.mesh.size > 1)
-    working = max(one.working + (8 + size) * block, one.logits + size * table + own_sum)
+    gradient = 8 * (_adapters(recipe) or block)  # a frozen matrix gets none
+    working = max(one.working + gradient + size * block, one.logits + size * table + own_sum)
     return _with_margin(recipe, _gradients(recipe) + kept + working)
 
 

@@ -11,7 +11,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, weight_count
-from gpt2_jax.planning import absent, advice, auto, kernels, starting_point, targets
+from gpt2_jax.planning import absent, adapters, advice, auto, kernels, starting_point, targets
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -112,6 +112,8 @@ def report(config: ConfigDict, plan: Plan) -> Report:
         "passes": recipe.passes,
         "trained_layers": setup.shape.n_layer - recipe.frozen_layers,
         "trains_embeddings": recipe.embeddings,
+        "adapters": adapters.describe(setup.shape) if setup.shape.lora_rank else None,
+        "trained_parameters": sum(math.prod(x.trained_dims) for x in recipe.trained.values()),
         "resident_gib": {name: gib(size) for name, size in plan.resident.items()},
         "passing_gib": {name: gib(size) for name, size in plan.passing.items()},
         "host_gib": gib(plan.host),
@@ -129,12 +131,15 @@ def summary(fields: Report) -> str:
     how = "by the compiler" if fields["method"] == "compiler" else "an estimate"
     kept = "; keeps one block input in {keep_every}" * (fields["keep_every"] > 1)
     frozen = "" if fields["trains_embeddings"] else "not "
+    trained = "{trained_layers} blocks, and " + frozen + "the embeddings"
+    if fields["adapters"]:
+        trained = "{trained_parameters:,} weights: {adapters}"
     rows = "x {seq_len} tokens; "
     if fields["packed"]:
         rows = "examples, packed in rows of {seq_len} tokens; at most "
     lines = [
         "Model:      {model}, {parameters:,} weights",
-        "Trained:    {trained_layers} blocks, and " + frozen + "the embeddings",
+        "Trained:    " + trained,
         "Devices:    {device}; mesh " + mesh,
         "Precision:  {weights} weights, {compute} compute",
         "Attention:  {attention} ({attention_reason})",

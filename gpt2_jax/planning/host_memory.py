@@ -25,7 +25,10 @@ class Saving(NamedTuple):
 
 
 def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
-    tensors, platform = jax.tree.leaves(abstract_state(recipe)), target.hardware.platform
+    state, platform = abstract_state(recipe), target.hardware.platform
+    if recipe.setup.shape.lora_rank:  # a table counts whole, though only some rows are saved
+        state = state._replace(weights={name: state.weights[name] for name in recipe.trained})
+    tensors = jax.tree.leaves(state)
     here = sum(d.process_index == target.devices[0].process_index for d in target.devices)
     parts = [estimate.device_bytes(x) for x in tensors for _ in range(here)]
     largest = max(x.size * x.dtype.itemsize for x in tensors)

@@ -21,18 +21,24 @@ from gpt2_jax.step.state import Recipe
 
 Built = TypeVar("Built")
 
+_ADAPTER_RATE = 10  # times the default: a change in an adapter passes through a small factor
+
 
 def optimizer_settings(config: ConfigDict) -> dict[str, Any]:
     """`config.optimizer`, with the optimizer's own defaults for what is unset."""
     defaults = dict(optimizers.DEFAULTS[config.optimizer.name])
     if not config.model.source:
         defaults["learning_rate"] = optimizers.SCRATCH_RATES[config.optimizer.name]
+    if config.lora.rank:
+        defaults["learning_rate"] = float(f"{_ADAPTER_RATE * defaults['learning_rate']:.2g}")
     return {key: defaults[key] if v is None else v for key, v in config.optimizer.items()}
 
 
 def trains_embeddings(config: ConfigDict) -> bool:
     train = config.train
-    return not train.top_layers if train.embeddings is None else train.embeddings
+    if train.embeddings is None:
+        return not (train.top_layers or config.lora.rank)
+    return train.embeddings
 
 
 def built(kind: type[Built], settings: dict[str, Any]) -> Built:
@@ -41,6 +47,11 @@ def built(kind: type[Built], settings: dict[str, Any]) -> Built:
 
 def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
     """The trainer's chain for a checked config, applied to the mean of `every` gradients."""
+    if config.lora.rank:
+        raise UserError(
+            "make_optimizer trains model.params, which hold no adapters. Set lora.rank=0, or "
+            "train adapters with finetune."
+        )
     settings, top = optimizer_settings(config), config.train.top_layers
     settings["decay_steps"] = settings["decay_steps"] or config.train.steps
     if settings["schedule"] != "constant" and not settings["decay_steps"]:

@@ -14,6 +14,7 @@ from gpt2_jax.data.labelled.opening import assumed_task
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, is_head, stacked_shapes
 from gpt2_jax.model.tensors import initializer
+from gpt2_jax.planning import adapters
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
@@ -29,7 +30,7 @@ def expected_shape(config: ConfigDict) -> Shape:
     if model.source and model.tokenizer == LEARNED:
         raise _mismatch(config)
     if model.source:
-        shape = resolve(model.source).shape
+        shape = resolve(model.source, base=model.base).shape
     elif model.n_embd % model.n_head:
         raise UserError(
             f"model.n_embd={model.n_embd} must be a multiple of model.n_head={model.n_head}."
@@ -44,6 +45,7 @@ def expected_shape(config: ConfigDict) -> Shape:
             )
             shape = dataclasses.replace(shape, n_vocab=size)
     shape = dataclasses.replace(shape.headless(), n_vocab=shape.n_vocab + len(model.added_tokens))
+    shape = adapters.shaped(shape, config)
     return assumed_task(config).shaped(shape) if config.task.kind in HEADS else shape
 
 
@@ -55,11 +57,12 @@ def source(config: ConfigDict) -> Source:
         return placement.random_source(shape.headless(), tokenizer, config.train.seed)
     if model.tokenizer == LEARNED:
         raise _mismatch(config)
-    found = resolve(model.source, model.tokenizer)
+    found = adapters.starting_model(config)
     tokenizer = found.tokenizer()
     if model.tokenizer:
         tokenizer = tokenizer.with_added(resolve_tokenizer(model.tokenizer).added_tokens)
-    return placement.with_tokenizer(found, tokenizer.with_added(model.added_tokens))
+    grown = placement.with_tokenizer(found, tokenizer.with_added(model.added_tokens))
+    return adapters.added(grown, config)
 
 
 def with_task(start: Source, task: Task | None, seed: int) -> Source:

@@ -58,7 +58,7 @@ def resumed(
     job: Job, asked: ConfigDict, record: Record, changes: bool
 ) -> tuple[State, Callable[[], None] | None]:
     """The newest whole state. With `changes`, also a function that records them once used."""
-    load = functools.partial(restoring.load_state, job.plan.recipe)
+    load = functools.partial(restoring.load_state, job.plan.recipe, source=job.source)
     step, state = restoring.newest_whole(job.run, job.mirror, load, least=1)
     if state and (steps := standing.to_rescore(job)):  # known only now, with the backup fetched
         del state  # the devices may have no room for other weights beside it

@@ -16,7 +16,10 @@ from gpt2_jax.step.state import Recipe, State, abstract_state, first_state
 from gpt2_jax.storage import atomic, checkpoint, files, layout
 from gpt2_jax.storage import mirror as mirrors
 from gpt2_jax.storage.run_folder import RunFolder, score
-from gpt2_jax.weights.placement import to_devices
+from gpt2_jax.weights import lora
+from gpt2_jax.weights.formats import native
+from gpt2_jax.weights.placement import place, to_devices
+from gpt2_jax.weights.source import Source
 
 T = TypeVar("T")
 
@@ -115,8 +118,8 @@ def _set_aside(damage: list[_Damage]) -> None:
     while damage:
         home, step, folder, problem = damage.pop(0)
         with atomic.writing(home.path):
-            place = home.set_aside(step, folder)
-        notice(f"Warning: checkpoint {step} is damaged: {problem}. It is set aside in {place}.")
+            aside = home.set_aside(step, folder)
+        notice(f"Warning: checkpoint {step} is damaged: {problem}. It is set aside in {aside}.")
 
 
 def _fetch_best(run: RunFolder, mirror: RunFolder, step: int) -> None:
@@ -150,8 +153,14 @@ def nothing_left(run: RunFolder, mirror: RunFolder | None, problems: list[str]) 
     )
 
 
-def load_weights(recipe: Recipe, folder: epath.Path) -> Weights:
-    """A checkpoint's weights, placed and typed as the recipe says. Raises `Damaged`."""
+def load_weights(recipe: Recipe, folder: epath.Path, source: Source | None = None) -> Weights:
+    """A checkpoint's weights, placed and typed as the recipe says. Raises `Damaged`.
+
+    A run with adapters takes its frozen weights from `source`.
+    """
+    if recipe.setup.shape.lora_rank:
+        assert source and source.base
+        return _on_base(recipe, folder, source)
     stored = checkpoint.on_all_hosts(lambda: checkpoint.manifest(folder))["tensors"]["weights"]
     wanted, weights = abstract_state(recipe).weights, dict[str, jax.Array]()
     # Few at a time, so that a change of dtype never holds the whole model in both.
@@ -161,15 +170,23 @@ def load_weights(recipe: Recipe, folder: epath.Path) -> Weights:
     return weights
 
 
+def _on_base(recipe: Recipe, folder: epath.Path, source: Source) -> Weights:
+    model = lora.with_trained(source, *checkpoint.on_all_hosts(lambda: native.adapters(folder)))
+    try:
+        return place(model, recipe.setup.mesh, recipe.weights)
+    except Damaged as error:  # of the base, for which no checkpoint must be set aside
+        raise UserError(str(error)) from error
+
+
 def _may_be_absent(name: str, shape: tuple[int, ...]) -> bool:
     """Earlier versions did not store a statistic of shape (1,)."""
     return shape[is_stacked(name) :] == (1,)
 
 
-def load_state(recipe: Recipe, folder: epath.Path) -> State:
+def load_state(recipe: Recipe, folder: epath.Path, source: Source | None = None) -> State:
     """A checkpoint's state, placed and typed as the recipe says. Raises `Damaged`."""
     facts = checkpoint.on_all_hosts(lambda: checkpoint.manifest(folder))
-    wanted, weights = abstract_state(recipe), load_weights(recipe, folder)
+    wanted, weights = abstract_state(recipe), load_weights(recipe, folder, source)
     stored = facts["tensors"]["optimizer"] if facts["optimizer"] == recipe.optimizer.name else {}
     slots = flatten_dict(wanted.optimizer, sep="/")
     zeros = {

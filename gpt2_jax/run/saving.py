@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from flax.traverse_util import flatten_dict
 
 from gpt2_jax import hosts
 from gpt2_jax.errors import UserError
+from gpt2_jax.model.shape import EMBEDDINGS
 from gpt2_jax.run.backups import Backups
 from gpt2_jax.runtime import GIB, return_freed_memory
 from gpt2_jax.step.state import Recipe, State, abstract_state
@@ -29,7 +31,9 @@ def check_room(run: RunFolder, recipe: Recipe, copies: int, advice: str) -> None
     """`copies` is the most checkpoints that the folder will hold at once."""
     if files.is_remote(run.path):
         return
-    tensors = jax.tree.leaves(_items(abstract_state(recipe)))
+    tensors = jax.tree.leaves(
+        jax.eval_shape(functools.partial(_items, recipe), abstract_state(recipe))
+    )
     size = sum(x.size * x.dtype.itemsize for x in tensors)
     with atomic.writing(run.path):
         need, free = size * max(1, copies - len(run.steps())), shutil.disk_usage(run.path).free
@@ -40,9 +44,12 @@ def check_room(run: RunFolder, recipe: Recipe, copies: int, advice: str) -> None
         )
 
 
-def _items(state: State) -> Items:
-    """The tensors that a checkpoint holds."""
-    return {"weights": dict(state.weights), "optimizer": flatten_dict(state.optimizer, sep="/")}
+def _items(recipe: Recipe, state: State) -> Items:
+    """The tensors that a checkpoint holds. With adapters, only those that are trained."""
+    weights, rows = dict(state.weights), slice(recipe.added.start, recipe.added.stop)
+    if recipe.setup.shape.lora_rank:
+        weights = {n: weights[n][rows] if n in EMBEDDINGS else weights[n] for n in recipe.trained}
+    return {"weights": weights, "optimizer": flatten_dict(state.optimizer, sep="/")}
 
 
 def _bytes_on_a_device(items: Items) -> int:
@@ -83,13 +90,14 @@ class Saver:
         `only_best` says that nothing but a new best asks for this save. Given room for a copy on
         the devices, it then waits neither for the transfer to the host nor for an earlier save.
         """
-        step, items = int(state.step), _items(state)
+        step, items = int(state.step), _items(recipe, state)
         facts = facts | {
             "step": step,
             "loss_scale": float(state.loss_scale),
             "steady_steps": int(state.steady_steps),
             "optimizer": recipe.optimizer.name,
             "tensors": checkpoint.describe(items),
+            **({"first_row": recipe.added.start} if recipe.setup.shape.lora_rank else {}),
         }
         fits = _ROOM_FOR_COPIES * _bytes_on_a_device(items) <= self._spare_bytes
         # Several hosts must begin a save in step with their updates, so not in a thread.

@@ -12,7 +12,7 @@ from gpt2_jax import hosts
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.errors import DoesNotFit, UserError, notice
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import auto, candidates, fit, starting_point
+from gpt2_jax.planning import adapters, auto, candidates, fit, starting_point
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -73,14 +73,15 @@ def _with_head(start: Source, task: Task | None, seed: int) -> Source:
 
 
 def _run_source(asked: ConfigDict, run: RunFolder, record: Record) -> Source:
-    """The run's own shape and tokenizer. The weights come from its checkpoints."""
+    """The run's own shape and tokenizer. The weights come from its checkpoints, and its base."""
     tokenizer = run_folder.read_tokenizer(run.path, record["tokenizer"])
     source = placement.random_source(
         Shape.from_record(record["shape"]), tokenizer, asked.train.seed
     )
-    return dataclasses.replace(
+    source = dataclasses.replace(
         source, name=str(run.path), template=record["template"], task=task_of(record)
     )
+    return adapters.resumed(source, asked, record)
 
 
 def _run_dataset(

@@ -57,7 +57,7 @@ def rescore(job: Job, steps: list[int]) -> None:
     for step in steps:
         try:
             metrics = job.validate(
-                restoring.load_weights(job.plan.recipe, job.run.checkpoint(step))
+                restoring.load_weights(job.plan.recipe, job.run.checkpoint(step), job.source)
             )
         except Damaged:
             continue  # it keeps its old score; loading it as a model reports the damage

@@ -107,12 +107,14 @@ def train(
             )
             del state  # the loop owns it
             loop.run()
-    return native.read(str(run.path))
+    return native.read(str(run.path), asked.model.base)
 
 
 def _loaded_again(job: Job, record: Record) -> Weights:
     """The weights that a resumed run began with."""
-    source, recipe = continuity.first_model(job.config, job.run, record), job.plan.recipe
+    source, recipe = job.source, job.plan.recipe
+    if not source.base:
+        source = continuity.first_model(job.config, job.run, record)
     return placement.place(source, recipe.setup.mesh, recipe.weights)
 
 

@@ -162,6 +162,11 @@ def read(folder: epath.Path, item: str, name: str) -> np.ndarray:
     return _read(folder / item, {name: manifest(folder)["tensors"][item][name]})[name]
 
 
+def read_item(folder: epath.Path, item: str) -> dict[str, np.ndarray]:
+    """Reads and verifies all of a small item, without a device."""
+    return _read(folder / item, manifest(folder)["tensors"][item])
+
+
 def verify(folder: epath.Path, items: Iterable[str] | None = None) -> None:
     """Reads and verifies every tensor of some items, or of all."""
     tensors = manifest(folder)["tensors"]

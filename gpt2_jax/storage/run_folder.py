@@ -85,10 +85,13 @@ class RunFolder:
         others = (losses for mark, losses in self._scores().items() if mark != validation)
         return sorted(step for losses in others for step in losses)
 
-    def rescore(self, step: int, val_loss: float | None, validation: str) -> None:
-        """Replaces a checkpoint's validation loss. Its backup follows with the next one."""
+    def rescore(
+        self, step: int, val_loss: float | None, validation: str, score: float | None = None
+    ) -> None:
+        """Replaces a checkpoint's validation loss and score. The next backup follows."""
         file = self.checkpoint(step) / orbax_io.MANIFEST
         facts = {key: x for key, x in records.read(file).items() if key != "score"}
+        facts |= {} if score is None else {"score": score}
         records.write(file, facts | {"val_loss": val_loss, "validation": validation})
 
     def best(self) -> int | None:

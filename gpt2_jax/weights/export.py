@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.storage import atomic, outputs
-from gpt2_jax.weights import files
+from gpt2_jax.weights import files, lora
 from gpt2_jax.weights.format import all_formats
 from gpt2_jax.weights.source import Source
 
@@ -30,7 +30,7 @@ def export(
     _check_output(source, output, overwrite)
     source.tokenizer()  # fails sooner than the weights would arrive
     with atomic.new_folder(output) as folder:
-        write(source, folder, dtype)
+        write(lora.merged(source), folder, dtype)
         _check_output(source, output, overwrite)  # files may have come meanwhile
 
 

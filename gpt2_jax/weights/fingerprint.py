@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gpt2_jax.model.shape import tensor_shapes
+from gpt2_jax.model.shape import is_adapter, tensor_shapes
 from gpt2_jax.weights.source import ReadTensor, Source
 
 
@@ -25,7 +25,8 @@ def noting(source: Source, note: Callable[[str], object]) -> Source:
 
         def summing(name: str) -> np.ndarray:
             tensor = read(name)
-            sums[name] = zlib.crc32(np.ascontiguousarray(tensor, "<f4").data)
+            if not is_adapter(name):  # new ones change nothing, and trained ones come merged
+                sums[name] = zlib.crc32(np.ascontiguousarray(tensor, "<f4").data)
             return tensor
 
         with source.open() as read:

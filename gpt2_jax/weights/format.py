@@ -57,5 +57,8 @@ def describe(field: str, value: object) -> str:
         "qkv_bias": "no bias for q, k and v",
         "tied": "an untied lm_head",
         "windows": "local attention",
+        "head": f"a {value} head",
+        "head_outputs": f"{value} output(s)",
+        "lookahead": "a tagger that looks ahead (task.lookahead)",
     }
     return words.get(field, f"{field}={value}")

@@ -93,13 +93,20 @@ def random_source(shape: Shape, tokenizer: Tokenizer, seed: int) -> Source:
 def with_tokenizer(source: Source, tokenizer: Tokenizer) -> Source:
     """Gives added tokens the mean embedding, which leaves the model's predictions as they were."""
     known = source.tokenizer().vocab_size
-    rows = max(source.shape.n_vocab, tokenizer.vocab_size)
+    if tokenizer.vocab_size == known:
+        return source
+    grown = with_new_rows(source, known, tokenizer.vocab_size)
+    return dataclasses.replace(grown, tokenizer=lambda: tokenizer)
 
+
+def with_new_rows(source: Source, known: int, tokens: int) -> Source:
+    """The ids from `known` up to `tokens` get the mean embedding of those before."""
+    rows = max(source.shape.n_vocab, tokens)
     tables = ("wte", source.shape.output_table)
 
     def grown(wte: np.ndarray) -> np.ndarray:
         wte = np.pad(wte, [(0, rows - len(wte)), (0, 0)])
-        wte[known : tokenizer.vocab_size] = wte[:known].mean(0, dtype=np.float32)
+        wte[known:tokens] = wte[:known].mean(0, dtype=np.float32)
         return wte
 
     @contextlib.contextmanager
@@ -107,7 +114,7 @@ def with_tokenizer(source: Source, tokenizer: Tokenizer) -> Source:
         with source.open() as read:
             yield lambda name: grown(read(name)) if name in tables else read(name)
 
-    if tokenizer.vocab_size == known:
+    if tokens <= known:
         return source
     shape = dataclasses.replace(source.shape, n_vocab=rows)
-    return dataclasses.replace(source, shape=shape, tokenizer=lambda: tokenizer, open=open_grown)
+    return dataclasses.replace(source, shape=shape, open=open_grown)

@@ -12,7 +12,7 @@ from gpt2_jax.errors import UserError, notice
 from gpt2_jax.storage import hub, records
 from gpt2_jax.weights import checks, files, releases
 from gpt2_jax.weights.format import Incomplete, all_formats
-from gpt2_jax.weights.formats import huggingface, native
+from gpt2_jax.weights.formats import huggingface, native, peft
 from gpt2_jax.weights.source import Source
 
 _CHOICES = (
@@ -21,15 +21,18 @@ _CHOICES = (
 
 
 def resolve(
-    source: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
+    source: str | os.PathLike[str],
+    tokenizer: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Source:
     """Finds the model and its shape, without downloading or reading a weight.
 
     Args:
         source: a size, a Hub id, or a model's folder or file.
         tokenizer: for a model that lacks one: a tokenizer's file or folder, or another model.
+        base: for an adapter, where its base is now.
     """
-    found = _find(source)
+    found = _on_base(os.fspath(source), os.fspath(base)) if base else _find(source)
     if not tokenizer:
         return found
     given = functools.cache(functools.partial(_given_tokenizer, found, os.fspath(tokenizer)))
@@ -54,6 +57,22 @@ def _given_tokenizer(source: Source, name: str) -> tokenizers.Tokenizer:
     return own
 
 
+def _on_base(name: str, base: str) -> Source:
+    path = name if records.is_remote(name) else files.expanded(name)
+    with files.reading(name):
+        if native.recognizes(path) and (found := native.read(path, base)).unmerged:
+            return found
+        if adapter := peft.find(Path(path), base):
+            return adapter
+    on_hub = not os.path.exists(path) and hub.is_id(name)
+    if on_hub and (adapter := peft.read_hub(hub.Repository(name), base)):
+        return adapter
+    raise UserError(
+        f"{_find(name).name} is a whole model, and only an adapter has a base. Leave out --base "
+        "(in Python, base or model.base)."
+    )
+
+
 def _find(source: str | os.PathLike[str]) -> Source:
     name = os.fspath(source)
     if not name.strip():
@@ -72,7 +91,8 @@ def _find(source: str | os.PathLike[str]) -> Source:
     if not isinstance(source, str) or not hub.is_id(name):
         raise no_folder
     try:
-        return huggingface.read_hub(name)
+        repository = hub.Repository(name)
+        return peft.read_hub(repository) or huggingface.read_hub(name, repository)
     except hub.Unavailable as error:
         if "/" in name and path.parent.is_dir():  # as in `runs/peoms`
             raise no_folder from None

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType, LlamaFileType, TokenType
 
 from gpt2_jax.model.shape import Shape, is_matrix, split_name, tensor_shapes
 from gpt2_jax.weights import casting, format
+from gpt2_jax.weights.formats import huggingface_heads
 from gpt2_jax.weights.source import Source
 
 FILE = "model.gguf"
@@ -35,6 +36,7 @@ _NAMES = {
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
     """The header comes first and holds each tensor's type, so None means float32."""
+    source = huggingface_heads.without_choice(source)
     shape, dtype = source.shape, dtype or "float32"
     format.require_plain(
         shape, "GGUF's gpt2", "Choose huggingface or orbax.", but=("n_inner", "epsilon", "tied")

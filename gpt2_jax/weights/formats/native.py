@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.model.shape import SIZES, Shape, is_stacked, layer_name, split_name, stacked_shapes
 from gpt2_jax.storage import checkpoint, files, orbax_io, records, run_folder
 from gpt2_jax.storage.run_folder import RunFolder
-from gpt2_jax.weights import casting, checks, provenance
+from gpt2_jax.weights import casting, checks, frozen, lora, provenance
+from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.format import Format
 from gpt2_jax.weights.source import ReadTensor, Source, Training
+from gpt2_jax.weights.task import Task
 
 EXPORT_RECORD = "export.json"
 # Apart from the record, so that an export can have it in format 1.
@@ -40,7 +43,8 @@ def find(path: Path) -> Source | None:
     return read(path) if recognizes(path) else None
 
 
-def read(path: Path | str) -> Source:
+def read(path: Path | str, base: str = "") -> Source:
+    """A run with adapters comes merged. `base` is where its base is now, if that has moved."""
     folder = records.locate(path)
     run = None if (folder / EXPORT_RECORD).exists() else _run_of(folder)
     record = run.record() if run else run_folder.read_record(folder / EXPORT_RECORD)
@@ -51,14 +55,42 @@ def read(path: Path | str) -> Source:
     def training() -> Training | None:
         return provenance.of_run(run, record, steps[chosen()]) if run else _training(folder)
 
-    return Source(
+    source = Source(
         name=str(path),
         shape=Shape.from_record(record["shape"]),
         tokenizer=functools.cache(lambda: run_folder.read_tokenizer(home, record["tokenizer"])),
         open=functools.partial(_open, chosen),
         template=checks.checked_template(str(home), record["template"]),
         training=training,
+        task=Task.from_record(record["task"], str(home)) if "task" in record else None,
     )
+    if not source.shape.lora_rank:
+        return source
+    under = frozen.moved(Base.from_record(record["base"]), base)
+
+    @contextlib.contextmanager
+    def on_base() -> Iterator[ReadTensor]:
+        with _as_model():
+            trained = adapters(chosen())
+        below = functools.partial(frozen.opened, under, str(home), source.tokenizer().vocab_size)
+        with lora.with_trained(dataclasses.replace(source, open=below), *trained).open() as read:
+            yield read
+
+    inputs = tuple(Path(name) for name in (under.name, under.own_base) if os.path.isabs(name))
+    return lora.merged(dataclasses.replace(source, open=on_base, base=under, inputs=inputs))
+
+
+def adapters(folder: epath.Path) -> tuple[dict[str, np.ndarray], int]:
+    """The trained tensors in a checkpoint of a run with adapters, and its tables' first row."""
+    return checkpoint.read_item(folder, "weights"), checkpoint.manifest(folder)["first_row"]
+
+
+def checkpoint_of(source: Source) -> str | None:
+    """The one that a run's name means now. None for any other model."""
+    folder = records.locate(source.name)
+    run = None if (folder / EXPORT_RECORD).exists() else _run_of(folder)
+    training = run and source.training()
+    return str(run.checkpoint(training.step)) if run and training else None
 
 
 def _training(export: epath.Path) -> Training | None:
@@ -99,6 +131,14 @@ def _first_whole(candidates: list[epath.Path]) -> epath.Path:
 
 
 @contextlib.contextmanager
+def _as_model() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise Damaged(f"Cannot load the model: {error}. Use another copy.") from error
+
+
+@contextlib.contextmanager
 def _open(chosen: Callable[[], epath.Path]) -> Iterator[ReadTensor]:
     folder = chosen()
     held: dict[str, np.ndarray] = {}
@@ -107,10 +147,8 @@ def _open(chosen: Callable[[], epath.Path]) -> Iterator[ReadTensor]:
         stack, layer = split_name(name)
         if stack not in held:
             held.clear()
-            try:
+            with _as_model():
                 held[stack] = checkpoint.read(folder, "weights", stack)
-            except Damaged as error:
-                raise Damaged(f"Cannot load the model: {error}. Use another copy.") from error
         return held[stack] if layer is None else held[stack][layer].copy()
 
     try:
@@ -125,6 +163,8 @@ def describe(source: Source) -> records.Record:
         "shape": source.shape.to_record(),
         "tokenizer": source.tokenizer().fingerprint,
         "template": source.template,
+        **({"task": source.task.to_record()} if source.task else {}),
+        **({"base": source.base.to_record()} if source.base else {}),
     }
 
 

@@ -16,7 +16,7 @@ from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.tokenizer.base import MANIFEST
 from gpt2_jax.weights import checks, files, format, releases
 from gpt2_jax.weights.files import COPY_AGAIN, Folder
-from gpt2_jax.weights.formats import bundle
+from gpt2_jax.weights.formats import bundle, huggingface_heads
 from gpt2_jax.weights.source import ReadTensor, Source
 
 PREFIX = "model.ckpt"
@@ -95,6 +95,7 @@ def read(folder: Folder, prefix: str | None = None) -> Source:
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
     """Always in float32, since the original tools load nothing else."""
+    source = huggingface_heads.without_choice(source)
     format.require_plain(source.shape, "OpenAI's format", "Choose huggingface or orbax.")
     pointer = f'model_checkpoint_path: "{PREFIX}"\nall_model_checkpoint_paths: "{PREFIX}"\n'
     texts = {POINTER: pointer, HPARAMS: json.dumps(source.shape.to_record(), indent=2)}

@@ -1,0 +1,85 @@
+"""From the `lora` keys of a config to the model that a run trains."""
+
+import dataclasses
+import functools
+import os
+
+from ml_collections import ConfigDict
+
+from gpt2_jax.errors import UserError, notice
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.storage.records import Record
+from gpt2_jax.weights import frozen, lora
+from gpt2_jax.weights.base import Base
+from gpt2_jax.weights.formats import native
+from gpt2_jax.weights.resolve import resolve
+from gpt2_jax.weights.source import Source
+
+
+def shaped(shape: Shape, config: ConfigDict) -> Shape:
+    """With the adapters that `config` asks for, and no others."""
+    settings = config.lora
+    if not settings.rank:
+        return lora.without_adapters(shape)
+    if not config.model.source:
+        raise UserError(
+            "lora.rank adapts a trained model, and none is named. Give --model, or leave "
+            "lora.rank at 0 to train from scratch."
+        )
+    if config.train.embeddings:
+        raise UserError(
+            "With lora.rank the embeddings stay frozen, but for the rows of model.added_tokens. "
+            "Leave train.embeddings unset, or set lora.rank=0."
+        )
+    return dataclasses.replace(
+        shape,
+        lora_rank=settings.rank,
+        lora_alpha=float(2 * settings.rank if settings.alpha is None else settings.alpha),
+        lora_targets=tuple(sorted({target.replace(".", "/") for target in settings.targets})),
+    )
+
+
+def starting_model(config: ConfigDict) -> Source:
+    """What `model.source` names. If adapters are to be trained, it is marked as their base."""
+    model = config.model
+    found = resolve(model.source, model.tokenizer, model.base)
+    if not config.lora.rank:
+        return found
+    if (checkpoint := native.checkpoint_of(found)) is None:
+        return frozen.as_base(found, found.name, model.base)
+    notice(
+        f"The adapters will need {checkpoint}, which further training of that run may remove. To "
+        "be safe from that, start from an export of it."
+    )
+    return frozen.as_base(found, checkpoint, model.base)
+
+
+def added(source: Source, config: ConfigDict) -> Source:
+    shape = shaped(source.shape, config)
+    return lora.with_new_adapters(source, shape, config.train.seed) if shape.lora_rank else source
+
+
+def resumed(source: Source, config: ConfigDict, record: Record) -> Source:
+    """`source` has the run's shape and tokenizer. With adapters, it gets the run's base too."""
+    if (asked := shaped(source.shape, config)) != source.shape:
+        raise UserError(
+            f"{source.name} is a run with {describe(source.shape)}, and cannot go on with "
+            f"{describe(asked)}. Give a new --workdir; --model={source.name} starts from this one."
+        )
+    if not source.shape.lora_rank:
+        return source
+    base, model = Base.from_record(record["base"]), config.model
+    came_along = frozen.is_gone(base.name) and os.path.exists(model.source)  # a relative path
+    if came_along or model.source != record["asked"]["model.source"]:
+        base = dataclasses.replace(base, name=frozen.lasting_name(model.source))
+    base = frozen.moved(base, model.base)
+    frozen.found(base, source.name)
+    opened = functools.partial(frozen.opened, base, source.name, source.tokenizer().vocab_size)
+    return added(dataclasses.replace(source, open=opened, base=base), config)
+
+
+def describe(shape: Shape) -> str:
+    if not shape.lora_rank:
+        return "no adapters (lora.rank=0)"
+    targets = ", ".join(shape.lora_targets).replace("/", ".")
+    return f"adapters of rank {shape.lora_rank} and alpha {shape.lora_alpha:g} on {targets}"

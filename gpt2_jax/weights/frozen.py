@@ -1,0 +1,98 @@
+"""The frozen model under a run's adapters: naming it, finding it again, and checking it."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+
+from gpt2_jax.errors import UserError
+from gpt2_jax.weights import fingerprint, placement
+from gpt2_jax.weights.base import Base
+from gpt2_jax.weights.source import ReadTensor, Source
+
+NAME_IT = "name it with --base (in Python, base=... or model.base)"
+
+
+def lasting_name(name: str) -> str:
+    """One that means the same in any working directory."""
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def as_base(source: Source, name: str, own_base: str) -> Source:
+    """The same model, marked as the base that `name` will find again."""
+    noted: list[str] = []
+    known = functools.cache(lambda: noted[0] if noted else fingerprint.of(source))
+    if source.unmerged and source.unmerged.base:
+        own_base = source.unmerged.base.name
+    tokens = source.tokenizer().vocab_size
+    base = Base(lasting_name(name), source.shape, tokens, known, lasting_name(own_base))
+    return dataclasses.replace(fingerprint.noting(source, noted.append), base=base)
+
+
+def is_gone(name: str) -> bool:
+    return os.path.isabs(name) and not os.path.exists(name)
+
+
+def moved(base: Base, name: str) -> Base:
+    """To `name`, if any. Where adapters lie on adapters, the model that has gone is meant."""
+    name = lasting_name(name)
+    if name in ("", base.name, base.own_base):
+        return base
+    if is_gone(base.own_base) and not is_gone(base.name):
+        return dataclasses.replace(base, own_base=name)
+    return dataclasses.replace(base, name=name, own_base="")
+
+
+def found(base: Base, run: str) -> Source:
+    """Checks its shape at once, and its weights once they are read."""
+    from gpt2_jax.weights.resolve import resolve  # which finds runs, and so imports this
+
+    try:
+        source = resolve(base.name, base=base.own_base)
+    except UserError as error:
+        raise missing(base.name, run, error) from error
+    if source.shape != base.shape:
+        raise _changed(base.name, run)
+    return checked(source, base.fingerprint(), run)
+
+
+def checked(source: Source, expected: str, adapter: str) -> Source:
+    """The same model. If its fingerprint is another, closing it raises."""
+
+    def check(mark: str) -> None:
+        if mark != expected:
+            raise _changed(source.name, adapter)
+
+    return fingerprint.noting(source, check)
+
+
+@contextlib.contextmanager
+def opened(base: Base, run: str, tokens: int) -> Iterator[ReadTensor]:
+    """The base's tensors, with rows for the run's `tokens`.
+
+    It is not touched before the first is asked for. If it has changed, closing raises.
+    """
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def reader() -> ReadTensor:
+            source = found(base, run)
+            return stack.enter_context(placement.with_new_rows(source, base.tokens, tokens).open())
+
+        yield lambda name: reader()(name)
+
+
+def missing(base: str, adapter: str, error: UserError) -> UserError:
+    cause = "is not there." if is_gone(base) else f"cannot be opened: {error}"
+    return UserError(
+        f"{adapter} holds only adapters, and their base, {base:.500}, {cause} If it has moved, "
+        f"{NAME_IT}."
+    )
+
+
+def _changed(base: str, run: str) -> UserError:
+    return UserError(
+        f"{base} does not have the weights that the adapters of {run} were trained on, so "
+        f"they would give nonsense. Find that model, in the precision that it had, and {NAME_IT}."
+    )
