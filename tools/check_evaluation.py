@@ -1,14 +1,16 @@
-"""Scores 124M on LAMBADA against the published result, and on WikiText-2 against transformers.
+"""Scores 124M on LAMBADA and HellaSwag against published results, and on WikiText-2.
 
 python tools/check_evaluation.py FOLDER
 
-The folder holds data/lambada_test.jsonl and data/wikitext2_test.txt.
+The folder holds data/lambada_test.jsonl, data/wikitext2_test.txt and data/hellaswag/. Where no
+result is published, transformers gives it.
 """
 
 import argparse
 import json
 import math
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -18,6 +20,8 @@ import gpt2_jax
 
 NAME = "openai-community/gpt2"
 PUBLISHED = {"accuracy": 0.3256, "perplexity": 40.06}  # lm-evaluation-harness, issue 2159
+HELLASWAG = {"accuracy": 0.2892, "accuracy_normalized": 0.3114}  # by lm-evaluation-harness
+CHECKS = ("lambada", "wikitext", "hellaswag")
 
 
 def their_perplexity(model, ids: list[int], stride: int, limit: int | None) -> float:
@@ -44,6 +48,26 @@ def their_lambada(model, encode, texts: list[str]) -> dict[str, float]:
     return {"accuracy": right / len(texts), "perplexity": math.exp(total / len(texts))}
 
 
+def hellaswag_agrees(ours, theirs, encode, folder: Path, limit: int | None) -> bool:
+    """All of it is compared with the published result, and a slice ending by ending."""
+    file = folder / "data/hellaswag/hellaswag_val_full.txt.bz2"
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "rows.jsonl")
+        result = ours.evaluate(file, task="hellaswag", limit=limit, output=output)
+        rows = list(map(json.loads, output.read_bytes().splitlines()))
+    if not limit:
+        return compare("HellaSwag", result, HELLASWAG, dict.fromkeys(HELLASWAG, 0.003))
+    errors = []
+    for row in rows:
+        given = len(encode(row["context"]))
+        for ending, score in zip(row["endings"], row["log_probabilities"], strict=True):
+            ids = torch.tensor(encode(f"{row['context']} {ending}"))
+            logits = theirs(ids[None]).logits[0, given - 1 : -1]
+            loss = torch.nn.functional.cross_entropy(logits, ids[given:], reduction="sum")
+            errors.append(abs(loss.item() + score))
+    return compare("HellaSwag", result | {"error": max(errors)}, {"error": 0}, {"error": 1e-3})
+
+
 def compare(name: str, ours: dict, expected: dict[str, float], within: dict[str, float]) -> bool:
     agrees = all(abs(ours[key] - value) <= within[key] for key, value in expected.items())
     print(
@@ -59,23 +83,30 @@ def main() -> None:
     parser.add_argument("--slice", action="store_true", help="a few examples, all by transformers")
     parser.add_argument("--stride", type=int, default=512)
     parser.add_argument("--windows", type=int, help="of WikiText-2; all, if not given")
+    parser.add_argument("--only", choices=CHECKS)
     args = parser.parse_args()
     if args.stride >= 1024:
         parser.error("transformers' windows must overlap: give a --stride below 1024")
     ours, theirs = gpt2_jax.load(NAME), transformers.GPT2LMHeadModel.from_pretrained(NAME)
     encode = transformers.AutoTokenizer.from_pretrained(NAME).encode
 
-    file, limit = args.folder / "data/lambada_test.jsonl", 12 if args.slice else None
-    expected, within = PUBLISHED, {"accuracy": 0.002, "perplexity": 0.2}
-    if args.slice:
-        texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()[:limit]]
-        expected = their_lambada(theirs, encode, texts)
-    good = compare("LAMBADA", ours.evaluate(file, task="lambada", limit=limit), expected, within)
-
-    file, limit = args.folder / "data/wikitext2_test.txt", 2 if args.slice else args.windows
-    value = their_perplexity(theirs, encode(file.read_text("utf-8")), args.stride, limit)
-    result = ours.evaluate(file, stride=args.stride, limit=limit)
-    good &= compare("WikiText-2", result, {"perplexity": value}, {"perplexity": value / 1000})
+    good, checks = True, [args.only] if args.only else CHECKS
+    if "lambada" in checks:
+        file, limit = args.folder / "data/lambada_test.jsonl", 12 if args.slice else None
+        expected, within = PUBLISHED, {"accuracy": 0.002, "perplexity": 0.2}
+        if args.slice:
+            texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()[:limit]]
+            expected = their_lambada(theirs, encode, texts)
+        good &= compare(
+            "LAMBADA", ours.evaluate(file, task="lambada", limit=limit), expected, within
+        )
+    if "wikitext" in checks:
+        file, limit = args.folder / "data/wikitext2_test.txt", 2 if args.slice else args.windows
+        value = their_perplexity(theirs, encode(file.read_text("utf-8")), args.stride, limit)
+        result = ours.evaluate(file, stride=args.stride, limit=limit)
+        good &= compare("WikiText-2", result, {"perplexity": value}, {"perplexity": value / 1000})
+    if "hellaswag" in checks:
+        good &= hellaswag_agrees(ours, theirs, encode, args.folder, 2 if args.slice else None)
     sys.exit(not good)
 
 

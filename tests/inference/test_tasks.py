@@ -43,8 +43,8 @@ def test_sharded_perplexity_equals_that_of_the_logits(small, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_slice_of_lambada_and_wikitext_agrees_with_transformers(shared, optimized):
+def test_a_slice_of_each_benchmark_agrees_with_transformers(shared, optimized):
     support.oracle("transformers")
     tool = [sys.executable, support.ROOT / "tools/check_evaluation.py", shared, "--slice"]
     result = subprocess.run(tool, env=support.environment(), capture_output=True, text=True)
-    assert result.returncode == 0 and result.stdout.count("agrees") == 2, result
+    assert result.returncode == 0 and result.stdout.count("agrees") == 3, result
