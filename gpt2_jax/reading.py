@@ -14,6 +14,7 @@ OPTIONS = {
     "documents": "What a document of a text file is: file, lines or paragraphs.",
     "column": "The column or field to read.",
     "prompt_column": "A column that comes before it, and is not learned or scored.",
+    "label_column": "The column of a head's labels, if it is not the one of training.",
     "columns": "Names for the columns of a file without a header, as in text,label.",
     "template": "Makes a row into text, with what is given inside [[ ]]: '[[{author}:]] {text}'.",
     "skip_bad_rows": "Leave out rows that cannot be read, and count them.",

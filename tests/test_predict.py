@@ -88,12 +88,14 @@ def test_a_classifier_is_evaluated_by_its_task(call, classifier, table, tmp_path
         3: 2,
     }
     assert "precision  recall" in printed.err
+    again = "--model", classifier, "--data=rows.jsonl", "--label_column=prediction"
+    assert json.loads(call("evaluate", *again).out)["accuracy"] == 1
 
 
 @pytest.mark.parametrize(
     ("task", "rows", "metric"),
     [
-        (Task("multilabel", ("a", "b")), TEXTS[:2], "macro_f1"),
+        (Task("multilabel", tuple("abcdefgh")), TEXTS[:2], "macro_f1"),
         (
             Task("regress", template="{a}\\n{b}"),
             [("x", "y"), ("the", "cat"), ("a", "a")],

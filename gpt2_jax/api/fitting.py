@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -12,26 +13,39 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.api.model import Model
 from gpt2_jax.data import memory
 from gpt2_jax.data.rows import Cells
+from gpt2_jax.errors import UserError, notice
 from gpt2_jax.run import trainer
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights.resolve import resolve
+
+_DATA = "The data in X and y"
 
 
 def best_model(config: ConfigDict, rows: list[Cells], workdir: str | None) -> Model:
     """Trains on `rows`, in a temporary folder unless there is a `workdir`."""
     if workdir:
-        # Named by the rows and the settings, so that folds and a search's trials stay apart.
-        config = config_lib.changed(config, {"data.train": memory.stored(rows, config.data)})
-        mark = json.dumps(config_lib.flatten(config) | {"data.train": Path(config.data.train).name})
-        name = f"{config.task.kind}-{hashlib.sha256(mark.encode()).hexdigest()[:12]}"
-        return _trained(config, None, Path(workdir, name))
+        return _trained(config, rows, lambda config: Path(workdir, _run_name(config)))
     with tempfile.TemporaryDirectory(prefix="gpt2_jax-") as folder:
         config = config_lib.changed(config, {"data.cache_dir": str(Path(folder, "cache"))})
-        return _trained(config, rows, Path(folder, "run"))
+        model = _trained(config, rows, lambda _: Path(folder, "run"))
+    notice("That folder was temporary. The estimator holds the model, and its save() keeps it.")
+    return model
 
 
-def _trained(config: ConfigDict, rows: list[Cells] | None, run: Path) -> Model:
-    trainer.train(config, run, data=rows)
+def _run_name(config: ConfigDict) -> str:
+    """By the rows and the settings, so that folds and a search's trials stay apart."""
+    keys = config_lib.flatten(config) | {"data.train": Path(config.data.train).name}
+    return f"{config.task.kind}-{hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12]}"
+
+
+def _trained(config: ConfigDict, rows: list[Cells], place: Callable[[ConfigDict], Path]) -> Model:
+    file = memory.stored(rows, config.data)
+    config = config_lib.changed(config, {"data.train": file})
+    try:
+        trainer.train(config, run := place(config))
+    except UserError as error:  # the caller knows no such file
+        error.args = (str(error).replace(f"{file}, line", f"{file}, row").replace(file, _DATA),)
+        raise
     return detached(run if RunFolder(run).best() is None else run / "best")
 
 

@@ -91,7 +91,11 @@ def finetune(
 
 
 def load(
-    source: PathLike, compute: str | None = None, *, tokenizer: PathLike | None = None
+    source: PathLike,
+    compute: str | None = None,
+    *,
+    tokenizer: PathLike | None = None,
+    base: PathLike | None = None,
 ) -> Model:
     """Loads a model onto the devices.
 
@@ -100,10 +104,12 @@ def load(
         compute: "auto", "float32", "bfloat16" or "float16". Without it, the model generates in
             "auto" and scores in "float32".
         tokenizer: a tokenizer's file or folder, or another model, for one that lacks its own.
+        base: where an adapter's base model is now, if it has moved.
     """
     name = arguments.path("source", source)
     # A Path is never taken for a Hub id, so it has to stay one.
-    found = resolve(name if isinstance(source, str) else Path(name), _path("tokenizer", tokenizer))
+    given = name if isinstance(source, str) else Path(name)
+    found = resolve(given, _path("tokenizer", tokenizer), _path("base", base))
     return Model(found, compute)._loaded()
 
 

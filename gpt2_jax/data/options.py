@@ -24,7 +24,9 @@ _SINCE_VERSION_2 = (
 
 def reading_options(data: ConfigDict, held_out: bool = False, version: int = NEWEST) -> Options:
     """The checked options of `data`. An old `version` holds only while no newer key is set."""
-    keys = {name: data[name] for name in reading.OPTIONS if name != "cache_dir"}
+    keys = {
+        name: data[name] for name in reading.OPTIONS if name not in ("cache_dir", "label_column")
+    }
     options = Options(**keys, examples=bool(data.examples), held_out=held_out)
     if not 1 <= version <= NEWEST:
         raise UserError(f"This run reads its data by version {version}. Upgrade gpt2_jax.")

@@ -12,7 +12,7 @@ from gpt2_jax.weights.task import Task
 from tests import heads, runs, support
 
 ENDS = np.random.default_rng(0).permutation(["cat", "dog"] * 30).tolist()
-TEXTS = [f"{runs.words(i, 3)[:8]} {end}" for i, end in enumerate(ENDS)]
+TEXTS = [f"{runs.words(i, 5)[:8]} {end}" for i, end in enumerate(ENDS)]
 NUMBERS = np.where(np.array(ENDS) == "cat", 10, 9)
 
 
@@ -56,7 +56,7 @@ def test_a_classifier_in_a_pipeline_is_cross_validated(small, one_device, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_regressor_of_pairs_keeps_its_run(small, one_device, tmp_path, capsys):
+def test_a_regressor_of_pairs_keeps_its_run(small, one_device, tmp_path):
     pairs = [text.rsplit(" ", 1) for text in TEXTS]
     regressor = made(gpt2_jax.Regressor, small, template="{a} {b}", workdir=tmp_path)
     first = regressor.fit(pairs, 1000.0 * NUMBERS).predict(np.array(pairs))
@@ -65,6 +65,8 @@ def test_a_regressor_of_pairs_keeps_its_run(small, one_device, tmp_path, capsys)
     assert len(list(tmp_path.iterdir())) == 1
     with pytest.raises(gpt2_jax.UserError, match=r"X\[0\] has 1 part"):
         regressor.predict(TEXTS)
+    with pytest.raises(gpt2_jax.UserError, match="X and y, row 2 has the target 'many'"):
+        regressor.fit(pairs, [1, "many", *NUMBERS[2:]])
 
 
 @pytest.mark.slow

@@ -27,7 +27,9 @@ NO_ROWS = [*NUMBERS, b"a", object(), print, *STRINGS]
 WRONG = {
     **dict.fromkeys(["text", "texts", "prompt", "context", "turns", "persona", "stop"], NO_TEXT),
     **dict.fromkeys(["data", "validation", "corpus"], NO_ROWS),
-    **dict.fromkeys(["column", "prompt_column", "columns", "template"], NO_TEXT[:-1]),
+    **dict.fromkeys(
+        ["column", "prompt_column", "label_column", "columns", "template"], NO_TEXT[:-1]
+    ),
     **dict.fromkeys(
         [
             "temperature",

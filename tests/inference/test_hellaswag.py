@@ -40,7 +40,7 @@ def test_the_public_file_is_read_whole(shared):
 
 @pytest.mark.slow
 def test_a_shared_context_gives_the_scores_of_whole_sequences(small, tmp_path):
-    contexts = ["a", "the cat", "on a mat", runs.words(0, 40)]  # the last is too long
+    contexts = ["a", "the cat", "on a mat", runs.words(0, 40) + "."]  # the last is too long
     endings = ["sat", "a", "the cat", "on on"]
     (file := tmp_path / "a.txt").write_text(
         "".join("\n".join([text, str(i), *endings, ""]) for i, text in enumerate(contexts))
