@@ -71,8 +71,10 @@ def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absen
             "install the `cuda` extra if it is a GPU."
         )
     if config_lib.is_automatic(config) and config.data.train:  # its choices depend on the data
-        tokenizer = starting_point.source(config).tokenizer()
-        dataset = auto.opened(config, shape, target, tokenizer)
+        source = starting_point.source(config)
+        tokenizer = source.tokenizer()
+        dataset = auto.opened(config, shape, target, tokenizer, start=source)
+        shape = dataset.task.shaped(shape) if dataset.task else shape
         config = auto.completed(config, shape, target, dataset)
         plan = make_plan(config, shape, target, workload=Workload.of(config, dataset, tokenizer))
     else:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 from ml_collections import ConfigDict
 
+from gpt2_jax.model.shape import EMBEDDINGS
 from gpt2_jax.planning import estimate
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.runtime import GIB
@@ -26,14 +27,17 @@ class Saving(NamedTuple):
 
 def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
     state, platform = abstract_state(recipe), target.hardware.platform
-    if recipe.setup.shape.lora_rank:  # a table counts whole, though only some rows are saved
-        state = state._replace(weights={name: state.weights[name] for name in recipe.trained})
+    shape = recipe.setup.shape
+    summed = shape.n_vocab * shape.n_embd // recipe.setup.mesh.size  # the most at a time
+    if shape.lora_rank:  # only what is trained is saved, and a few rows of a table hardly count
+        own = {name: state.weights[name] for name in recipe.trained if name not in EMBEDDINGS}
+        state, summed = state._replace(weights=own), max(x.size for x in own.values())
     tensors = jax.tree.leaves(state)
     here = sum(d.process_index == target.devices[0].process_index for d in target.devices)
     parts = [estimate.device_bytes(x) for x in tensors for _ in range(here)]
     largest = max(x.size * x.dtype.itemsize for x in tensors)
     checked = 2 * largest * bool(config.train.backup_dir)  # a backup is read back, stack by stack
-    checksum = 8 * recipe.setup.shape.n_vocab * recipe.setup.shape.n_embd // recipe.setup.mesh.size
+    checksum = 8 * summed
     beside = PROCESS[platform] + checked
     if platform == "tpu":  # the state is copied to the host, and written from there
         return Saving(beside + sum(parts), checksum, True)

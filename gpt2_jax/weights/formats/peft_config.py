@@ -15,11 +15,11 @@ _HARMLESS = {
     *("peft_version", "auto_mapping", "inference_mode", "lora_dropout", "fan_in_fan_out"),
     *("r", "rank_pattern", "bias", "target_modules", "exclude_modules"),
     *("layers_to_transform", "layers_pattern", "megatron_core", "qalora_group_size"),
-    *("eva_config", "runtime_config", "merge_weights"),
+    *("eva_config", "runtime_config", "merge_weights", "ensure_weight_tying"),
 }
 _READ = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "lora_alpha", "use_rslora"),
-    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
+    *("modules_to_save", "trainable_token_indices", "init_lora_weights"),
 }
 # The other ways to begin, such as "pissa", change the base too.
 _FIRST_VALUES = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -33,7 +33,7 @@ class Options(NamedTuple):
     stabilized: bool  # the scale falls with the root of the rank
     rows: dict[str, list[int]]  # the ids of trained tokens, for each table
     is_language: bool  # it was trained without a head
-    copies_wte: bool  # it trained a copy, which a tied lm_head does not follow
+    copies_wte: bool  # it trained a copy, which lm_head follows only if that is stored too
 
     def scale(self, rank: int) -> float:
         return self.alpha / (math.sqrt(rank) if self.stabilized else rank)
@@ -65,7 +65,7 @@ def read(where: str, config: Mapping[str, Any]) -> Options:
         stabilized=value("use_rslora", bool, False),
         rows=_rows(where, value("trainable_token_indices", list | dict, {})),
         is_language=config.get("task_type") == "CAUSAL_LM",
-        copies_wte=copies and not config.get("ensure_weight_tying"),
+        copies_wte=copies,
     )
 
 

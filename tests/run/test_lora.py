@@ -1,0 +1,116 @@
+"""Whole runs with adapters. All train with one recipe, which is compiled once."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import gpt2_jax
+from gpt2_jax import config as config_lib
+from gpt2_jax.errors import UserError
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.planning import adapters, advice, recipes, starting_point, targets
+from gpt2_jax.storage import checkpoint
+from gpt2_jax.storage.run_folder import RunFolder
+from tests import runs, support, tiny
+from tests.weights.models import assert_refused
+
+LORA = {"lora.rank": 2, "added_tokens": ("cat",), "precision.weights": "bfloat16", "steps": 4}
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+def train(small, workdir, base, **changes):
+    small.call(workdir, LORA | {"source": str(base), "decay_steps": 4} | changes)
+
+
+@pytest.fixture
+def base(small, tmp_path):
+    return shutil.copytree(small.model, tmp_path / "base")
+
+
+@pytest.mark.slow
+def test_a_run_resumes_exactly_on_a_moved_base_and_refuses_a_changed_one(small, tmp_path, base):
+    calm, run, moved = tmp_path / "calm", tmp_path / "run", tmp_path / "moved"
+    train(small, calm, base)
+    stored = checkpoint.manifest(RunFolder(calm).checkpoint(4))["tensors"]["weights"]
+    assert stored.pop("wte")["shape"] == [1, 32]
+    assert len(stored) == 8 and all("/lora_" in name for name in stored)
+    assert runs.record(calm)["format"] == 2
+    expected = runs.tensors(calm)
+
+    train(small, run, base, steps=2)
+    with pytest.raises(UserError, match="rank 2.*rank 3"):
+        train(small, run, base, **{"lora.rank": 3})
+    base.rename(moved)
+    assert_refused(run, base, "--base")
+    with pytest.raises(UserError, match="is not there"):
+        train(small, run, base)
+    first = tiny.tensors(runs.SHAPE)
+    small.export(base, first | {"h1/mlp/c_fc/w": np.nextafter(first["h1/mlp/c_fc/w"], 1)})
+    assert_refused(run, "does not have the weights")
+    with pytest.raises(UserError, match="does not have the weights"):
+        train(small, run, base)
+    runs.largest_file(base).write_bytes(b"cut")
+    with pytest.raises(UserError, match="cut short"):
+        train(small, run, base)
+    assert runs.saved(run) == [2]
+
+    train(small, run, base, **{"model.base": str(moved)})
+    assert runs.losses(run) == runs.losses(calm)
+    np.testing.assert_equal(runs.tensors(run), expected)
+
+
+@pytest.mark.slow
+def test_a_run_is_a_source_like_any_other(small, tmp_path, base):
+    run, second, ids, seen = tmp_path / "run", tmp_path / "second", [257, 3, 4, 257, 9], []
+
+    def look(event):
+        seen.append(event.model.logits(ids))
+        event.model.save(tmp_path / f"live-{event.step}", "peft")
+
+    settings = LORA | {"source": str(base), "eval_every": 4}
+    model = gpt2_jax.finetune(small.config(**settings), run, callbacks=[look])
+    expected = model.logits(ids)
+    np.testing.assert_allclose(seen[-1], expected, atol=0.02)  # whose base was in bfloat16
+    assert runs.rows(run)[-1]["val_loss"] < runs.rows(run)[0]["start_val_loss"]
+    model.save(tmp_path / "merged")
+    model.save(tmp_path / "adapter", "peft")
+    for name in ("merged", "adapter", "live-4"):
+        np.testing.assert_allclose(gpt2_jax.load(tmp_path / name).logits(ids), expected, atol=1e-5)
+    torch, peft = support.oracle("torch"), support.oracle("peft")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(str(tmp_path / "adapter")).eval()
+    np.testing.assert_allclose(theirs(torch.tensor([ids])).logits[0].detach(), expected, atol=1e-4)
+
+    train(small, second, run, steps=2)
+    assert runs.record(second)["base"]["name"] == str(run / "checkpoints/4")
+    assert runs.losses(second)[0] < runs.losses(run)[0]
+    on_top = runs.tensors(second)
+    base.rename(tmp_path / "moved")
+    flags = [f"--model={second}", f"--base={tmp_path / 'moved'}", "--format=orbax"]
+    support.run("convert", *flags, f"--output={tmp_path / 'whole'}")
+    np.testing.assert_equal(runs.tensors(tmp_path / "whole"), on_top)
+
+
+def config(**changes):
+    return config_lib.changed(gpt2_jax.get_config("1558m"), changes)
+
+
+def test_the_keys_give_the_shape_and_the_rate():
+    asked = config(**{"lora.rank": 8, "lora.targets": ("mlp.c_fc",)})
+    shape = starting_point.expected_shape(asked)
+    assert (shape.lora_rank, shape.lora_alpha, shape.lora_targets) == (8, 16, ("mlp/c_fc",))
+    asked.optimizer.learning_rate = None
+    assert recipes.optimizer_settings(asked)["learning_rate"] == 1e-3
+    for key, value in [("model.source", ""), ("train.embeddings", True)]:
+        with pytest.raises(UserError, match="lora.rank"):
+            adapters.shaped(shape, config_lib.changed(asked, {key: value}))
+
+
+@pytest.mark.slow
+def test_advice_offers_adapters_only_when_all_weights_cannot_be_trained():
+    def advised(gib):
+        found = advice.advise(config(), Shape(48, 25, 1600), targets.estimated_gpu("a", gib))
+        return " ".join(found[0])
+
+    assert "lora" not in advised(4)
+    assert "--config.lora.rank=8" in advised(3.5)
