@@ -1,9 +1,12 @@
 """A model's head as the server uses it: a few inputs at a time, with programs compiled before."""
 
+import re
 from collections.abc import Sequence
 
 from gpt2_jax.api import Model, labels
+from gpt2_jax.data import memory, notices
 from gpt2_jax.data.labelled.items import Item
+from gpt2_jax.errors import UserError
 from gpt2_jax.inference import results, scoring
 from gpt2_jax.serving import limits
 from gpt2_jax.serving.limits import Json, Refusal
@@ -14,12 +17,19 @@ AT_ONCE = 8
 def items(model: Model, inputs: Sequence[str | Json]) -> list[Item]:
     """Reads all inputs, so that a bad one is refused before any is predicted."""
     rows = labels.as_rows("inputs", inputs, labels.task_of(model._source).template)
-    found = list(labels.read(model._source, rows, {}))
+    try:
+        with notices.kept(shown=False):
+            found = list(labels.read(model._source, rows, {}))
+    except UserError as error:
+        # The reader's advice names config keys, which a client cannot set.
+        cause = re.split(r"(?<=[.?]) (?=[A-Z])", str(error))[0].replace(memory.NAME, "inputs")
+        message = f"{cause} This model reads {', '.join(model._fields)}."
+        raise Refusal(400, message, "inputs") from None
     for item in found:
         size = sum(len(item.text) + len(other) for other in item.candidates or [""])
         if size > limits.INPUT_CHARACTERS or len(item.candidates) > limits.CANDIDATES:
             message = (
-                f"{item.where} is too large. Give at most {limits.CANDIDATES} candidates, and "
+                f"An input is too large. Give at most {limits.CANDIDATES} candidates, and "
                 f"{limits.INPUT_CHARACTERS:,} characters, counting the text once for each."
             )
             raise Refusal(400, message, "inputs")

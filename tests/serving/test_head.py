@@ -41,7 +41,7 @@ def test_an_input_is_a_text_and_never_a_path(server, small):
     "path, body, words",
     [
         ("/predict", {"inputs": []}, "1 to 256"),
-        ("/predict", {"inputs": [{}]}, "column"),
+        ("/predict", {"inputs": ["a", {}]}, "inputs, row 2 has no column 'text'. This model reads"),
         ("/predict", {"inputs": ["a", "a" * 100_001]}, "too large"),
         ("/v1/completions", {}, "Use /predict"),
     ],

@@ -70,7 +70,7 @@ function show(name) {
   $("settings").hidden = $("stop").hidden = $("retry").hidden = name === "predict";
   $("persona-field").hidden = name !== "chat";
   const send = name === "chat" ? "Enter sends. Shift+Enter begins a line." : "Ctrl+Enter runs.";
-  $("keys").textContent = `${send} Esc stops.`;
+  $("keys").textContent = name === "predict" ? send : `${send} Esc stops.`;
   reset();
 }
 
