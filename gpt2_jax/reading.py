@@ -23,8 +23,10 @@ OPTIONS = {
 }
 
 
-def data_config(options: Mapping[str, object], **others: object) -> ConfigDict:
-    """A checked `config.data` from a user's reading `options` and our own `others` keys."""
+def data_config(
+    options: Mapping[str, object], kind: str = "language", /, **others: object
+) -> ConfigDict:
+    """A checked `config.data` for a task's `kind`, from a user's `options` and our `others`."""
     if unknown := sorted(options.keys() - OPTIONS):
         advice = config_lib.suggestion(unknown[0], OPTIONS)
         raise UserError(f"There is no option {unknown[0]}. {advice}")
@@ -32,4 +34,5 @@ def data_config(options: Mapping[str, object], **others: object) -> ConfigDict:
         f"data.{name}": config_lib.check_value(f"data.{name}", value)
         for name, value in {**options, **others}.items()
     }
+    changes["task.kind"] = kind
     return config_lib.checked(config_lib.changed(config_lib.default_config(), changes)).data

@@ -64,7 +64,7 @@ def inputs(source: Source, data: object) -> list[str | Path]:
 def _own_task(source: Source, data: object, how: Reading) -> str:
     """A model that chooses also writes, so on a file without candidates it is a language model."""
     if source.task and source.task.kind == "choose" and isinstance(data, str | os.PathLike):
-        config = reading.data_config(how | {"documents": "lines"})
+        config = reading.data_config(how | {"documents": "lines"}, "choose")
         with notices.kept(shown=False):
             _, cells = next(records.rows(data, config), ("", {}))
         if not {"candidates", "utterances"} & {name.strip().casefold() for name in cells}:

@@ -71,7 +71,8 @@ def read(
     source: Source, data: object, how: Mapping[str, object], labels_needed: bool = False
 ) -> Iterator[Item]:
     """The items of a path or of rows, read by the options `how`."""
-    return each_item(data, task_of(source), reading.data_config(how), labels_needed)
+    task = task_of(source)
+    return each_item(data, task, reading.data_config(how, task.kind), labels_needed)
 
 
 def predicted(resident: Resident, items: Iterable[Item]) -> Iterator[results.Result]:
