@@ -1,49 +1,216 @@
-"""CI also runs this on Colab's versions, where the notebook installs the wheel GPT2_JAX_WHEEL."""
+"""CI runs this on Colab's versions, where the notebook installs the wheel GPT2_JAX_WHEEL.
+
+All jobs share two kernels: one before a disconnect and one after it.
+"""
 
 import json
 import os
 import re
-import subprocess
 import sys
+import tarfile
+import types
 
 import jax
 import pytest
+from nbclient.exceptions import CellExecutionError
 
+import gpt2_jax
+from gpt2_jax.errors import UserError
+from gpt2_jax.notebook import checkpoints, form, machine
 from tests import runs, support
+from tools import run_notebook
+
+JOBS = {
+    "text": {"ENCODING": "utf-16"},
+    "chat": {"LORA_RANK": 2, "FORMAT": "peft", "TEXT": "Hi"},
+    "classify": {"TASK": "classify", "COLUMN": "review", "LABEL_COLUMN": "mood", "TEXT": "cat"},
+}
 
 
-def execute(folder, *uploads, **fields):
-    line = [sys.executable, support.ROOT / "tools/run_notebook.py", folder]
-    line += [f"{name}={value!r}" for name, value in fields.items()]
+def write_data(folder):
+    texts = [f"{n} {runs.words(n, 2)}" for n in range(60)]
+    talks = [[("user", text), ("assistant", "yes")] for text in texts]
+    chats = [{"messages": [{"role": r, "content": x} for r, x in talk]} for talk in talks]
+    moods = [f"{text},{'glad' if 'cat' in text else 'sad'}" for text in texts]
+    files = {"text": "text.txt", "chat": "chats.jsonl", "classify": "moods.csv"}
+    (folder / files["text"]).write_text(runs.words(0), "utf-16")
+    (folder / files["chat"]).write_text("\n".join(map(json.dumps, chats)))
+    (folder / files["classify"]).write_text("\n".join(["review,mood", *moods]))
+    return {job: folder / name for job, name in files.items()}
+
+
+def printed(outputs):
+    return "".join(output.get("text", "") for output in outputs)
+
+
+@pytest.fixture(scope="module")
+def story(small, tmp_path_factory):
+    """What each use of the notebook printed, by the job and the occasion."""
+    folder, shown = tmp_path_factory.mktemp("colab"), {}
+    data = write_data(folder)
     env = os.environ if "GPT2_JAX_WHEEL" in os.environ else support.environment()
-    subprocess.run([*line, *(f"--upload={file}" for file in uploads)], env=env, check=True)
-    cells = json.loads((folder / "finetune_gpt2.ipynb").read_text("utf-8"))["cells"]
-    outputs = [output for cell in cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
-    return "".join("".join(output.get("text", "")) for output in outputs)
 
+    def fields(job, **changes):
+        usual = {"REPOSITORY": os.environ.get("GPT2_JAX_WHEEL", ""), "DOCTOR": False}
+        usual |= {"MODEL": str(small.model), "SEQUENCE_LENGTH": 32, "BATCH_SIZE": 4, "STEPS": 2}
+        usual |= {"LEARNING_RATE": "3e-3", "NEW_TOKENS": 8, "RUN_NAME": job}
+        return usual | {"MORE_FLAGS": "--config.train.eval_every=2"} | JOBS[job] | changes
 
-def test_the_gpus_share_is_set_before_the_devices_open(monkeypatch):
-    cells = json.loads((support.ROOT / "colab/finetune_gpt2.ipynb").read_text("utf-8"))["cells"]
-    first = next(code for cell in cells if "import jax" in (code := "".join(cell["source"])))
-    name, shares, devices = "XLA_PYTHON_CLIENT_MEM_FRACTION", [], jax.devices()
-    monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(jax, "devices", lambda: shares.append(os.environ.get(name)) or devices)
-    exec(first, {})
-    assert shares[0] == "0.92"
+    with run_notebook.new_machine(folder, env) as first:
+        for job in JOBS:
+            shown[job, "first"] = first.run(fields(job, DOCTOR=job == "text"), [data[job]])
+        # The last cell has unmounted Drive. Now only the settings' and the training's cells run.
+        first.run(fields("text"), titles="Name|data|model|Export")
+        first.run(fields("text", STEPS=3), titles="model|Export")
+        shown["text", "again"] = first.run(fields("text"), titles="Train")
+    with run_notebook.new_machine(folder, env) as second:
+        shown["text", "unused"] = second.run(fields("text", TRAIN=False, EXPORT_TO="nowhere"))
+        assert not (folder / "content/runs").exists()
+        for job in JOBS:
+            score = str(data[job]) if job == "classify" else ""
+            changes = {"STEPS": 4, "EXPORT_TO": "download", "SCORE_PATH": score}
+            shown[job, "resumed"] = second.run(fields(job, CHECKPOINT="newest", **changes))
+        with pytest.raises(CellExecutionError) as refusal:
+            second.run(fields("text", RUN_NAME="unknown", TRAIN=False))
+    return types.SimpleNamespace(folder=folder, shown=shown, refusal=refusal.value)
 
 
 @pytest.mark.slow
-def test_the_notebook_trains_and_resumes_on_a_new_machine(small, tmp_path):
-    fields = {"MODEL": str(small.model), "DATA": "upload", "SEQUENCE_LENGTH": 16, "LOOK_EVERY": 3}
-    fields["PACKAGE"] = os.environ.get("GPT2_JAX_WHEEL", "")
-    printed = execute(tmp_path / "first", small.corpus, STEPS=4, **fields)
-    for words in ("No accelerator", "The run fits", "Sample at step 3", "Held-out loss at step 4"):
-        assert words in printed
-    assert [text[:3] for text in re.findall(r"Sample at step .*\n(.*)", printed)] == ["The"] * 3
-    export = tmp_path / "google-drive/MyDrive/gpt2_jax_runs/run1/run1-step4-huggingface"
-    assert (runs.tensors(export)["wte"] == runs.tensors(tmp_path / "first/runs/run1")["wte"]).all()
+@pytest.mark.parametrize("job", JOBS)
+def test_an_example_the_plan_and_the_time_come_before_training(story, job):
+    outputs = story.shown[job, "first"]
+    plot = next(i for i, x in enumerate(outputs) if "image/png" in x.get("data", {}))
+    before = printed(outputs[:plot])
+    example = {
+        "text": r":\n\n[a-z. ]{33}\n",
+        "chat": r"\[\[.*User: .*Bot:\]\] yes",
+        "classify": "glad|sad",
+    }
+    assert re.search(rf"An example.*({example[job]}).*Memory: .*Time: ", before, re.DOTALL)
+    assert "No accelerator" in before and "Step 1/" not in before
+    assert ("This machine can train." in before) == (job == "text")
+    assert re.search(r"The best checkpoint is step \d", printed(outputs[plot:]))
 
-    printed = execute(tmp_path / "second", STEPS=6, EXPORT_TO="download", FORMAT="openai", **fields)
-    assert "Resuming from step 4" in printed and "Downloading" in printed
-    assert len(runs.losses(tmp_path / "second/runs/run1")) == 6
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", JOBS)
+def test_a_new_machine_resumes_without_an_upload(story, job):
+    text = printed(story.shown[job, "resumed"])
+    assert f"Resuming from step {3 if job == 'text' else 2}" in text and "Downloading" in text
+    assert len(runs.losses(story.folder / "content/runs" / job)) == 4
+    (archive,) = story.folder.glob(f"content/exports/{job}-step4-*.tar")
+    with tarfile.open(archive) as members:
+        wanted = "./adapter_config.json" if job == "chat" else "./config.json"
+        assert wanted in members.getnames()
+
+
+@pytest.mark.slow
+def test_each_kind_of_model_is_tried_in_its_own_way(story):
+    tried = {job: printed(story.shown[job, "resumed"]).split("checkpoints/4\n")[1] for job in JOBS}
+    assert tried["text"].startswith("The") and "\n\nThe" in tried["text"]
+    assert not tried["chat"].startswith(("Hi", "User", "Exported"))
+    answer, end = json.JSONDecoder().raw_decode(tried["classify"])
+    assert answer["prediction"] in ("glad", "sad")
+    assert sum(answer["probabilities"].values()) == pytest.approx(1, abs=1e-3)
+    assert '"accuracy"' in tried["classify"][end:]
+
+
+@pytest.mark.slow
+def test_the_export_is_the_chosen_checkpoint(story):
+    (export,) = story.folder.glob("content/exports/text-step4-*-huggingface")
+    run = story.folder / "content/runs/text"
+    assert (runs.tensors(export)["wte"] == runs.tensors(run)["wte"]).all()
+
+
+@pytest.mark.slow
+def test_training_after_the_export_backs_up_to_drive(story):
+    assert "Finished 3 updates" in printed(story.shown["text", "again"])
+    # The next machine has only Drive.
+    assert "The newest checkpoint is step 3" in printed(story.shown["text", "unused"])
+
+
+@pytest.mark.slow
+def test_a_run_on_drive_generates_without_training(story):
+    text = printed(story.shown["text", "unused"])
+    assert re.search(r"Using \S+/MyDrive/gpt2_jax_runs/text/backup/checkpoints/\d\nThe", text)
+    assert "Planning" not in text
+
+
+@pytest.mark.slow
+def test_a_mistake_stops_the_notebook_with_its_message_alone(story):
+    assert "There is no checkpoint" in story.refusal.evalue
+    assert "session.py" not in story.refusal.traceback
+
+
+def test_installing_asks_for_an_address_and_never_for_a_file(monkeypatch, tmp_path):
+    def install(address):
+        exec(run_notebook.filled_in({"REPOSITORY": address})[1].source, {})
+
+    calls = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    done = types.SimpleNamespace(returncode=0)
+    monkeypatch.setattr("subprocess.run", lambda line, **_: calls.append(line[-1]) or done)
+    with pytest.raises(SystemExit, match="Paste the repository's address"):
+        install(" ")
+    install("https://git.example/ann/gpt2_jax/blob/main/colab/finetune_gpt2.ipynb")
+    install("/content/gpt2_jax.whl")
+    assert calls == ["git+https://git.example/ann/gpt2_jax", "/content/gpt2_jax.whl"]
+    assert f"jax=={jax.__version__}" in (tmp_path / "pins.txt").read_text().split()
+
+
+def test_the_gpus_share_is_set_before_the_devices_open(monkeypatch):
+    name, shares, devices = "XLA_PYTHON_CLIENT_MEM_FRACTION", [], jax.devices()
+    monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(jax, "devices", lambda: shares.append(os.environ.get(name)) or devices)
+    exec(run_notebook.filled_in({"DOCTOR": False})[2].source, {})
+    assert shares[0] == "0.92"
+
+
+def test_the_forms_as_they_come_leave_everything_to_auto(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    configs, names = [], {}
+    monkeypatch.setattr("gpt2_jax.run.rehearsal.show", lambda config, *_: configs.append(config))
+    for cell in run_notebook.filled_in({"DOCTOR": False, "DATA": "example"})[2:6]:
+        exec(cell.source, names)
+    expected = gpt2_jax.get_config("auto")
+    expected.model.source, expected.data.train = "774M", gpt2_jax.get_config("demo").data.train
+    assert configs[0].to_dict() == expected.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("fields", "more", "message"),
+    [
+        ({"learning_rate": "fast"}, "", "optimizer.learning_rate cannot be 'fast'"),
+        ({}, "--config.data.template='{a}", "Check its quotes"),
+        ({}, "--config.train.step=3", "Did you mean train.steps"),
+    ],
+)
+def test_a_wrong_field_is_named(fields, more, message):
+    with pytest.raises(UserError, match=message):
+        form.parsed(form.flags(fields, more))
+
+
+def test_kaggle_has_inputs_and_no_drive(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "google.colab", types.ModuleType("google.colab"))
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    (tmp_path / "here.txt").touch()
+    assert not machine.in_colab()
+    assert machine.locate("poems/*.txt") == "/kaggle/input/poems/*.txt"
+    assert [machine.locate(x) for x in ("here.txt", "tfds:a/b")] == ["here.txt", "tfds:a/b"]
+    with pytest.raises(UserError, match="Add Input"):
+        machine.uploaded(tmp_path / "data")
+
+
+def test_the_best_checkpoint_may_be_in_the_backup_alone(monkeypatch):
+    def folder(losses):
+        facts = [(step, {"val_loss": x, "tensors": step}) for step, x in losses.items()]
+        return types.SimpleNamespace(
+            exists=lambda: True, best=lambda: min(losses, key=losses.get), manifests=lambda: facts
+        )
+
+    run, backup = folder({8: 3.0, 6: 2.5}), folder({8: 3.0, 2: 2.0})
+    monkeypatch.setattr(checkpoints.mirrors, "own_backup", lambda run, backup: backup)
+    found = checkpoints.offered(run, backup)
+    assert found["best"][:2] == (backup, 2) and found["newest"][:2] == (run, 8)

@@ -1,0 +1,6 @@
+"""What the cells of colab/finetune_gpt2.ipynb call. It is no public interface."""
+
+from gpt2_jax.notebook.machine import check_machine
+from gpt2_jax.notebook.session import Session
+
+__all__ = ["Session", "check_machine"]

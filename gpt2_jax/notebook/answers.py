@@ -1,0 +1,39 @@
+"""Tries a model on one text, in the way that suits what it was tuned for."""
+
+import json
+from collections.abc import Mapping
+
+from gpt2_jax.api import Model
+from gpt2_jax.errors import UserError
+from gpt2_jax.inference import generation, sample_files
+from gpt2_jax.inference.options import from_keywords
+
+
+def show(model: Model, text: str, sampling: Mapping[str, object]) -> None:
+    """Prints the text's label, its answers or its continuations.
+
+    Args:
+        model: With a head it predicts, with a template or a dialogue it answers, else it writes on.
+        text: For a model that reads several fields, a JSON object of them.
+        sampling: The keywords of `Model.generate`.
+    """
+    source = model._source
+    if source.task:
+        print(json.dumps(next(model._predicted([_row(text)])), ensure_ascii=False, indent=2))
+        return
+    options = from_keywords(sampling)
+    if source.template:
+        _, ids = model._row_prompts([_row(text)], options, {})
+        pieces = sample_files.as_answers(model._pieces(ids, options, 4))
+    else:
+        pieces = model._text_pieces([text], options, 4)
+    sample_files.write(generation.in_order(pieces), [{}], "text", options.num_samples, "", "text")
+
+
+def _row(text: str) -> dict[str, object]:
+    if not text.lstrip().startswith('{"'):
+        return {"text": text}
+    try:
+        return dict(json.loads(text))
+    except ValueError as error:
+        raise UserError(f"TEXT begins as a JSON object, but is none: {error}. Mend it.") from None

@@ -1,0 +1,47 @@
+"""What the notebook shows through IPython: the loss as it falls, and mistakes without a stack."""
+
+import time
+from types import TracebackType
+
+from IPython import get_ipython
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import Image, Markdown, display
+
+from gpt2_jax.errors import UserError
+from gpt2_jax.run import history, plot
+from gpt2_jax.storage.run_folder import RunFolder
+
+_SECONDS = 10  # between two drawings
+
+
+def shorten_errors() -> None:
+    """A `UserError` still stops "Run all"."""
+
+    def show(
+        shell: InteractiveShell,
+        kind: type[BaseException],
+        error: BaseException,
+        stack: TracebackType,
+        tb_offset: int | None = None,
+    ) -> None:
+        shell.showtraceback((kind, error, stack), exception_only=True)
+
+    if shell := get_ipython():
+        shell.set_custom_exc((UserError,), show)
+
+
+class LivePlot:
+    """One picture of all the run's losses, those before a resume too."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._due = run, 0.0
+        self._picture = display(Markdown("The loss will be plotted here."), display_id=True)
+
+    def on_update(self, _: history.Row) -> None:
+        if time.monotonic() > self._due:
+            self.draw()
+
+    def draw(self) -> None:
+        if (rows := history.read_rows(self._run, 2**31)) and self._picture:
+            self._picture.update(Image(plot.draw(rows)))
+        self._due = time.monotonic() + _SECONDS

@@ -1,0 +1,106 @@
+"""The machine under the notebook: its accelerator, and what only Colab has."""
+
+import importlib
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import jax
+
+from gpt2_jax import runtime
+from gpt2_jax.errors import UserError
+from gpt2_jax.run import checkup
+from gpt2_jax.storage import atomic, files
+
+KAGGLE_INPUT = Path("/kaggle/input")
+
+
+def check_machine(doctor: bool) -> None:
+    """Opens the devices and names them. With `doctor`, it runs that command's checks too."""
+    runtime.start()  # before JAX opens a GPU with its own, smaller share of the memory
+    device = jax.devices()[0]
+    print(f"{jax.device_count()} x {device.device_kind}, JAX {jax.__version__}")
+    if device.platform == "cpu":
+        menu = "Settings > Accelerator" if _on_kaggle() else "Runtime > Change runtime type"
+        print(f"No accelerator is attached, so training will be slow. Choose one under {menu}.")
+    if doctor:  # in this process, as a second one cannot open the accelerator
+        print(checkup.text(report := checkup.examine()))
+        if not report["ok"]:
+            raise UserError(
+                "A check that a run needs has failed. Try another accelerator, and paste the lines "
+                "above into a bug report."
+            )
+
+
+def _on_kaggle() -> bool:
+    return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
+
+
+def in_colab() -> bool:
+    """Kaggle's image is built on Colab's, and has its module but no Drive."""
+    return "google.colab" in sys.modules and not _on_kaggle()
+
+
+def _colab(name: str) -> ModuleType:
+    return getattr(importlib.import_module("google.colab"), name)
+
+
+def my_drive() -> Path:
+    """Mounts Drive unless it is, and returns its top folder."""
+    top = Path("drive/MyDrive").absolute()
+    try:
+        files.check_mounted(top)
+    except UserError:
+        _colab("drive").mount(str(top.parent))
+    return top
+
+
+def flush_drive() -> None:
+    """Until it is unmounted, Drive may not have all that was written."""
+    if in_colab() and Path("drive/MyDrive").exists():
+        _colab("drive").flush_and_unmount()
+        print("Drive has received everything, and is unmounted.")
+
+
+def locate(name: str) -> str:
+    """Where a file, folder or glob of a form is: here, or else in My Drive or Kaggle's inputs."""
+    path = Path(os.path.expanduser(name))
+    if ":" in name.split("/")[0]:  # tfds:NAME, gs://BUCKET
+        return name
+    if in_colab() and path.absolute().is_relative_to(Path("drive").absolute()):
+        my_drive()
+    if path.is_absolute() or any(Path().glob(str(path))) or path.exists():
+        return str(path)
+    if in_colab():
+        return str(my_drive() / path)
+    return str(KAGGLE_INPUT / path) if _on_kaggle() else str(path)
+
+
+def uploaded(folder: Path) -> Path:
+    """Asks for files once, and keeps them in `folder`. Returns the one file, or else the folder."""
+    if any(folder.glob("*")):
+        print("Using this run's earlier upload. For other data, give the run a new name.")
+    elif not in_colab():
+        where = "Add it under Add Input, and give" if _on_kaggle() else "Give"
+        raise UserError(f"Only Colab can upload a file from here. {where} its path as DATA.")
+    else:
+        print("Upload the data to train on.")
+        if not (contents := _colab("files").upload()):
+            raise UserError("Nothing was uploaded. Run this cell again, and choose your file.")
+        with atomic.new_folder(folder) as partial:
+            for name, content in contents.items():
+                (partial / Path(name).name).write_bytes(content)
+    first, *more = folder.glob("*")
+    return folder if more else first
+
+
+def download(folder: Path) -> None:
+    """Hands the folder to the browser as one file."""
+    with atomic.writing(folder):
+        archive = shutil.make_archive(str(folder), "tar", folder)
+    if in_colab():
+        _colab("files").download(archive)
+    else:
+        print(f"Download {archive} from the list of files.")

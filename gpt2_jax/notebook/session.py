@@ -1,0 +1,151 @@
+"""One run, from the notebook's forms to its export. Each method is a cell."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+from gpt2_jax import api, arguments, cli
+from gpt2_jax.config import get_config
+from gpt2_jax.errors import UserError
+from gpt2_jax.notebook import answers, checkpoints, display, form, machine
+from gpt2_jax.run import rehearsal, settings, trainer
+from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.weights import export
+from gpt2_jax.weights.resolve import resolve
+
+
+class Session:
+    """Any cell may be run again at any time, so each mounts Drive if it needs it.
+
+    Args:
+        name: The run's name, and its folder's.
+        train: Without it, the cells of training do nothing, and the saved run is used.
+        backup: Whether the run and its upload are kept on Drive. Only Colab has one.
+    """
+
+    def __init__(self, name: str, train: bool = True, backup: bool = True) -> None:
+        display.shorten_errors()
+        if not re.fullmatch(r"\w[\w .-]{0,99}", name := name.strip()):
+            raise UserError("RUN_NAME is a folder's name. Use letters, digits, - and _ in it.")
+        self._name, self._trains, self._on_drive = name, train, backup and machine.in_colab()
+        self._run = RunFolder(Path("runs", name))
+        self._data: list[str] | None = None
+        self._settings: list[str] = []
+        self._loaded: tuple[checkpoints.Checkpoint, api.Model] | None = None
+        self._choice = "best"
+        kept = f", and backed up to {self._home()}" if self._on_drive else " alone, with no backup"
+        print(f"The run is kept in {self._run.path}{kept}.")
+
+    def _home(self, on_drive: bool = False) -> Path:
+        top = machine.my_drive() if on_drive or self._on_drive else Path.cwd()
+        return top / "gpt2_jax_runs" / self._name
+
+    def _backup(self) -> RunFolder | None:
+        return RunFolder(self._home() / "backup") if self._on_drive else None
+
+    def choose_data(self, data: str, **fields: object) -> None:
+        """`data` is "upload", "example" or a path. `fields` are those of `form.KEYS`."""
+        if not self._trains:
+            return
+        self._data = None  # or a failure here would leave the last choice to be trained on
+        if not (data := data.strip()):
+            raise UserError("DATA is empty. Choose upload or example, or give a path.")
+        if data == "example":
+            path = get_config("demo").data.train
+        elif data == "upload":
+            path = machine.uploaded(self._home() / "data")
+        else:
+            path = machine.locate(data)
+        self._data = [f"--data={path}", *form.flags(fields)]
+        print(f"Data: {path}")
+
+    def choose_training(self, model: str, more: str = "", **fields: object) -> None:
+        """Takes the settings, and shows an example, the plan and the time."""
+        if not self._trains:
+            return
+        self._settings = [f"--model={model.strip()}", *form.flags(fields, more)]
+        values = self._flags()
+        print(
+            "As a command: gpt2-jax train", shlex.join([*self._data, *self._settings]), end="\n\n"
+        )
+        self._loaded = None  # frees the accelerator
+        rehearsal.show(values.config, values.workdir, values.allow_changes, values.restart)
+
+    def _flags(self) -> cli.Flags:
+        if self._data is None or not self._settings:
+            raise UserError("The data or the model is not chosen yet. Run the cells above first.")
+        if self._data[0].startswith(f"--data={Path('drive').absolute()}"):
+            machine.my_drive()
+        places = [f"--workdir={self._run.path}"]
+        if backup := self._backup():
+            places.append(f"--config.train.backup_dir={backup.path}")
+        # A run keeps its held-out part, also one that was begun from a preset.
+        homes = [folder for folder in (self._run, backup) if folder and folder.has_saved()]
+        if homes and (before := settings.of_run(homes[0].path)):
+            places.append(f"--config.data.holdout={before.data.holdout}")
+        return form.parsed([*places, *self._data, *self._settings])
+
+    def train(self) -> None:
+        """Trains or resumes. An interrupt saves first."""
+        if not self._trains:
+            print("TRAIN is off, so the saved run is used as it is.")
+            return
+        values, self._loaded = self._flags(), None
+        plot = display.LivePlot(self._run)
+        try:
+            trainer.train(
+                values.config,
+                values.workdir,
+                values.allow_changes,
+                plot.on_update,
+                restart=values.restart,
+            )
+        finally:
+            plot.draw()
+
+    def choose_checkpoint(self, choice: str) -> None:
+        """Lists the "best" and the "newest", and takes one for the cells below."""
+        self._choice = arguments.choice("CHECKPOINT", choice, ("best", "newest"))
+        for name, checkpoint in checkpoints.offered(self._run, self._backup()).items():
+            print(f"The {name} checkpoint is {checkpoint.describe()}.")
+        print(f"Using {self._checkpoint().path}")
+
+    def _checkpoint(self) -> checkpoints.Checkpoint:
+        return checkpoints.offered(self._run, self._backup())[self._choice]
+
+    @property
+    def model(self) -> api.Model:
+        """The chosen checkpoint, on the devices. See docs/python.md."""
+        wanted = self._checkpoint()
+        if not self._loaded or self._loaded[0].mark != wanted.mark:
+            self._loaded = None  # two may not fit
+            self._loaded = wanted, api.load(wanted.path)
+        return self._loaded[1]
+
+    def try_text(self, text: str, **sampling: object) -> None:
+        """Continues, answers or labels a text. Keywords as `Model.generate`'s."""
+        answers.show(self.model, text, sampling)
+
+    def score(self, data: str) -> None:
+        """Prints what `evaluate` does for the file, if one is named."""
+        if data.strip():
+            print(json.dumps(self.model.evaluate(machine.locate(data.strip())), indent=2))
+
+    def export(self, format: str, to: str) -> None:
+        """Writes the chosen checkpoint to "drive", "download" or "nowhere", and flushes Drive."""
+        try:
+            if arguments.choice("EXPORT_TO", to, ("drive", "download", "nowhere")) != "nowhere":
+                self._export(format, to)
+        finally:
+            machine.flush_drive()
+
+    def _export(self, format: str, to: str) -> None:
+        chosen, to_drive = self._checkpoint(), to == "drive" and machine.in_colab()
+        name = f"{self._name}-step{chosen.step}-{chosen.mark}-{format}"
+        folder = (self._home(on_drive=True) if to_drive else Path("exports").absolute()) / name
+        if not folder.exists():  # it appears whole or not at all
+            export.export(resolve(chosen.path), folder, format)
+        print(f"Exported to {folder}")
+        if to == "download":
+            machine.download(folder)

@@ -1,0 +1,46 @@
+"""What a run would train on, use and take, said without starting it."""
+
+import os
+
+from ml_collections import ConfigDict
+
+from gpt2_jax import runtime
+from gpt2_jax.data.dataset import check_paths
+from gpt2_jax.errors import notice
+from gpt2_jax.planning import targets
+from gpt2_jax.run import folders, messages, restoring, settling, trainer
+from gpt2_jax.storage.cache import cache_folder
+
+_MOST_CHARACTERS = 1500
+
+
+def show(
+    asked: ConfigDict, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
+) -> None:
+    """Prints a decoded example, the plan and the time, or raises what `trainer.train` would.
+
+    It loads no weights and changes no run. The arguments are those of `trainer.train`.
+    """
+    run, mirror = folders.named(asked, workdir)
+    check_paths(asked.data)
+    runtime.start(cache_folder("programs"))
+    begun = [folder for folder in (run, mirror) if folder and any(folder.steps()) and not restart]
+    home, record = (begun[0], begun[0].record()) if begun else (run, None)
+    target = targets.present()
+    settled = settling.settle(asked, target, home, record, allow_changes)
+    notice(_example(settled))
+    done = restoring.newest_step(run, mirror) if record else 0
+    if done >= settled.config.train.steps:
+        notice(f"The run has made its {done:,} updates. To go on, raise the epochs or the steps.")
+        return
+    plan = settling.planned(asked, settled, target, record)
+    messages.announce(trainer._job(settled, plan, run, mirror), asked, done)
+
+
+def _example(settled: settling.Settled) -> str:
+    split, seed = settled.dataset.train, settled.config.train.seed
+    text = split.shown(split.drawn(1, 1, seed)[0], settled.source.tokenizer())
+    if len(text) > _MOST_CHARACTERS:  # an answer or a label stands at the end
+        text = f"{text[: _MOST_CHARACTERS // 2]} ... {text[-_MOST_CHARACTERS // 2 :]}"
+    masked = ", with what is given and not learned inside [[ ]]" * ("[[" in text)
+    return f"An example as the model reads it{masked}:\n\n{text}\n"
