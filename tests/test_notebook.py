@@ -6,6 +6,7 @@ All jobs share two kernels: one before a disconnect and one after it.
 import json
 import os
 import re
+import shutil
 import sys
 import tarfile
 import types
@@ -17,6 +18,7 @@ from nbclient.exceptions import CellExecutionError
 import gpt2_jax
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import checkpoints, form, machine
+from gpt2_jax.storage.run_folder import RunFolder
 from tests import runs, support
 from tools import run_notebook
 
@@ -138,7 +140,7 @@ def test_a_run_on_drive_generates_without_training(story):
 
 @pytest.mark.slow
 def test_a_mistake_stops_the_notebook_with_its_message_alone(story):
-    assert "There is no checkpoint" in story.refusal.evalue
+    assert "There is no whole checkpoint" in story.refusal.evalue
     assert "session.py" not in story.refusal.traceback
 
 
@@ -203,14 +205,21 @@ def test_kaggle_has_inputs_and_no_drive(monkeypatch, tmp_path):
         machine.uploaded(tmp_path / "data")
 
 
-def test_the_best_checkpoint_may_be_in_the_backup_alone(monkeypatch):
-    def folder(losses):
-        facts = [(step, {"val_loss": x, "tensors": step}) for step, x in losses.items()]
-        return types.SimpleNamespace(
-            exists=lambda: True, best=lambda: min(losses, key=losses.get), manifests=lambda: facts
-        )
+@pytest.mark.slow
+def test_a_copy_that_drive_cut_short_is_passed_over(story, tmp_path, capsys):
+    shutil.copytree(story.folder / "drive/MyDrive/gpt2_jax_runs/text/backup", tmp_path / "backup")
+    runs.largest_file(tmp_path / "backup/checkpoints/4/weights").write_bytes(b"")
+    found = checkpoints.offered(RunFolder(tmp_path / "gone"), RunFolder(tmp_path / "backup"))
+    assert [found[name].step for name in ("best", "newest")] == [3, 3]
+    assert capsys.readouterr().err.count("is damaged") == 1
 
-    run, backup = folder({8: 3.0, 6: 2.5}), folder({8: 3.0, 2: 2.0})
-    monkeypatch.setattr(checkpoints.mirrors, "own_backup", lambda run, backup: backup)
+
+@pytest.mark.slow
+def test_the_best_checkpoint_may_be_in_the_backup_alone(story, tmp_path):
+    shutil.copytree(story.folder / "drive/MyDrive/gpt2_jax_runs/text/backup", tmp_path / "backup")
+    shutil.copytree(story.folder / "content/runs/text", tmp_path / "run")
+    run, backup = RunFolder(tmp_path / "run"), RunFolder(tmp_path / "backup")
+    run.remove(3)
+    backup.rescore(3, 0.5, backup.record()["validation"])
     found = checkpoints.offered(run, backup)
-    assert found["best"][:2] == (backup, 2) and found["newest"][:2] == (run, 8)
+    assert found["best"][:2] == (backup, 3) and found["newest"][:2] == (run, 4)

@@ -1,15 +1,17 @@
 """Finds a run's best or newest checkpoint, which after a disconnect only its backup may hold."""
 
+import functools
 import json
 import math
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt2_jax.errors import UserError
+from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.run import history
+from gpt2_jax.storage import checkpoint, files, run_folder
 from gpt2_jax.storage import mirror as mirrors
-from gpt2_jax.storage import run_folder
 from gpt2_jax.storage.run_folder import RunFolder
 
 
@@ -37,15 +39,32 @@ class Checkpoint(NamedTuple):
 def offered(run: RunFolder, backup: RunFolder | None) -> dict[str, Checkpoint]:
     """The `best` and the `newest`. A copy on the local disk goes before the backup's."""
     places = [run, *([mirrors.own_backup(run, backup)] if backup else [])]
-    found = [checkpoint for place in places if place.exists() for checkpoint in _saved(place)]
-    if not found:
+    found = [saved for place in places if place.exists() for saved in _saved(place)]
+
+    def first_whole(rank: Callable[[Checkpoint], tuple[float, ...]]) -> Checkpoint:
+        for saved in sorted(found, key=rank):
+            if saved.home is run or _is_whole(saved.path, saved.mark):
+                return saved
         raise UserError(
-            f"There is no checkpoint in {' or '.join(str(place.path) for place in places)}. Check "
-            "the run's name, or train first."
+            f"There is no whole checkpoint in {' or '.join(str(place.path) for place in places)}. "
+            "Check the run's name, or train first."
         )
-    newest = max(found, key=lambda checkpoint: checkpoint.step)
-    best = min(found, key=lambda checkpoint: (checkpoint.score, -checkpoint.step))
-    return {"best": best, "newest": newest}
+
+    return {
+        "best": first_whole(lambda saved: (saved.score, -saved.step)),
+        "newest": first_whole(lambda saved: (-saved.step,)),
+    }
+
+
+@functools.cache  # by the mark too, as a path may get another checkpoint
+def _is_whole(folder: Path, mark: str) -> bool:
+    """A disconnect may have cut Drive's upload short."""
+    try:
+        checkpoint.verify(files.locate(folder), ("weights",))
+    except Damaged as error:
+        notice(f"Passing over {folder}, which is damaged: {error}")
+        return False
+    return True
 
 
 def _saved(place: RunFolder) -> list[Checkpoint]:
