@@ -18,12 +18,12 @@ from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.errors import notice
-from gpt2_jax.model.hardware import training_flops
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import kinds, recipes, starting_point
 from gpt2_jax.planning.kinds import Aims
 from gpt2_jax.planning.plans import make_plan
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
 
@@ -82,7 +82,7 @@ def _facts(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | 
         flops = _CORE_FLOPS * -hosts.largest(-cores)[0]  # every host must choose the same
     else:
         flops = _UTILISATION * (target.hardware.peak_flops or _UNKNOWN_FLOPS) * len(target.devices)
-    seconds = training_flops(shape, config.data.seq_len) / flops
+    seconds = Workload.assumed(config).token_flops(shape, config.data.seq_len) / flops
     if dataset is None:
         return _Facts(shape, target, False, 10**5, config.data.seq_len, seconds)
     split = dataset.train

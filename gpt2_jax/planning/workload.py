@@ -8,8 +8,10 @@ from ml_collections import ConfigDict
 
 from gpt2_jax.data.base import spread
 from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.model.hardware import training_flops
+from gpt2_jax.model.shape import Shape
 from gpt2_jax.objectives import packing
-from gpt2_jax.objectives.base import Objective
+from gpt2_jax.objectives.base import TARGETS, Objective
 from gpt2_jax.objectives.language import Language
 from gpt2_jax.planning import kinds
 from gpt2_jax.tokenizer import Tokenizer
@@ -52,6 +54,13 @@ class Workload:
             plain,
             longest=max(int(part.lengths().max()) for part in (train, dataset.validation) if part),
             sample=tuple(tuple(len(ids) for ids, _ in example) for example in examples),
+        )
+
+    def token_flops(self, shape: Shape, seq_len: int) -> float:
+        """Of training. Without a language loss, there are no logits."""
+        has_logits = TARGETS in self.objective.labels
+        return training_flops(
+            shape if has_logits else dataclasses.replace(shape, n_vocab=0), seq_len
         )
 
     def row_length(self, config: ConfigDict, platform: str) -> int:

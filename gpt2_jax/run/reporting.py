@@ -10,7 +10,7 @@ import time
 from tqdm import tqdm
 
 from gpt2_jax.errors import notice
-from gpt2_jax.model.hardware import training_flops
+from gpt2_jax.planning.workload import Workload
 from gpt2_jax.run.history import History, Row
 from gpt2_jax.run.job import Job, Metrics
 from gpt2_jax.run.samples import Sample
@@ -36,7 +36,8 @@ class Reporter:
     def __init__(self, job: Job, history: History | None, start: int) -> None:
         self._job, self._history, self._steps = job, history, job.config.train.steps
         setup, peak = job.plan.recipe.setup, job.plan.target.hardware.peak_flops
-        flops = training_flops(setup.shape, job.plan.recipe.seq_len) / setup.mesh.size
+        work = Workload(job.plan.recipe.objective)
+        flops = work.token_flops(setup.shape, job.plan.recipe.seq_len) / setup.mesh.size
         self._peak_rate = peak and peak / flops  # tokens a second at full utilisation
         self._rates: collections.deque[float] = collections.deque(maxlen=20)
         self._shown_at, self._warned_of = -math.inf, -1

@@ -46,6 +46,8 @@ def opened(tmp_path, tokenizer):
         ("a.csv", "\ufeffText,Label\r\ngood,007\r\nbad, 1 \r\n", "classify", ("007", "1")),
         ("a.jsonl", '{"t":"a","label":"1"}\n{"t":"b","label":"0"}', "classify", ("0", "1")),
         ("a.json", '[{"t":"a","label":true},{"t":"b","label":false}]', "classify", (False, True)),
+        ("a.csv", "text,label\na,\xe9\nb,e\u0301\nc,x\n", "classify", ("x", "\xe9")),
+        ("a.jsonl", '{"t":"a","spans":[["0", 1.0, "p"]]}', "tag", ("O", "B-p", "I-p")),
         ("a.jsonl", '{"t":"a","label":0.5}\n{"t":"b","label":2}', "classify", (0.5, 2)),
         ("a.csv", "text,labels\na,\"['x', 'y']\"\nb,z; x\nc,\n", "multilabel", ("x", "y", "z")),
     ],

@@ -87,12 +87,12 @@ def their_loss(model, kind, examples, lm_weight):
 @slow
 @pytest.mark.parametrize("kind", ["classify", "multilabel", "regress", "tag", "choose"])
 def test_ten_updates_give_transformers_losses_in_both_steps(kind, small, tmp_path):
-    """The standard step runs packed, and the layerwise one in rows and in several passes."""
+    """The standard step runs packed on two devices, and the layerwise one in several passes."""
     dataset = rows.opened(rows.table(tmp_path, kind), kind, small.tokenizer)
     task, split = dataclasses.replace(dataset.task, lookahead=0), dataset.train
     shape, objective = task.shaped(SHAPE), objective_for(task, split, 2.0 * (kind == "choose"))
     recipe = functools.partial(tiny.recipe, "sgd", shape=shape, objective=objective, masked=True)
-    packed = recipe(seq_len=40, micro_batch_size=2, packed=2)
+    packed = recipe(seq_len=40, micro_batch_size=1, packed=2, sizes=(1, 2, 1))
     layerwise = recipe(seq_len=20, micro_batch_size=3, step_kind="layerwise")
     ours = [tiny.train(one, rate=RATE, data=split)[0] for one in (packed, layerwise)]
 
@@ -105,7 +105,6 @@ def test_ten_updates_give_transformers_losses_in_both_steps(kind, small, tmp_pat
         optimizer.step()
         optimizer.zero_grad()
         theirs.append(loss.item())
-    print(kind, np.abs(np.array(ours) - theirs).max(1))
     np.testing.assert_allclose(ours, [theirs, theirs], atol=1e-4)
 
 
@@ -133,7 +132,9 @@ def automatic(small, file, kind, **more):
 
 
 @slow
-def test_auto_trains_a_tagger_that_looks_ahead_and_resumes_exactly(small, tmp_path, capsys):
+def test_auto_trains_a_tagger_that_looks_ahead_and_resumes_exactly(
+    small, tmp_path, capsys, one_device
+):
     file = rows.table(tmp_path, "tag", 200)
     config = automatic(small, file, "tag", **{"task.lm_weight": 0.1, "train.eval_every": 10})
     trainer.train(config, tmp_path / "whole")

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.weights.task import Value
 
 _WHOLE = re.compile(r"-?\d{1,18}\.0*")
+_OFFSET = re.compile(r"-?[0-9]{1,18}")
 _MAX_LITERAL = 1 << 22  # characters
 
 
@@ -36,7 +38,7 @@ class Item(NamedTuple):
 
 def key(label: Value) -> str:
     """Equal for one label however a file spells it: 1, 1.0 and "1", or true and "True"."""
-    text = str(label).strip()
+    text = unicodedata.normalize("NFC", str(label).strip())
     if text.lower() in ("true", "false"):
         return text.lower()
     return text.partition(".")[0] if _WHOLE.fullmatch(text) else text
@@ -94,8 +96,8 @@ def number(cell: Any, where: str) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadRow(
-        f"{where} has the target {str(cell)[:40]!r}, which is no number. Write it like 3.5, or for "
-        "classes set task.kind=classify."
+        f"{where} has the target {str(cell or '')[:40]!r}, which is no number. Write it like "
+        "3.5, or for classes set task.kind=classify."
     )
 
 
@@ -114,12 +116,13 @@ def spans(cell: Any, text: str, where: str) -> tuple[Span, ...]:
 
 def _span(cell: Any, text: str, where: str) -> Span:
     parts = rows.plain([cell.get(n) for n in Span._fields] if isinstance(cell, Mapping) else cell)
-    if not (isinstance(parts, list) and len(parts) == 3 and set(map(type, parts[:2])) == {int}):
+    places = [key(x) for x in parts[:2]] if isinstance(parts, list) and len(parts) == 3 else [""]
+    if not all(map(_OFFSET.fullmatch, places)):
         raise BadRow(
             f"{where}: cannot read the span {str(cell)[:60]}. Write it like "
             '{"start": 0, "end": 5, "label": "person"}.'
         )
-    start, end, label = parts
+    start, end = map(int, places)
     inside = text[start:end]
     if not 0 <= start < end <= len(text) or not inside.strip():
         raise BadRow(
@@ -127,7 +130,7 @@ def _span(cell: Any, text: str, where: str) -> Span:
             "Count characters from 0, and end after the last."
         )
     start += len(inside) - len(inside.lstrip())
-    return Span(start, start + len(inside.strip()), key(value(label, where)))
+    return Span(start, start + len(inside.strip()), key(value(parts[2], where)))
 
 
 def choice(cell: Any, candidates: tuple[str, ...], where: str) -> int:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -192,8 +193,11 @@ def _check_count(labels: Sequence[Value], rows: int, task: Task, name: str) -> N
             f"{_listed(labels[:3])}. Check data.label_column; for a number to predict, set "
             f"task.kind=regress. There may be at most {MOST_LABELS:,}."
         )
-    if len({key(label).casefold() for label in labels}) < len(labels):
-        notice(f"Some labels differ only by case, and count as different: {_listed(labels)}.")
+    alike = collections.defaultdict(list)
+    for label in labels:
+        alike[unicodedata.normalize("NFKC", key(label)).casefold().rstrip(".")].append(label)
+    if close := [label for group in alike.values() if len(group) > 1 for label in group]:
+        notice(f"These labels are spelled nearly alike, and count as different: {_listed(close)}.")
 
 
 def _announce_widened(items: list[Item]) -> None:

@@ -26,6 +26,7 @@ from gpt2_jax.weights.task import Task
 
 _TEXTS = ("text", "sentence", "context", "prompt", "question", "content", "review")
 _WORDS, _TAGS = ("tokens", "words"), ("tags", "ner_tags")
+_CONLL = re.compile(r"\.conll(\.\w+)?$", re.IGNORECASE)
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -103,7 +104,7 @@ def _tables(corpus: Corpus, task: Task) -> Iterator[Iterator[Row]]:
         options = dataclasses.replace(options, documents="lines")
     for source, reader, _ in contents.opened(corpus.entries, options):
         may_be = task.kind == "tag" and reader in (READERS["text"], READERS["tsv"])
-        if may_be and conll.recognises(source, lax=".conll" in source.name.lower()):
+        if may_be and conll.recognises(source, lax=bool(_CONLL.search(source.name))):
             yield conll.read(source)
         else:
             yield contents.rows(source, reader)
