@@ -30,9 +30,10 @@ def main() -> int:
     parser.add_argument("pairs", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="124M")
+    parser.add_argument("--rows", type=int, default=700, help="the first so many are used")
     parser.add_argument("--name", default="prefer", help="of the second stage's run folder")
     args, more = parser.parse_known_args()
-    rows, work = json.loads(args.pairs.read_bytes()), args.work
+    rows, work = json.loads(args.pairs.read_bytes())[: args.rows], args.work
     work.mkdir(parents=True, exist_ok=True)
     held = rows[::7]
     train = [row for number, row in enumerate(rows) if number % 7]
@@ -67,7 +68,7 @@ def show(rows: list[dict[str, str]], runs: dict[str, Path]) -> None:
     for number, row in enumerate(rows):
         print(f"\n{row['instruction']} {row.get('input', '')}")
         for name, own in answers.items():
-            print(f"  {name}: {own[number]!r}")
+            print(f"  {name}: {own[number].removeprefix(prompts[number])!r}")
 
 
 if __name__ == "__main__":

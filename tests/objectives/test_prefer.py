@@ -86,7 +86,7 @@ def test_ten_updates_give_trls_losses(lm_weight, devices, changes, small, tmp_pa
         assert ours[0][f"start_val_{name}"] == pytest.approx(0, abs=1e-5)
 
 
-@pytest.mark.parametrize("rank", [0])
+@pytest.mark.parametrize("rank", [0, 2])
 def test_a_run_resumes_exactly_and_scores_only_with_its_first_weights(
     rank, small, tmp_path, one_device, monkeypatch, capsys
 ):
@@ -120,10 +120,10 @@ def test_a_run_resumes_exactly_and_scores_only_with_its_first_weights(
         runs.flip_byte(home / "extras" / reference.FILE)
     model.rename(tmp_path / "moved")
     small.export(model, {name: 2 * x for name, x in tiny.tensors(runs.SHAPE).items()})
-    with pytest.raises(UserError, match="has changed"):
+    with pytest.raises(UserError, match="has changed|does not have the weights"):
         scores_to_reach(8)
     shutil.rmtree(model)
-    with pytest.raises(UserError):
+    with pytest.raises(UserError, match="needs its starting model|their base"):
         scores_to_reach(8)
     (tmp_path / "moved").rename(model)
     assert scores_to_reach(8)

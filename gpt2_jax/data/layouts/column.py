@@ -38,7 +38,7 @@ def recognise(sample: Sample) -> Layout | None:
 def recognise_others(sample: Sample) -> Layout | None:
     """ShareGPT's field, or a usual name for a text, at any depth."""
     leaves = rows.leaves(sample.cells)
-    talks = [name for name, value in leaves.items() if _messages(value, name, 2)]
+    talks = [name for name, value in leaves.items() if messages_of(value, name, 2)]
     if name := talks[0] if len(talks) == 1 else rows.first_of(dict.fromkeys(talks), _DIALOGUES):
         return _layout(sample, name)
     for usual in ("text", *_OTHER_TEXTS):
@@ -78,7 +78,7 @@ def _layout(sample: Sample, name: str) -> Layout:
         value = rows.cell(cells, name, where)
         if is_only and cells.keys() != first and name in first:
             _check_later_row(Sample(where, cells, sample.options), name)
-        if messages := _messages(value, name, version):
+        if messages := messages_of(value, name, version):
             system = rows.text(cells.get("system"), where) if version > 1 else ""
             turns = dialogue.from_messages(messages, where, version)
             return [Turn("persona", system), *turns] if system else turns
@@ -94,7 +94,7 @@ def _layout(sample: Sample, name: str) -> Layout:
         value = read(cells, where)
         return Question([value]) if isinstance(value, str) else chats.question(value, where)
 
-    is_talk = bool(_messages(rows.find(sample.cells, name), name, version))
+    is_talk = bool(messages_of(rows.find(sample.cells, name), name, version))
     is_plain = sample.options.column or name.strip().casefold() == "text"
     announced = f"{name[:40]!r} as dialogues" if is_talk else "" if is_plain else repr(name[:40])
     return Layout((name, "system") if is_talk else (name,), parts, question, announced)
@@ -111,7 +111,7 @@ def _check_later_row(sample: Sample, name: str) -> None:
         )
 
 
-def _messages(value: Any, name: str, version: int) -> list[Any]:
+def messages_of(value: Any, name: str, version: int) -> list[Any]:
     """The cell's messages, if it holds some. A CSV file holds them spelled out."""
     if version == 1:
         is_list = isinstance(value, list) and all(isinstance(item, dict) for item in value)

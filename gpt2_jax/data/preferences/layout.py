@@ -118,8 +118,8 @@ def _by_template(template: Template, columns: dict[str, str] | None = None) -> L
         given = {name: rows.cell(cells, own, where) for name, own in renamed.items()} or cells
         return [one({**given, answer: _answer(cells, side, where)}, where) for side in SIDES]
 
-    said = f"the template '{template.text[:200]}'"
-    said += "".join(f" and {own!r} as {name!r}" for name, own in renamed.items() if own != name)
+    said = "".join(f"{own!r} as {name!r} and " for name, own in renamed.items() if own != name)
+    said += f"each answer as {answer!r} in the template '{template.text[:200]}'"
     return _layout([*renamed.values()] or template.fields, documents, said, template)
 
 
@@ -169,7 +169,7 @@ def _by_turns(prompt: str) -> Layout:
 
 
 def _messages(value: Any) -> list[Any]:
-    return column._messages([value] if isinstance(value, dict) else value, "messages", NEWEST)
+    return column.messages_of([value] if isinstance(value, dict) else value, "messages", NEWEST)
 
 
 def _turns(value: Any, speaker: str, where: str) -> list[Turn]:
