@@ -1,4 +1,4 @@
-"""Whole runs with adapters. All train with one recipe, which is compiled once."""
+"""Whole runs with adapters."""
 
 import shutil
 
@@ -16,7 +16,6 @@ from tests import runs, support, tiny
 from tests.weights.models import assert_refused
 
 LORA = {"lora.rank": 2, "added_tokens": ("cat",), "precision.weights": "bfloat16", "steps": 4}
-pytestmark = pytest.mark.usefixtures("one_device")
 
 
 def train(small, workdir, base, **changes):
@@ -24,7 +23,7 @@ def train(small, workdir, base, **changes):
 
 
 @pytest.fixture
-def base(small, tmp_path):
+def base(small, tmp_path, one_device):
     return shutil.copytree(small.model, tmp_path / "base")
 
 
@@ -89,6 +88,21 @@ def test_a_run_is_a_source_like_any_other(small, tmp_path, base):
     flags = [f"--model={second}", f"--base={tmp_path / 'moved'}", "--format=orbax"]
     support.run("convert", *flags, f"--output={tmp_path / 'whole'}")
     np.testing.assert_equal(runs.tensors(tmp_path / "whole"), on_top)
+
+
+@pytest.mark.slow
+def test_a_head_learns_beside_adapters_on_a_mesh_and_resumes(small, tmp_path):
+    rows = [{"text": f"{i} {word}", "label": word} for i in range(20) for word in ("cat", "mat")]
+    settings = {"task.kind": "classify", "batch_size": 8, "learning_rate": 0.02, "decay_steps": 20}
+    settings |= {"memory.step": "layerwise", "mesh.tensor": 2, "dropout": 0.0, "save_every": 0}
+    for steps in (10, 20):
+        config = small.config(**LORA | settings | {"steps": steps})
+        model = gpt2_jax.finetune(config, tmp_path / "run", data=rows)
+    stored = checkpoint.manifest(RunFolder(tmp_path / "run").checkpoint(20))["tensors"]["weights"]
+    assert {name for name in stored if "/lora_" not in name} == {"wte", "head/w"}
+    assert list(model.predict(["7 mat", "31 cat"])) == ["mat", "cat"]
+    model.save(tmp_path / "adapter", "peft")
+    np.testing.assert_equal(runs.tensors(tmp_path / "adapter"), runs.tensors(tmp_path / "run"))
 
 
 def config(**changes):
