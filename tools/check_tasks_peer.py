@@ -36,14 +36,13 @@ def tagger_f1(run: Path, test: Path) -> float:
         for i in spread(len(dataset.validation.items), train.eval_sequences)
     ]
     torch.manual_seed(train.seed)
-    dropout = dict.fromkeys(
-        ("resid_pdrop", "embd_pdrop", "attn_pdrop", "classifier_dropout"), config.model.dropout
-    )
+    dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.model.dropout)
     with tempfile.TemporaryDirectory() as folder:
         export(source, Path(folder, "model"), "huggingface", overwrite=True)
         model = transformers.GPT2ForTokenClassification.from_pretrained(
             Path(folder, "model"), num_labels=len(task.labels), **dropout
         )
+    model.dropout.p = config.model.dropout
 
     def at_words(some: list[Item]) -> list[tuple[list[words.Extent], torch.Tensor]]:
         """Each item's words, and their logits. Words beyond the context have none."""
