@@ -163,7 +163,7 @@ def _by_turns(prompt: str) -> Layout:
             talks.append(_whole(given, own))
         if not all(any(turn.speaker == "reply" for turn in talk) for talk in talks):
             return [[], []]
-        return [chats.parts(talk, where) for talk in _parted(*talks, where)]
+        return [chats.parts(talk, where) for talk in _parted(talks[0], talks[1], where)]
 
     return _layout([prompt, "system"], documents, _AS_DIALOGUES)
 
