@@ -144,6 +144,7 @@ def _between_updates(config: ConfigDict, recipe: Recipe) -> dict[str, tuple[int,
     if config.train.sample_every:
         new, context = config.train.sample_tokens, recipe.setup.shape.n_ctx
         # No token is less than a byte. Without a prompt, a held-out example may give one.
-        prompt = len(config.train.sample_prompt.encode()) or min(recipe.seq_len, context - new)
+        held_out = min(recipe.seq_len, context - new) if recipe.masked else 0
+        prompt = len(config.train.sample_prompt.encode()) or held_out
         programs["sampling"] = generation.largest_sizes(recipe.setup, max(prompt, 1), new)
     return programs
