@@ -112,7 +112,7 @@ class Head(abc.ABC):
         self, ids: np.ndarray, truth: object, weight: float, learned_from: int = 1
     ) -> Sequence:
         """A sequence whose label stands at its last token."""
-        truths = np.zeros((len(ids), *self.truth.dims), self.truth.dtype)
+        truths: np.ndarray = np.zeros((len(ids), *self.truth.dims), self.truth.dtype)
         weights = np.zeros(len(ids), np.float32)
         truths[-1], weights[-1] = truth, weight
         return self.sequence(ids, truths, weights, learned_from)
@@ -137,7 +137,8 @@ class TextHead(Head):
         return (self.at_end(split.sequence(index), truth, weight / len(split.examples_of(item))),)
 
     def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
-        return self.result(split, np.mean([outputs[-1] for (outputs,) in predicted], 0, np.float64))
+        windows = np.array([outputs[-1] for (outputs,) in predicted], np.float64)
+        return self.result(split, windows.sum(0) / len(windows))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -67,7 +67,7 @@ def build(
     """The record and its format, which is 1 if the first version can go on with the run."""
     places = {key: _absolute(config[key]) for key in PLACES}
     mesh = {f"mesh.{axis}": size for axis, size in plan.recipe.setup.mesh.shape.items()}
-    record = native.describe(source) | {
+    record: Record = native.describe(source) | {
         **identity._asdict(),
         "corpus": dataset.fingerprint,
         "validation": validation,

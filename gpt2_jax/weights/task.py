@@ -58,4 +58,5 @@ class Task:
             and all(abs(record.get(name, 0)) < math.inf for name in ("mean", "scale"))
         ):
             raise UserError(f"The record of the task of {where} is damaged. Use another copy.")
-        return cls(**record | {"labels": tuple(record.get("labels", ()))})
+        fields: dict[str, Any] = record | {"labels": tuple(record.get("labels", ()))}
+        return cls(**fields)
