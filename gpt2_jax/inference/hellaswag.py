@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from gpt2_jax.data import records
+from gpt2_jax.data.labelled.items import key
 from gpt2_jax.data.rows import Cells, Row
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import continuations
@@ -71,12 +72,12 @@ def _cleaned(text: str) -> str:
 
 
 def _item(where: str, context: str, endings: list[str], label: object) -> Item:
-    if str(label) not in map(str, range(len(endings))):
+    if (index := key(str(label))) not in map(str, range(len(endings))):
         raise UserError(
             f"{where} does not give the right ending's index, which HellaSwag's test split "
             f"withholds. {_LAYOUTS}"
         )
-    return Item(where, context, endings, int(str(label)))
+    return Item(where, context, endings, int(index))
 
 
 def _no_item(where: str) -> UserError:

@@ -13,7 +13,7 @@ LINES = reading.data_config({"documents": "lines"})
 
 def test_both_layouts_give_the_harness_s_texts(tmp_path):
     rows = [
-        {"activity_label": "Tea", "ctx_a": "It boils.", "ctx_b": "then, a man", "label": 2},
+        {"activity_label": "Tea", "ctx_a": "It boils.", "ctx_b": "then, a man", "label": 2.0},
         {"activity_label": "Home", "ctx_a": "[header] How to sit [title] Bend.", "ctx_b": ""},
     ]
     endings = {"endings": ["a.", "b [step] c.", "d.", "e."], "label": "1"}

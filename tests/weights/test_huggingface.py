@@ -73,9 +73,13 @@ def test_we_read_what_transformers_saves(tmp_path, kind, dtype, shard_size):
     network = transformers_model(kind).to(getattr(oracle("torch"), dtype))
     network.save_pretrained(tmp_path, max_shard_size=shard_size)
     assert (tmp_path / INDEX).exists() == (shard_size == "10KB")
-    assert resolve(tmp_path).shape == SHAPE
+    assert resolve(tmp_path).shape.headless() == SHAPE
     tensors = tensors_of(tmp_path)
     assert {tensor.dtype.name for tensor in tensors.values()} == {dtype}
+    if kind == "GPT2DoubleHeadsModel":
+        theirs = network.multiple_choice_head.summary
+        np.testing.assert_array_equal(tensors.pop("head/w").T, theirs.weight.detach())
+        np.testing.assert_array_equal(tensors.pop("head/b"), theirs.bias.detach())
     assert_identical(as_transformers_has_them(tensors), weights_of(network))
 
 

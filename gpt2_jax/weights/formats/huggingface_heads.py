@@ -122,7 +122,7 @@ def build(source: Source, model_type: str) -> dict[str, Any]:
             "transformers has no GPT-Neo with a head that chooses (task.kind=choose). Choose orbax."
         )
     labels = [str(label) for label in task.labels] or ["score"]
-    config = {
+    config: dict[str, Any] = {
         "architectures": [name],
         "id2label": dict(enumerate(labels)),
         "label2id": {label: i for i, label in enumerate(labels)},
