@@ -30,7 +30,7 @@ class Session:
             raise UserError("RUN_NAME is a folder's name. Use letters, digits, - and _ in it.")
         self._name, self._trains, self._on_drive = name, train, backup and machine.in_colab()
         self._run = RunFolder(Path("runs", name))
-        self._data: list[str] | None = None
+        self._data: list[str] = []  # as flags of `train`, like the settings
         self._settings: list[str] = []
         self._loaded: tuple[checkpoints.Checkpoint, api.Model] | None = None
         self._choice = "best"
@@ -48,7 +48,7 @@ class Session:
         """`data` is "upload", "example" or a path. `fields` are those of `form.KEYS`."""
         if not self._trains:
             return
-        self._data = None  # or a failure here would leave the last choice to be trained on
+        self._data = []  # or a failure here would leave the last choice to be trained on
         if not (data := data.strip()):
             raise UserError("DATA is empty. Choose upload or example, or give a path.")
         if data == "example":
@@ -73,7 +73,7 @@ class Session:
         rehearsal.show(values.config, values.workdir, values.allow_changes, values.restart)
 
     def _flags(self) -> cli.Flags:
-        if self._data is None or not self._settings:
+        if not (self._data and self._settings):
             raise UserError("The data or the model is not chosen yet. Run the cells above first.")
         if self._data[0].startswith(f"--data={Path('drive').absolute()}"):
             machine.my_drive()
