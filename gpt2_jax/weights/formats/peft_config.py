@@ -56,6 +56,8 @@ def read(where: str, config: Mapping[str, Any]) -> Options:
         return found
 
     base, revision = value("base_model_name_or_path", str, ""), value("revision", str, "")
+    if not (base + revision).isprintable():
+        raise _wrong(where, "base_model_name_or_path")
     if not abs(alpha := value("lora_alpha", int | float, 8)) < 1e30:
         raise _wrong(where, "lora_alpha")
     copies = any(str(name).endswith("wte") for name in value("modules_to_save", list, []))
