@@ -9,7 +9,7 @@ import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.data.dataset import open_dataset
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.planning import auto
+from gpt2_jax.planning import auto, kinds
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.run import settings, trainer
 from gpt2_jax.weights.releases import SIZES
@@ -67,7 +67,8 @@ def test_what_the_user_gives_wins_and_the_rest_follows(small):
     "size, gib, expected",
     [
         ("124M", 13.5, ("standard", "float32", 1e-4)),
-        ("1558M", 13.5, ("layerwise", "float32", 4.8e-5)),
+        ("1558M", 13.5, ("standard", "float32", 4.8e-5)),
+        ("1558M", 10, ("layerwise", "float32", 4.8e-5)),
         ("1558M", 6, ("layerwise", "bfloat16", 4.8e-5)),
     ],
 )
@@ -98,7 +99,8 @@ def test_a_run_from_memory_shows_its_task_and_keeps_its_choices(
     assert record["format"] == 2 and record["template"] == {"row": template}
     assert record["asked"]["train.batch_size"] is None and len(runs.rows(run)) < steps
 
-    monkeypatch.setattr(auto, "_TUNING", auto.Aims("sgd", 1, 1, 0.1))  # as after an upgrade
+    upgraded = kinds.KINDS["language"]._replace(aims=kinds.Aims("sgd", 1, 1, 0.1))
+    monkeypatch.setitem(kinds.KINDS, "language", upgraded)
     trainer.train(settings.of_run(run), run)
     assert runs.record(run) == record and len(runs.losses(run)) == steps
     sample = (run / f"samples/{steps:07d}.txt").read_text().splitlines()
