@@ -34,10 +34,10 @@ def main(values: cli.Flags) -> None:
         raise UserError(
             "--step goes with --check_dataset. The run's length is --config.train.steps."
         )
-    from gpt2_jax.run import trainer
+    from gpt2_jax.run import rehearsal, trainer
 
     if values.check_dataset:
-        print(trainer.describe_dataset(values.config, values.workdir, values.step))
+        print(rehearsal.describe_dataset(values.config, values.workdir, values.step))
     else:
         trainer.train(
             values.config,

@@ -83,7 +83,7 @@ class _Estimator(BaseEstimator):
         rows = _labelled(
             labels.as_rows("X", X, config.data.template), targets, config.data.label_column
         )
-        vars(self).pop("model_", None)  # or the devices would hold two models
+        self.__dict__.pop("model_", None)  # or the devices would hold two models
         self.model_ = fitting.best_model(config, rows, workdir)
         return self
 

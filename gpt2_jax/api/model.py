@@ -183,7 +183,7 @@ class Model:
         return with_prompts()
 
     def _row_prompts(
-        self, data: PathLike, options: Options, how: Mapping[str, object]
+        self, data: object, options: Options, how: Mapping[str, object]
     ) -> tuple[list[Mapping[str, object]], list[list[int]]]:
         """Each row of `data`, and the ids that training has before its answer."""
         config = reading.data_config(how, seq_len=self._source.shape.n_ctx)

@@ -1,6 +1,7 @@
 """Causal attention. Queries, keys and values are [rows, heads, length, head size]."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -73,14 +74,15 @@ def _fused(
     # The compiler cannot split a kernel, so each device gets its own rows and heads.
     heads, spec = q.shape[1], P(sharding.ROWS, "tensor")
     spare = [(0, 0), (0, -heads % setup.mesh.shape["tensor"]), (0, 0), (0, 0)]
-    kernel = jax.shard_map(
+    kernel: Callable[..., jax.Array] = jax.shard_map(
         functools.partial(_splash if setup.kernel == "splash" else _cudnn, setup, window),
         mesh=setup.mesh,
         in_specs=(spec, spec, spec, P(sharding.ROWS)),
         out_specs=spec,
         check_vma=False,
     )
-    return kernel(*(jnp.pad(x, spare) for x in (q, k, v)), segments)[:, :heads]
+    q, k, v = (jnp.pad(x, spare) for x in (q, k, v))
+    return kernel(q, k, v, segments)[:, :heads]
 
 
 def _splash(
@@ -99,8 +101,11 @@ def _cudnn(
     window = window if window < length else 0
     if segments is not None:  # cuDNN takes a mask or a window, not both
         mask = blockwise.visible(segments, window or None, 0, length)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     return jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (q, k, v)),
+        q,
+        k,
+        v,
         mask=mask,
         scale=_scale(setup.shape, q),
         is_causal=True,

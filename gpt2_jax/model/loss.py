@@ -141,6 +141,6 @@ def losses_and_gradients(
         start = constrain(jnp.zeros((shards, *table_sum.shape)), setup.mesh, ROWS, "tensor")
     empty = Gradients(jnp.zeros(ids.shape), jnp.zeros_like(hidden), start)
     losses, hidden_grad, own = jax.lax.fori_loop(0, chunks.needed, add, empty)
-    if apart:
+    if table_sum is not None and apart:
         own = table_sum + like_weight(own.sum(0), setup.mesh, "wte")
     return Gradients(chunks.join(losses), chunks.join(hidden_grad), own)

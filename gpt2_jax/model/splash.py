@@ -54,4 +54,4 @@ def _lower_as_for_export() -> None:
 
     Later releases lack the switch. If one of them meets too old a libtpu, `kernel_check` notices.
     """
-    getattr(xla_bridge, "FORCE_FORWARD_COMPAT_LOWERING_PLATFORMS", set()).add("tpu")
+    getattr(xla_bridge, "FORCE_FORWARD_COMPAT_LOWERING_PLATFORMS", set[str]()).add("tpu")

@@ -23,7 +23,7 @@ def show(model: Model, text: str, sampling: Mapping[str, object]) -> None:
         return
     options = from_keywords(sampling)
     if source.template:
-        _, ids = model._row_prompts([_row(text)], options, {})  # type: ignore[arg-type]
+        _, ids = model._row_prompts([_row(text)], options, {})
         pieces = sample_files.as_answers(model._pieces(ids, options, 4))
     else:
         pieces = model._text_pieces([text], options, 4)

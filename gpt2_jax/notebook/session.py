@@ -66,9 +66,7 @@ class Session:
             return
         self._settings = [f"--model={model.strip()}", *form.flags(fields, more)]
         values = self._flags()
-        print(
-            "As a command: gpt2-jax train", shlex.join([*self._data, *self._settings]), end="\n\n"
-        )
+        print("As a command: gpt2-jax train", shlex.join(self._data + self._settings), end="\n\n")
         self._loaded = None  # frees the accelerator
         rehearsal.show(values.config, values.workdir, values.allow_changes, values.restart)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -74,15 +74,16 @@ class Layout:
             rows = range(self.rows)[start:stop]
             empty = [np.zeros((passes, len(rows), *x.shape[2:]), x.dtype) for x in leaves]
             for index, own in enumerate(places):
-                self._fill(tree.unflatten([x[index] for x in empty]), read, own, rows)
+                self._fill(jax.tree.unflatten(tree, [x[index] for x in empty]), read, own, rows)
             return empty
 
         def placed(leaf: int, x: jax.ShapeDtypeStruct) -> jax.Array:
-            return jax.make_array_from_callback(
-                x.shape, x.sharding, lambda index: filled(index[1].start, index[1].stop)[leaf]
-            )
+            def part(index: Any) -> np.ndarray:  # a slice for each axis
+                return filled(index[1].start, index[1].stop)[leaf]
 
-        batch = tree.unflatten([placed(leaf, x) for leaf, x in enumerate(leaves)])
+            return jax.make_array_from_callback(x.shape, x.sharding, part)
+
+        batch = jax.tree.unflatten(tree, [placed(leaf, x) for leaf, x in enumerate(leaves)])
         if abstract.passes is None:
             return batch
         used = np.array(len(places), np.int32)

@@ -91,7 +91,7 @@ def _in_child(question: Question, kind: str) -> Answer:
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=json.dumps([kind, config_lib.flatten(config), shape.to_record(), *rest]),
-        env=environment | (TPU_COMPILER_ENVIRONMENT if kind == "absent_tpu" else {}),
+        env={**environment, **TPU_COMPILER_ENVIRONMENT} if kind == "absent_tpu" else environment,
         capture_output=True,
         encoding="utf-8",
         errors="replace",

@@ -19,7 +19,7 @@ from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.errors import notice
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import kinds, recipes, starting_point
+from gpt2_jax.planning import kinds, recipes
 from gpt2_jax.planning.kinds import Aims
 from gpt2_jax.planning.plans import make_plan
 from gpt2_jax.planning.targets import Target
@@ -231,14 +231,6 @@ def completed(
     for rule in _RULES:
         config = config_lib.changed(config, _unset(config, rule(config, facts)))
     return config_lib.checked(config)
-
-
-def for_plan(config: ConfigDict, shape: Shape, target: Target) -> ConfigDict:
-    """The config that `train` would come to on this target."""
-    dataset = None
-    if config_lib.is_automatic(config) and config.data.train:
-        dataset = opened(config, shape, target, starting_point.source(config).tokenizer())
-    return completed(config, shape, target, dataset)
 
 
 def update_seconds(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset) -> float:

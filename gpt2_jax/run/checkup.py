@@ -25,7 +25,7 @@ from gpt2_jax.runtime import GIB
 Status = Literal["ok", "warning", "broken", "skipped"]
 Report = dict[str, Any]
 
-PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
+PACKAGES: tuple[str, ...] = ("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 PACKAGES += ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "flax", "optax", "orbax-checkpoint", "numpy")
 # Of an operation's result as a whole. Each is a few times the rounding of the type.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
-from gpt2_jax.data import memory, preview
+from gpt2_jax.data import memory
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.tensors import Weights
@@ -92,7 +92,9 @@ def train(
         settled = settling.settle(asked, target, run, record, allow_changes)
         _check_validates(settled, bool(callbacks))
         if not (record and _is_finished(settled, run, mirror)):
-            job = _job(settled, settling.planned(asked, settled, target, record), run, mirror)
+            job = planned_job(
+                settled, settling.planned(asked, settled, target, record), run, mirror
+            )
             done = restoring.newest_step(run, mirror) if record else 0
             hosts.on_leader(lambda: messages.announce(job, asked, done))
             hosts.on_leader(lambda: first_state.check_room(job, done))
@@ -157,22 +159,10 @@ def _is_finished(settled: settling.Settled, run: RunFolder, mirror: RunFolder | 
     return folders.is_finished(config, run, mirror)
 
 
-def _job(settled: settling.Settled, plan: Plan, run: RunFolder, mirror: RunFolder | None) -> Job:
+def planned_job(
+    settled: settling.Settled, plan: Plan, run: RunFolder, mirror: RunFolder | None
+) -> Job:
     source, dataset = settled.source, settled.dataset
     config = config_lib.changed(settled.config, candidates.choices(plan.recipe))
     seconds = auto.update_seconds(config, source.shape, plan.target, dataset)
     return Job(config, run, mirror, source, dataset, plan, seconds)
-
-
-def describe_dataset(config: ConfigDict, workdir: str | os.PathLike[str], step: int | None) -> str:
-    """What `--check_dataset` prints. Loads no weights and changes no run."""
-    run, mirror = folders.named(config, workdir)
-    check_paths(config.data)
-    runtime.start(cache_folder("programs"))
-    begun = [folder for folder in (run, mirror) if folder and any(folder.steps())]
-    home, record = (begun[0], begun[0].record()) if begun else (run, None)
-    source, dataset, config, _ = settling.settle(config, targets.present(), home, record, True)
-    step, train = step or restoring.newest_step(run, mirror) + 1, config.train
-    return preview.describe(
-        dataset, source.tokenizer(), step, train.batch_size, train.seed, train.steps
-    )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gpt2_jax import sharding
-from gpt2_jax.data.split import Split
+from gpt2_jax.data.base import Examples
 from gpt2_jax.objectives.base import Example
 from gpt2_jax.objectives.batches import Batch
 from gpt2_jax.step import layerwise, standard
@@ -35,7 +35,7 @@ def jitted_step(recipe: Recipe) -> jax.stages.Wrapped:
     )
 
 
-def device_batch(recipe: Recipe, split: Split, step: int) -> Batch:
+def device_batch(recipe: Recipe, split: Examples, step: int) -> Batch:
     """The batch of update `step`. Without packing, a host reads only its own rows."""
     drawn, layout = split.drawn(step, recipe.batch_size, recipe.seed), recipe.layout
 

@@ -220,7 +220,7 @@ class _Blocks:
             _, pull, own = self._linearized(block, layer, index, kept[0][index])
             if self._keeps_residuals:  # what would compute them again becomes dead code
                 (leaves, tree), saved = jax.tree.flatten(pull), dict(zip(own, kept[1], strict=True))
-                pull = tree.unflatten(saved.get(i, leaf) for i, leaf in enumerate(leaves))
+                pull = jax.tree.unflatten(tree, [saved.get(i, x) for i, x in enumerate(leaves)])
             grads, x_grad = pull(y_grad)
             return {n: like_weight(sums[n] + grads[n], mesh, n) for n in sums}, x_grad
 

@@ -73,7 +73,7 @@ def test_what_the_user_gives_wins_and_the_rest_follows(small):
     ],
 )
 def test_a_larger_model_gets_a_leaner_step_and_a_lower_rate(size, gib, expected):
-    config = auto.for_plan(automatic({"model.source": size}), SIZES[size][1], t4(gib))
+    config = auto.completed(automatic({"model.source": size}), SIZES[size][1], t4(gib), None)
     assert (
         config.memory.step,
         config.precision.weights,

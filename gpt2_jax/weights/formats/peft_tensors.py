@@ -102,8 +102,10 @@ def _check(where: str, base: str, shape: Shape, tensors: Tensors, options: Optio
     """Each tensor must have its place, and each that belongs with it must be there."""
     layout = layout_of(shape)
     stored, head = state_dict.stored_shapes(shape, layout), huggingface_heads.NAMES.get(shape.head)
-    allowed = {state_dict.HEAD: (shape.n_vocab, shape.n_embd)}
-    needed = {table + ROWS: (len(ids), shape.n_embd) for table, ids in options.rows.items()}
+    allowed: dict[str, tuple[int, ...]] = {state_dict.HEAD: (shape.n_vocab, shape.n_embd)}
+    needed: dict[str, tuple[int, ...]] = {
+        table + ROWS: (len(ids), shape.n_embd) for table, ids in options.rows.items()
+    }
     for name, dims in tensor_shapes(shape).items():
         theirs = layout(name).names
         if name.startswith("head/") and f"{head}.weight" in tensors:
@@ -121,15 +123,15 @@ def _check(where: str, base: str, shape: Shape, tensors: Tensors, options: Optio
     if missing := sorted(needed.keys() - tensors.keys()):
         raise Damaged(f"{where} lacks the tensor {missing[0]:.100}. Use another copy.")
     for name, tensor in tensors.items():
-        if (dims := needed.get(name) or allowed.get(name)) is None:
+        if (expected := needed.get(name) or allowed.get(name)) is None:
             raise UserError(
                 f"{where} holds {name:.100}, which gpt2_jax does not compute on {base}. If that "
                 f"is the wrong base, name the right one with --base. Or else: {MERGE_IT}"
             )
-        if tensor.dims != dims:
+        if tensor.dims != expected:
             raise UserError(
                 f"In {where}, {name} has the shape {list(tensor.dims)}, where {base} needs "
-                f"{list(dims)}. Name the model that it was trained on with --base."
+                f"{list(expected)}. Name the model that it was trained on with --base."
             )
     if any(max(ids) >= shape.n_vocab for ids in options.rows.values()):
         raise Damaged(f"{where} trains tokens that its embedding lacks. Use another copy.")
