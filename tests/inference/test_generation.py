@@ -13,10 +13,12 @@ from tests.support import oracle
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("sizes, apart", [((), False), ((), True), ((2, 2, 2), False)])
-def test_cached_and_uncached_logits_agree(sizes, apart):
+@pytest.mark.parametrize(
+    "sizes, apart, platform", [((), False, "gpu"), ((), True, "cpu"), ((2, 2, 2), False, "cpu")]
+)
+def test_cached_and_uncached_logits_agree(sizes, apart, platform):
     setup, ids = (
-        Setup(tiny.SHAPE, tiny.mesh(*sizes)),
+        Setup(tiny.SHAPE, tiny.mesh(*sizes), platform=platform),
         np.random.default_rng(0).integers(257, size=(4, 16)),
     )
     weights = tiny.weights(on=setup.mesh)
