@@ -1,5 +1,6 @@
 """The samples of a run, which show its task: a held-out prompt, the answer, and the true one."""
 
+import itertools
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpt2_jax.inference.options import from_keywords
 from gpt2_jax.inference.text import without_markers
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
 
 
@@ -56,7 +58,7 @@ def draw(
         room = max(1, min(train.sample_tokens, context - len(prompt)))
         answer, copied = continued(prompt, temperature=0, max_new_tokens=room)
         parts = {
-            "Held-out prompt" if dataset.validation else "Prompt": tokenizer.decode(prompt),
+            "Held-out prompt" if dataset.validation else "Prompt": _turns(tokenizer, prompt),
             "The model's answer": answer,
             "The true answer": tokenizer.decode(truth),
         }
@@ -68,6 +70,12 @@ def draw(
         start = tokenizer.decode(prompt)
     text, copied = continued(prompt)
     return Sample(without_markers(start) + text, copied)
+
+
+def _turns(tokenizer: Tokenizer, prompt: list[int]) -> str:
+    """An earlier reply ends with the end-of-text id, which is shown as the end of a line."""
+    runs = itertools.groupby(prompt, lambda token: token == tokenizer.eot_id)
+    return "\n".join(tokenizer.decode(list(ids)) for is_end, ids in runs if not is_end)
 
 
 def _example(dataset: Dataset, bare: int) -> tuple[list[int], list[int]] | None:
