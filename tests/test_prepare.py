@@ -102,4 +102,4 @@ def test_after_a_kill_two_processes_share_one_new_cache(tmp_path, model):
     expected = byte_tokenizer().encode(line) * 120_000 + [256]
     for name in ("a.bin", "b.bin"):
         assert np.array_equal(np.fromfile(tmp_path / name, "<u2"), expected)
-    assert len([path for path in root.iterdir() if path.is_dir()]) == 1
+    assert len({path.name for path in root.iterdir() if path.is_dir()} - {"digests"}) == 1
