@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import resource
 import shutil
 import sys
@@ -80,8 +81,11 @@ def free_memory(device: jax.Device) -> int:
 def peak_memory(device: jax.Device) -> int | None:
     """The most that this process has held on the device, if the runtime keeps count."""
     if device.platform == "cpu":
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+        if sys.platform == "darwin":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # On Linux that figure starts at the parent's, such as a notebook's.
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        return int(found[1]) * 1024 if found else None
     stats = device.memory_stats() or {}
     # A TPU counts a program's temporaries apart, as reserved.
     return stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0) or None

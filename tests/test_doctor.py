@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import jax
@@ -80,3 +81,11 @@ def test_devices_that_do_not_open_still_give_a_report(monkeypatch, capsys):
     monkeypatch.setattr(runtime, "start", fail)
     code, printed = command(monkeypatch, capsys)
     assert code == 1 and "already in use" in printed and f"jax {jax.__version__}" in printed
+
+
+@pytest.mark.slow
+def test_the_measured_peak_is_not_the_parents():
+    held = bytes(range(256)) * 2**22
+    code = "import jax, gpt2_jax.runtime as r; print(r.peak_memory(jax.devices()[0]))"
+    peak = subprocess.check_output([sys.executable, "-c", code], env=support.environment())
+    assert 2**25 < int(peak) < len(held)

@@ -53,10 +53,10 @@ def make_trials_cheap() -> None:
 
     make_plan, made = plans.make_plan, {}
 
-    def remembered(*args, **options):
-        if (key := options.get("tries")) not in made:
-            made[key] = make_plan(*args, **options)
-        return made[key]
+    def remembered(config, shape, target, tries=plans.MOST_TRIES, **options):
+        if tries not in made:
+            made[tries] = make_plan(config, shape, target, tries, **options)
+        return made[tries]
 
     plans.make_plan = remembered
     matplotlib.figure.Figure.savefig = lambda figure, file, **options: file.write(b"a plot")

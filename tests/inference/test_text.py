@@ -31,6 +31,11 @@ def test_pieces_are_whole_characters(text):
     assert text.startswith("".join(streamed(ids[:-1])))
 
 
+@pytest.mark.parametrize("stops", [["ell", "lo"], ["lo", "ell"]])
+def test_of_two_stops_in_one_token_the_earlier_counts(stops):
+    assert "".join(streamed(gpt2().encode("hello world"), stops)) == "h"
+
+
 @given(st.text("abc ", max_size=30), st.lists(st.text("abc ", min_size=1, max_size=4), max_size=1))
 def test_text_ends_before_a_stop_that_spans_tokens(text, stops):
     assert "".join(streamed(spelled(*text), stops)) == (text.split(stops[0])[0] if stops else text)

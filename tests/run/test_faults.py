@@ -104,8 +104,8 @@ def test_an_interrupt_in_python_saves_and_is_raised(small, undisturbed, tmp_path
 STUCK = """
 import os, runpy, sys
 from gpt2_jax.data.split import Split
-batch = Split.batch
-Split.batch = lambda s, step, *a: os.read(os.pipe()[0], 1) if step == 7 else batch(s, step, *a)
+drawn = Split.drawn
+Split.drawn = lambda s, step, *a: os.read(os.pipe()[0], 1) if step == 7 else drawn(s, step, *a)
 sys.argv = sys.argv[3:]
 runpy.run_module("gpt2_jax.train", run_name="__main__")
 """
@@ -136,10 +136,10 @@ def test_in_python_the_watchdog_only_warns(small, tmp_path, monkeypatch):
     from gpt2_jax.data.split import Split
     from gpt2_jax.run import watchdog
 
-    barked, batch = threading.Event(), Split.batch
+    barked, drawn = threading.Event(), Split.drawn
     monkeypatch.setattr(watchdog, "notice", lambda message: barked.set())
     monkeypatch.setattr(
-        Split, "batch", lambda s, step, *a: (step < 8 or barked.wait(120)) and batch(s, step, *a)
+        Split, "drawn", lambda s, step, *a: (step < 8 or barked.wait(120)) and drawn(s, step, *a)
     )
     small.finetune(tmp_path, watchdog_minutes=0.03)
     assert barked.is_set() and len(runs.losses(tmp_path)) == 8
