@@ -24,6 +24,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -177,6 +178,7 @@ class Bench:
                 self.train(steps)
             except allowed:
                 ended = "killed" if fault == "kill" else "stopped with a message"
+                time.sleep(0.1)  # writes still in flight would have ended with a real process
         if ended == "finished":
             assert outcome(self.disk / "run") == self.expected[steps], "it claimed success"
         if (state := (scene, listing(self.disk))) not in self.recovered:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from gpt2_jax import hosts
-from gpt2_jax.errors import UserError
+from gpt2_jax.errors import Damaged, UserError
 from gpt2_jax.model.shape import EMBEDDINGS
 from gpt2_jax.run.backups import Backups
 from gpt2_jax.runtime import GIB, return_freed_memory
@@ -126,13 +126,21 @@ class Saver:
             finish()
             return_freed_memory()
             if hosts.is_leader():
-                checkpoint.check_opens(self._run.checkpoint(step))
+                self._check_opens(step)
                 self._opened = step
                 if step:
                     self._run.mark_saved()
         if self._backups:
             self._backups.request(only_best)
         self._prune()
+
+    def _check_opens(self, step: int) -> None:
+        """Orbax takes a folder that it may not list for empty, and commits what cannot be read."""
+        try:
+            checkpoint.check_opens(self._run.checkpoint(step))
+        except Damaged:
+            self._run.remove(step)
+            raise
 
     def _prune(self) -> None:
         """No older checkpoint goes until the newest has been opened."""

@@ -35,11 +35,11 @@ _IN_PIECES = {"save_device_host_concurrent_gb": 1, "is_prioritized_key_fn": lamb
 
 # We report failures ourselves, in one message; Orbax would log each with its traceback.
 logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
-# After one tensor fails, it abandons the others, and asyncio would log each of their failures.
-logging.getLogger("asyncio").addFilter(lambda record: "tensorstore_spec" not in record.getMessage())
 # When one array of a call fails, Orbax abandons the coroutines of the others, and each of those
 # would print a traceback of its own whenever it is collected.
-logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
+logging.getLogger("asyncio").addFilter(
+    lambda record: not re.search("/orbax/|tensorstore_spec", record.getMessage())
+)
 
 
 def _unless_orbax(event: Any, report: Callable[[Any], object] = sys.unraisablehook) -> None:
