@@ -128,7 +128,7 @@ def test_nothing_is_pruned_until_the_new_checkpoint_opens(small, run, monkeypatc
     monkeypatch.setattr(orbax_io, "start_save", save_and_lose_a_file)
     with pytest.raises(UserError, match="Cannot save step 6"):
         small.finetune(run, steps=6, keep_checkpoints=1)
-    assert runs.saved(run) == [2, 4, 6]
+    assert runs.saved(run) == [2, 4]  # and the one that does not open is gone
 
 
 @pytest.mark.slow
