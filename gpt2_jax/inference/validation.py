@@ -1,8 +1,8 @@
 """An objective's loss, predictions and metrics on some examples, laid out as in training."""
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, SupportsFloat
 
 import jax
 import jax.numpy as jnp
@@ -52,14 +52,17 @@ class Results(NamedTuple):
     def loss(self) -> float:
         return sum(total / (self.counts[term] or 1) for term, total in self.sums.items())
 
+    def add(self, sums: Mapping[str, SupportsFloat], counts: Mapping[str, SupportsFloat]) -> None:
+        for totals, new in ((self.sums, sums), (self.counts, counts)):
+            totals |= {term: totals.get(term, 0.0) + float(x) for term, x in new.items()}
+
 
 def results(setup: Setup, layout: Layout, weights: Weights, examples: list[Example]) -> Results:
     found = Results({}, {}, [[] for _ in examples])
     for own in layout.places(examples.__getitem__, len(examples)):
         batch = layout.on_devices(examples.__getitem__, [own], 1)
         sums, counts, predictions = jax.device_get(one_pass(setup, layout, weights, batch))
-        for totals, new in ((found.sums, sums), (found.counts, counts)):
-            totals |= {term: totals.get(term, 0.0) + float(x) for term, x in new.items()}
+        found.add(sums, counts)
         for example, sequence, row, start in own if predictions is not None else ():
             for ids, _ in examples[example][sequence : sequence + 1]:
                 found.predictions[example].append(predictions[row, start : start + len(ids)].copy())
@@ -75,8 +78,7 @@ def metrics(
     for indices in _groups(chosen, layout):
         examples = [objective.encode(split, index, training=False) for index in indices]
         part = results(setup, layout, weights, examples)
-        for totals, new in ((total.sums, part.sums), (total.counts, part.counts)):
-            totals |= {term: totals.get(term, 0.0) + x for term, x in new.items()}
+        total.add(part.sums, part.counts)
         total.predictions.extend(part.predictions)
     return {"loss": total.loss} | objective.metrics(total.predictions, split, chosen)
 
