@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import NamedSharding
 
 from gpt2_jax import sharding
@@ -33,6 +34,16 @@ def _place(setup: Setup, axes: int) -> NamedSharding:
 def in_place(setup: Setup, x: jax.Array) -> jax.Array:
     """Every program returns a cache laid out as it took it, or it would compile again."""
     return jax.lax.with_sharding_constraint(x, _place(setup, x.ndim))
+
+
+def as_stored(setup: Setup, cache: Cache) -> Cache:
+    """A GPU would transpose the values into a loop and out of it, which outweighs a few tokens."""
+    if setup.platform != "gpu":
+        return cache
+    axes = cache[0][0].ndim
+    pin = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(axes))))
+    spec = _place(setup, axes).spec  # each device pins its own rows, or they would be gathered
+    return jax.tree.map(jax.shard_map(pin, mesh=setup.mesh, in_specs=spec, out_specs=spec), cache)
 
 
 def abstract(

@@ -160,6 +160,7 @@ def decode(
 
     def one(step: jax.Array, carry: Carry) -> Carry:
         (drawn, cache, token, seen), number = carry, rows.drawn + step
+        cache = cache_lib.as_stored(setup, cache)
         logits, cache = next_logits(setup, weights, cache, token, rows.position + step)
         logits = jnp.where(ids < vocabulary.size, logits, -jnp.inf)
         allowed = jnp.where(is_end & (number < rows.least)[:, None], -jnp.inf, logits)

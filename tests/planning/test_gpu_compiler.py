@@ -4,12 +4,17 @@ import functools
 import json
 import re
 
+import jax
 import pytest
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
+from gpt2_jax import sharding
+from gpt2_jax.inference import decoding, layers
+from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, estimate, gpus, measure, targets
+from gpt2_jax.weights.placement import abstract_weights
 from tests import support
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compiler", "optimized")]
@@ -49,6 +54,21 @@ def test_a_t4_gets_float16_and_no_fused_attention(device, step):
     assert "bf16[" not in text and "__cudnn" not in text
     assert re.search(r"= \(?f16\[.*__cublas", text)
     assert ("all-gather" in text) == (device == "t4-2")
+
+
+@pytest.mark.parametrize("device, own_rows", [("t4", 8), ("t4-2", 4)])
+def test_decoding_neither_transposes_nor_gathers_the_cache(device, own_rows):
+    setup = Setup(
+        SHAPE, sharding.make_mesh(devices=targets.absent_gpu(device).devices), "float16", "gpu"
+    )
+    stored, where = abstract_weights(SHAPE, setup.mesh, "float32"), sharding.replicated(setup.mesh)
+    weights = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
+        jax.eval_shape(lambda weights: layers.arranged(setup, weights), stored),
+    )
+    text = decoding.lowered_decode(setup, weights, 8, 384).compile().as_text()
+    caches = set(re.findall(r"f16\[\d,4,(?:384,64|64,384)\]\{[\d,]+\}", text))
+    assert caches == {f"f16[{own_rows},4,384,64]{{3,2,1,0}}"}
 
 
 def test_plan_writes_a_t4s_step_in_which_bfloat16_is_only_stored(tmp_path):
