@@ -139,7 +139,10 @@ def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
 
 def _optimizer(config: ConfigDict, facts: _Facts) -> Choices:
     """Adafactor has almost no state. It stands in where the aim's would not fit."""
-    choices = {"optimizer.name": _aims(config).optimizer}
+    # Muon's iterations cost as much as 4 x width tokens do. From twice that on, it saves time.
+    large = config.train.batch_size * facts.length >= 8 * facts.shape.n_embd
+    muon = large and not config.model.source
+    choices = {"optimizer.name": "muon" if muon else _aims(config).optimizer}
     if config.optimizer.name or choices["optimizer.name"] == "adafactor":
         return choices
     fits = any(_fits(config, facts, choices | way) for way in _ways(config)[:-2])

@@ -82,6 +82,22 @@ def test_a_larger_model_gets_a_leaner_step_and_a_lower_rate(size, gib, expected)
     assert (config.train.batch_size, config.data.seq_len) == (8, 1024)
 
 
+@pytest.mark.parametrize(
+    "source, batch, gib, expected",
+    [
+        ("", 8, 13.5, ("muon", 3e-3)),
+        ("", 2, 13.5, ("adafactor", 1e-3)),
+        ("", 8, 1.5, ("adafactor", 1e-3)),
+        ("124M", 8, 13.5, ("adafactor", 1e-4)),
+    ],
+)
+def test_muon_is_for_large_updates_from_scratch_where_it_fits(source, batch, gib, expected):
+    sizes = {} if source else {"model.n_layer": 12, "model.n_head": 12, "model.n_embd": 768}
+    config = automatic({"model.source": source, "train.batch_size": batch} | sizes)
+    config = auto.completed(config, SIZES["124M"][1], t4(gib), None)
+    assert (config.optimizer.name, config.optimizer.learning_rate) == expected
+
+
 @pytest.mark.slow
 def test_a_run_from_memory_shows_its_task_and_keeps_its_choices(
     small, tmp_path, monkeypatch, capsys
