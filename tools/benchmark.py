@@ -24,6 +24,7 @@ CPU_PARTS = [
     "train-774M",
     "simple",
     "e2e",
+    "sst2",
     "lora",
     "generate",
     "llama",
@@ -128,6 +129,15 @@ class Bench:
             best = best or self.peer_at_its_best("train", batch=1)
             both = {"gpt2_jax": ("ours", "examples", {}), "transformers": ("peer", "train", best)}
             self.compare("examples of E2E, 124M", both, size="124M", batch=32, data=data)
+        if "sst2" in parts and self.args.sst2:
+            data = {"data.train": self.args.sst2, "task.kind": "classify"}
+            best = best or self.peer_at_its_best("train", batch=1)
+            both = {
+                "gpt2_jax": ("ours", "examples", {"preset": "auto"}),
+                "transformers": ("peer", "train", best),
+            }
+            work = {"size": "124M", "batch": 32, "repeats": 3 * self.args.repeats, "data": data}
+            self.compare("examples of SST-2, a classifier on 124M", both, **work)
         if "lora" in parts:
             best = best or self.peer_at_its_best("train", batch=1)
             ways = {
@@ -204,6 +214,7 @@ def main() -> None:
     parser.add_argument("--peer_python", default=sys.executable)
     parser.add_argument("--simple_python", help="without it, gpt-2-simple is left out")
     parser.add_argument("--e2e", type=os.path.abspath, help="E2E's trainset.csv")
+    parser.add_argument("--sst2", type=os.path.abspath, help="SST-2's train.tsv")
     parser.add_argument("--llama", type=os.path.abspath, help="the folder of llama.cpp's programs")
     parser.add_argument("--random_weights", action="store_true", help="needs no network")
     parser.add_argument("--rounds", type=int, default=1, help="turns that each contender gets")

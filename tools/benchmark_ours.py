@@ -30,7 +30,7 @@ HERE = Shape(12, 12, 768)
 
 
 def configured(work: dict):
-    """The size's preset, on random ids, with nothing between the updates."""
+    """The size's preset or the named one, on random ids, with nothing between the updates."""
     np.random.default_rng(0).integers(50256, size=2**20, dtype=np.uint16).tofile("tokens.bin")
     changes = {
         "data.train": "tokens.bin",
@@ -40,12 +40,15 @@ def configured(work: dict):
     changes |= {
         f"train.{key}": 0 for key in ("eval_every", "sample_every", "save_every", "save_minutes")
     }
+    if "preset" in work:
+        changes["model.source"] = work["size"]
     if not work["hub"]:
         words = {f"w{i} ": i for i in range(50256)} | {"<|endoftext|>": 50256}
         tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0 ")).save("tokenizer.json")
         changes |= {f"model.{key}": work["shape"][key] for key in ("n_layer", "n_head", "n_embd")}
         changes |= {"model.source": "", "model.tokenizer": "tokenizer.json"}
-    return config_lib.changed(gpt2_jax.get_config(work["size"]), changes | work.get("config", {}))
+    preset = gpt2_jax.get_config(work.get("preset", work["size"]))
+    return config_lib.changed(preset, changes | work.get("config", {}))
 
 
 def planned(config, facts: dict) -> plans.Plan:

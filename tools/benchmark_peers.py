@@ -12,6 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+PADDING = 50256
+
+
+def classifies(work: dict) -> bool:
+    return work.get("data", {}).get("task.kind") == "classify"
+
 
 def network(work: dict):
     import torch
@@ -25,7 +31,10 @@ def network(work: dict):
         if device == "cuda" and torch.cuda.get_device_capability()[0] < 8
         else torch.bfloat16
     )
-    if work["hub"]:
+    if classifies(work):
+        kind = transformers.GPT2ForSequenceClassification
+        model = kind.from_pretrained(work["hub"], pad_token_id=PADDING, **options)
+    elif work["hub"]:
         model = transformers.GPT2LMHeadModel.from_pretrained(work["hub"], **options)
     else:
         sizes = {key: work["shape"][key] for key in ("n_layer", "n_head", "n_embd")}
@@ -43,9 +52,29 @@ def random_batches(work: dict):
         yield {"input_ids": ids, "labels": ids}
 
 
+def padded(sequences, value: int):
+    """Padding follows the text, so a causal model needs no mask for it."""
+    import torch
+
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), True, value)
+
+
+def labelled_batches(work: dict):
+    """SST-2's rows, each batch padded to its longest."""
+    import torch
+    import transformers
+
+    tokenizer, draw = transformers.AutoTokenizer.from_pretrained(work["hub"]), random.Random(0)
+    with open(work["data"]["data.train"], newline="", encoding="utf-8") as file:
+        _, *rows = csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
+    while True:
+        texts, labels = zip(*draw.sample(rows, work["batch"]), strict=True)
+        ids = padded(map(tokenizer.encode, texts), PADDING)
+        yield {"input_ids": ids, "labels": torch.tensor(list(map(int, labels)))}
+
+
 def padded_batches(work: dict):
     """Rows of a prompt and an answer, each batch padded to its longest."""
-    import torch
     import transformers
 
     data, tokenizer = work["data"], transformers.AutoTokenizer.from_pretrained(work["hub"])
@@ -57,10 +86,7 @@ def padded_batches(work: dict):
         answer = [*tokenizer.encode(row[data["data.column"]]), tokenizer.eos_token_id]
         return prompt + answer, [-100] * len(prompt) + answer
 
-    def padded(sequences, value: int):
-        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), True, value)
-
-    while True:  # padding follows the text, so a causal model needs no mask for it
+    while True:
         ids, labels = zip(*map(example, draw.sample(rows, work["batch"])), strict=True)
         yield {"input_ids": padded(ids, 0), "labels": padded(labels, -100)}
 
@@ -81,16 +107,18 @@ def train(work: dict, clock: clocks.Clock, facts: dict) -> None:
         )
         peft.inject_adapter_in_model(settings, model)  # freezes the rest
     if "data" in work:
-        batches, facts["tokens"] = padded_batches(work), work["batch"]
+        batches = labelled_batches(work) if classifies(work) else padded_batches(work)
+        facts["tokens"] = work["batch"]
     else:
         batches = random_batches(work)
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    optimizer = transformers.Adafactor(
-        [x for x in model.parameters() if x.requires_grad],
-        1e-5,
-        scale_parameter=False,
-        relative_step=False,
-    )
+    trained = [x for x in model.parameters() if x.requires_grad]
+    if classifies(work):  # as `auto` and transformers' Trainer both choose
+        optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+    else:
+        optimizer = transformers.Adafactor(
+            trained, 1e-5, scale_parameter=False, relative_step=False
+        )
     device = model.device.type
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
     for part in [*model.transformer.h, model.lm_head] if device == "cuda" else []:
