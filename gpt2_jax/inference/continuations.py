@@ -68,7 +68,7 @@ def _losses(
 def log_probabilities(
     setup: Setup, weights: Weights, choices: Sequence[Choice]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """A choice's number and each ending's summed log-probability, the shortest contexts first.
+    """A choice's number and each ending's summed log-probability, in no fixed order.
 
     A context that leaves no room for its longest ending loses its beginning.
     """
@@ -76,17 +76,23 @@ def log_probabilities(
         Choice(context[max(map(len, endings)) - setup.shape.n_ctx - 1 :], endings)
         for context, endings in choices
     ]
-    order = sorted(range(len(choices)), key=lambda number: len(choices[number].context))
+    order = sorted(range(len(choices)), key=lambda number: _sizes(choices[number]))
     for room, alike in itertools.groupby(order, lambda i: _room(len(choices[i].context))):
         while numbers := list(itertools.islice(alike, _rows(setup, room))):
             group = [choices[number] for number in numbers]
             yield from zip(numbers, _scored(setup, weights, group, room), strict=True)
 
 
+def _sizes(choice: Choice) -> tuple[int, int, int]:
+    """Choices that are alike in these share a pass with little padding."""
+    length = len(choice.context)
+    return _room(length), _rounded(length - 1, 16), max(map(len, choice.endings))
+
+
 def _scored(setup: Setup, weights: Weights, group: list[Choice], room: int) -> list[np.ndarray]:
     # A context's last token goes with each ending, since its output predicts the ending's first.
     contexts = [context[:-1] for context, _ in group]
-    length = min(_rounded(len(contexts[-1]), 16), setup.shape.n_ctx)
+    length = min(_rounded(max(map(len, contexts)), 16), setup.shape.n_ctx)
     cache = _read(setup, room, weights, _placed(setup, contexts, _rows(setup, room), length))
     found = [np.zeros(len(choice.endings)) for choice in group]
     waiting = sorted(
