@@ -108,7 +108,14 @@ def _epochs(config: ConfigDict, facts: _Facts) -> Choices:
     budget = _budget(facts.target)
     epoch = facts.sequences * facts.length * facts.token_seconds
     epochs = min(max(budget.repeat_seconds // epoch, 1), _aims(config).most_epochs)
-    return {"train.epochs": float(f"{min(epochs, budget.most_seconds / epoch):.3g}")}
+    for _ in range(3):  # a shorter run may get a smaller batch, at which an epoch takes longer
+        trial = config_lib.changed(config, {"train.epochs": float(epochs)})
+        trial = config_lib.changed(trial, _unset(trial, _batch(trial, facts)))
+        updates = facts.sequences / trial.train.batch_size
+        epochs = min(
+            epochs, budget.most_seconds / run_seconds(updates, facts.update_seconds(trial))
+        )
+    return {"train.epochs": float(f"{epochs:.3g}")}
 
 
 def _batch(config: ConfigDict, facts: _Facts) -> Choices:
@@ -193,6 +200,11 @@ def length(config: ConfigDict, sequences: int) -> int:
     """The run's number of updates, on a corpus of so many sequences."""
     train = config.train
     return train.steps or max(1, math.ceil(train.epochs * sequences / train.batch_size))
+
+
+def run_seconds(updates: float, each: float) -> float:
+    """With validation and samples."""
+    return 1.15 * updates * each
 
 
 def opened(

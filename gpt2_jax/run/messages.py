@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from gpt2_jax import config as config_lib
 from gpt2_jax import runtime
 from gpt2_jax.errors import notice
-from gpt2_jax.planning import fit
+from gpt2_jax.planning import auto, fit
 from gpt2_jax.run.job import Job
 from gpt2_jax.weights.task import Task
 
@@ -26,7 +26,7 @@ def announce(job: Job, asked: ConfigDict, done: int) -> None:
         notice(f"Task:       {_task(task)}; the best checkpoint is by {job.metric}")
     if config_lib.is_automatic(asked):
         notice(_choices(asked, config))
-        seconds = 1.15 * (train.steps - done) * job.update_seconds  # with validation and samples
+        seconds = auto.run_seconds(train.steps - done, job.update_seconds)
         notice(f"Time:       roughly {_duration(seconds)}, guessed from the kind of device")
         if epochs < 0.99 and asked.train.epochs is None and not asked.train.steps:
             notice("All of the data would take long here. For that, set --config.train.epochs=1.")
