@@ -36,7 +36,9 @@ def predictions(
         notice(said)
     objective = objective_for(task, split)
     # Powers of two, so that calls share their compiled programs.
-    length = min(setup.shape.n_ctx, max(_LEAST_ROW, _power_of_two(int(split.lengths().max()))))
+    longest, context = int(split.lengths().max()), setup.shape.n_ctx
+    most = context if longest <= context else context + splits.MOST_SHARING
+    length = min(most, max(_LEAST_ROW, _power_of_two(longest)))
     shards = sharding.row_shards(setup.mesh)
     rows = min(scoring.PASS_TOKENS[setup.platform], _power_of_two(split.tokens // shards)) // length
     layout = Layout(objective, setup.mesh, max(rows, objective.sequences) * shards, length, True)

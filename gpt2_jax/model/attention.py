@@ -59,8 +59,9 @@ def attend(
     """`keys` are the tokens' dropout keys."""
     shape, q = setup.shape, _by_layer(setup.shape, q, layer)
     if setup.kernel == "xla":
-        mask = Mask(tokens.segments, _window(shape, layer), tokens.positions, keys)
+        mask = Mask(tokens.segments, _window(shape, layer), tokens.positions, keys, tokens.branches)
         return blockwise.attend(setup, q * _scale(shape, q), k, v, mask)
+    assert tokens.branches is None, "a fused kernel would let the branches see each other"
     # A fused kernel is built for one window, so a scanned block chooses among them.
     windows = sorted(set(shape.windows)) or [0]
     kernels = [functools.partial(_fused, setup, window) for window in windows]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from gpt2_jax.model import noise
@@ -27,6 +28,7 @@ class Mask(NamedTuple):
     window: jax.Array | None  # a scalar
     positions: jax.Array
     keys: jax.Array | None  # of dropout
+    branches: jax.Array | None = None
 
 
 class _Saved(NamedTuple):
@@ -48,6 +50,16 @@ def visible(
     if segments is None:
         return seen
     return seen & (segments[:, None, start:end, None] == segments[:, None, None, :end])
+
+
+def _unmasked(mask: Mask, start: int, end: int) -> jax.Array:
+    if mask.branches is None:
+        return visible(mask.segments, mask.window, start, end)
+    query, key = np.s_[:, None, start:end, None], np.s_[:, None, None, :end]
+    related = (mask.branches[key] == 0) | (mask.branches[key] == mask.branches[query])
+    if mask.window is not None:  # other branches lie between in the row, and must not count
+        related &= mask.positions[query] - mask.positions[key] < mask.window
+    return visible(mask.segments, None, start, end) & related
 
 
 def _dropout(setup: Setup, mask: Mask, start: int, end: int, x: jax.Array) -> jax.Array:
@@ -80,7 +92,7 @@ def _forward(
     q, k, v = written(setup, (q, k, v))  # or each block's slices would be transposed anew
     for start, end in _spans(q.shape[2]):
         scores = contract("bhqd,bhkd->bhqk", setup, q[:, :, start:end], k[:, :, :end])
-        scores = jnp.where(visible(mask.segments, mask.window, start, end), scores, MASKED)
+        scores = jnp.where(_unmasked(mask, start, end), scores, MASKED)
         # With the rows' statistics kept, recomputing takes one pass over the scores.
         powers = jnp.exp(scores - checkpoint_name(scores.max(-1, keepdims=True), KEPT))
         totals.append(powers.sum(-1, keepdims=True))

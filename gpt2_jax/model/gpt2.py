@@ -132,7 +132,7 @@ def one_layer(stacks: Mapping[str, Entry], layer: ArrayLike) -> dict[str, Entry]
 
 
 def embed(setup: Setup, weights: Mapping[str, jax.Array], context: Context) -> jax.Array:
-    ids, positions, _ = context.tokens
+    ids, positions, *_ = context.tokens
     x = jnp.asarray(weights["wte"])[ids].astype(jnp.float32)
     x += jnp.asarray(weights["wpe"])[positions]
     x = noise.dropout(x, context.keys, positions, 0, setup.dropout)

@@ -13,6 +13,8 @@ class Tokens(NamedTuple):
     positions: jax.Array  # in the token's own sequence
     # Where sequences share a row, a token sees only those of its segment.
     segments: jax.Array | None = None
+    # Where a segment forks: 0 in its trunk, and from 1 in each branch, which sees no other branch.
+    branches: jax.Array | None = None
 
     @classmethod
     def plain(cls, ids: jax.Array, start: jax.Array | int = 0) -> "Tokens":

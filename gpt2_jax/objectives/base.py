@@ -18,6 +18,8 @@ Terms = dict[str, jax.Array]  # a scalar for each term of a loss
 TARGETS, LEARNED = "targets", "learned"
 # Every batch has this label: the token's example, counted from 1 in its pass.
 EXAMPLE = "example"
+# An objective with this label has sequences that fork, as `forks.joined` makes them.
+BRANCH = "branch"
 
 
 class Label(NamedTuple):

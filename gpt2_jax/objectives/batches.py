@@ -12,8 +12,17 @@ from jax.sharding import Mesh
 from gpt2_jax import sharding
 from gpt2_jax.model.loss import Targets
 from gpt2_jax.model.tokens import Tokens
-from gpt2_jax.objectives import packing
-from gpt2_jax.objectives.base import EXAMPLE, LEARNED, TARGETS, Example, Label, Labels, Objective
+from gpt2_jax.objectives import forks, packing
+from gpt2_jax.objectives.base import (
+    BRANCH,
+    EXAMPLE,
+    LEARNED,
+    TARGETS,
+    Example,
+    Label,
+    Labels,
+    Objective,
+)
 from gpt2_jax.objectives.packing import Place
 
 ReadExample = Callable[[int], Example]
@@ -61,7 +70,8 @@ class Layout:
         whole = array(Label(np.int32))
         labels = {name: array(label) for name, label in self.objective.labels.items()}
         used = jax.ShapeDtypeStruct((), np.int32, sharding=sharding.replicated(self.mesh))
-        tokens = Tokens(whole, whole, whole if self.packed else None)  # type: ignore[arg-type]
+        assert self.packed or BRANCH not in labels, "only packed rows can hold forks"
+        tokens = Tokens(whole, whole, whole if self.packed else None, labels.pop(BRANCH, None))  # type: ignore[arg-type]
         return Batch(tokens, labels | {EXAMPLE: whole}, whole, used if self.packed else None)  # type: ignore
 
     def on_devices(self, read: ReadExample, places: list[list[Place]], passes: int) -> Batch:
@@ -98,15 +108,16 @@ class Layout:
         order = {
             example: i for i, example in enumerate(dict.fromkeys(p.example for p in places), 1)
         }
+        arrays: dict[str, Any] = one.labels | {BRANCH: one.tokens.branches}
         for example, sequence, row, start in places:
             if row not in rows or sequence >= len(read(example)):
                 continue
-            ids, labels = read(example)[sequence]
+            ids, labels = own = read(example)[sequence]
             at = row - rows.start, slice(start, start + len(ids))
             number = example * self.objective.sequences + sequence
-            one.tokens.ids[at], one.tokens.positions[at] = ids, np.arange(len(ids))
+            one.tokens.ids[at], one.tokens.positions[at] = ids, forks.positions(own)
             one.numbers[at] = number
             if one.tokens.segments is not None:
                 one.tokens.segments[at] = number + 1
             for name, values in (labels | {EXAMPLE: order[example]}).items():
-                one.labels[name][at] = values
+                arrays[name][at] = values

@@ -1,13 +1,15 @@
 """The right one of some candidates. Each is scored after the context, at its end-of-text id."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax.data.labelled.splits import Choices, Labelled
-from gpt2_jax.objectives.base import EXAMPLE, Example, Labels
+from gpt2_jax.objectives import forks
+from gpt2_jax.objectives.base import BRANCH, EXAMPLE, Example, Label, Labels
 from gpt2_jax.objectives.head import TRUTH, Head, Predicted, softmax
 from gpt2_jax.objectives.metrics import Prediction
 
@@ -16,6 +18,12 @@ from gpt2_jax.objectives.metrics import Prediction
 class Choose(Head):
     """TRUTH marks each candidate's end, and the right one's has the WEIGHT."""
 
+    shared: bool = False  # whether an example is one sequence, which forks after the context
+
+    @property
+    def labels(self) -> Mapping[str, Label]:
+        return {**super().labels, **({BRANCH: Label(np.int32)} if self.shared else {})}
+
     def encode(self, split: Labelled, index: int, training: bool) -> Example:
         assert isinstance(split, Choices)
         (sequences, given), label = (
@@ -23,10 +31,11 @@ class Choose(Head):
             split.items[split.item_of(index)].label,
         )
         rights = [candidate == label for candidate in split.candidates(index)]
-        return tuple(
+        apart = tuple(
             self.at_end(ids, 1, right, learned_from=given if right else len(ids))
             for ids, right in zip(sequences, rights, strict=True)
         )
+        return (forks.joined(apart, given),) if self.shared else apart
 
     def head_losses(self, outputs: jax.Array, labels: Labels) -> jax.Array:
         ends = labels[TRUTH] > 0
@@ -40,7 +49,9 @@ class Choose(Head):
 
     def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
         assert isinstance(split, Choices)
-        order = [one for index in split.examples_of(item) for one in split.candidates(index)]
         scores = np.full(len(split.items[item].candidates), -np.inf)
-        scores[order] = [outputs[-1, 0] for example in predicted for outputs in example]
+        for index, example in zip(split.examples_of(item), predicted, strict=True):
+            ends = [np.flatnonzero(x.labels[TRUTH]) for x in self.encode(split, index, False)]
+            own = [outputs[at, 0] for outputs, at in zip(example, ends, strict=True)]
+            scores[split.candidates(index)] = np.concatenate(own)
         return Prediction(int(scores.argmax()), softmax(scores))

@@ -23,5 +23,7 @@ def objective_for(
     """Without a `split`, as in a plan, there are no class weights and a choice is between two."""
     kind = _OBJECTIVES[task.kind]
     weights = tuple(kind.balanced(split).tolist()) if balanced and split else ()
+    if isinstance(split, Choices) and split.shared:
+        return Choose(lm_weight=lm_weight, shared=True)
     sequences = split.width if isinstance(split, Choices) else 1 + (task.kind == "choose")
     return kind(len(task.labels) or 1, lm_weight, weights, sequences)

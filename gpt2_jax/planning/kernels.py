@@ -4,16 +4,19 @@ from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax.model.shape import Shape
+from gpt2_jax.objectives.base import BRANCH, Objective
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.step.state import Recipe
 
 
 def attention(
-    config: ConfigDict, shape: Shape, target: Target, packed: bool = False
+    config: ConfigDict, shape: Shape, target: Target, objective: Objective, packed: bool = False
 ) -> tuple[str, str]:
     """The kernel for rows of `data.seq_len`, and the reason. All hosts must call this together."""
     if config.model.attention == "xla":
         return "xla", "model.attention asks for it"
+    if BRANCH in objective.labels:
+        return "xla", "the fused kernels cannot share a context among candidates"
     compute = target.hardware.compute_type(config.precision.compute)
     return target.hardware.kernel(shape, config.data.seq_len, compute, config.model.dropout, packed)
 
@@ -24,4 +27,4 @@ def reason(config: ConfigDict, recipe: Recipe, target: Target) -> str:
     if setup.kernel != "xla":
         return target.hardware.offered_kernel(setup.shape, recipe.seq_len, setup.compute, 0)[1]
     rows = config_lib.changed(config, {"data.seq_len": recipe.seq_len})
-    return attention(rows, setup.shape, target)[1]
+    return attention(rows, setup.shape, target, recipe.objective)[1]

@@ -90,6 +90,7 @@ def base_recipe(config: ConfigDict, shape: Shape, target: Target, workload: Work
             config_lib.changed(config, {"data.seq_len": length}),
             shape,
             target,
+            workload.objective,
             packed=bool(workload.sample),
         )[0],
         dropout=config.model.dropout,

@@ -50,7 +50,7 @@ def embedding_gradients(
     recipe: Recipe, sums: Weights, context: Context, x_grad: jax.Array
 ) -> Weights:
     """Adds to the sums in place, where a vjp would fill another array of the table's size."""
-    setup, (ids, positions, segments) = recipe.setup, context.tokens
+    setup, (ids, positions, segments, _) = recipe.setup, context.tokens
     x_grad = noise.dropout(x_grad.astype(jnp.float32), context.keys, positions, 0, setup.dropout)
     sums, like = dict(sums), functools.partial(like_weight, mesh=setup.mesh, name="wte")
     if "wte" in sums:

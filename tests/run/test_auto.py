@@ -54,6 +54,17 @@ def test_any_corpus_gets_a_sensible_run(small, tmp_path):
     assert (config.data.examples, config.data.seq_len) == (False, 256) and 50 <= steps < 100
 
 
+@pytest.mark.parametrize("seconds", [20, 200])
+def test_a_long_epoch_is_cut_at_the_time_that_is_announced(seconds, small, tmp_path, monkeypatch):
+    budget = auto._ON_ACCELERATOR._replace(repeat_seconds=0, most_seconds=seconds)
+    monkeypatch.setattr(auto, "_ON_ACCELERATOR", budget)
+    monkeypatch.setattr(auto, "_UTILISATION", 0.001)
+    config, dataset, steps = chosen(small, table(tmp_path, 3000, 5))
+    each = auto.update_seconds(config, SIZES["124M"][1], t4(), dataset)
+    assert steps * config.train.batch_size < dataset.train.sequences
+    assert auto.run_seconds(steps - 1, each) <= 1.01 * seconds <= auto.run_seconds(steps + 1, each)
+
+
 def test_what_the_user_gives_wins_and_the_rest_follows(small):
     given = {"train.steps": 400, "data.seq_len": 32, "train.eval_every": 7, "optimizer.name": "sm3"}
     config, _, steps = chosen(small, small.corpus, given | {"precision.weights": "bfloat16"})

@@ -15,7 +15,7 @@ from gpt2_jax.inference import labelling
 from gpt2_jax.model import heads
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape, is_head
-from gpt2_jax.objectives.base import LEARNED
+from gpt2_jax.objectives.base import BRANCH, LEARNED
 from gpt2_jax.objectives.head import TRUTH, WEIGHT
 from gpt2_jax.objectives.table import objective_for
 from gpt2_jax.run import trainer
@@ -87,14 +87,20 @@ def their_loss(model, kind, examples, lm_weight):
 @slow
 @pytest.mark.parametrize("kind", ["classify", "multilabel", "regress", "tag", "choose"])
 def test_ten_updates_give_transformers_losses_in_both_steps(kind, small, tmp_path):
-    """The standard step runs packed on two devices, and the layerwise one in several passes."""
-    dataset = rows.opened(rows.table(tmp_path, kind), kind, small.tokenizer)
-    task, split = dataclasses.replace(dataset.task, lookahead=0), dataset.train
-    shape, objective = task.shaped(SHAPE), objective_for(task, split, 2.0 * (kind == "choose"))
-    recipe = functools.partial(tiny.recipe, "sgd", shape=shape, objective=objective, masked=True)
-    packed = recipe(seq_len=40, micro_batch_size=1, packed=2, sizes=(1, 2, 1))
-    layerwise = recipe(seq_len=20, micro_batch_size=3, step_kind="layerwise")
-    ours = [tiny.train(one, rate=RATE, data=split)[0] for one in (packed, layerwise)]
+    """The standard step runs packed on two devices, and the layerwise one in several passes.
+
+    Packed candidates share their context. transformers is given each in a row of its own.
+    """
+    file, ours = rows.table(tmp_path, kind), []
+    packed = {"seq_len": 40, "micro_batch_size": 1, "packed": 1 + (kind != "choose")}
+    layerwise = {"seq_len": 20, "micro_batch_size": 3, "step_kind": "layerwise"}
+    for options in (packed | {"sizes": (1, 2, 1)}, layerwise):
+        dataset = rows.opened(file, kind, small.tokenizer, packing="packed" in options)
+        task, split = dataclasses.replace(dataset.task, lookahead=0), dataset.train
+        shape, objective = task.shaped(SHAPE), objective_for(task, split, 2.0 * (kind == "choose"))
+        assert (BRANCH in objective.labels) == (kind == "choose" and "packed" in options)
+        recipe = tiny.recipe("sgd", shape=shape, objective=objective, masked=True, **options)
+        ours.append(tiny.train(recipe, rate=RATE, data=split)[0])
 
     model, theirs = in_transformers(shape, kind), []
     optimizer = oracle("torch").optim.SGD(model.parameters(), RATE)
@@ -106,6 +112,20 @@ def test_ten_updates_give_transformers_losses_in_both_steps(kind, small, tmp_pat
         optimizer.zero_grad()
         theirs.append(loss.item())
     np.testing.assert_allclose(ours, [theirs, theirs], atol=1e-4)
+
+
+@slow
+def test_both_steps_agree_on_candidates_that_share_their_context(small, tmp_path):
+    dataset = rows.opened(rows.table(tmp_path, "choose"), "choose", small.tokenizer)
+    shape, objective = dataset.task.shaped(SHAPE), objective_for(dataset.task, dataset.train)
+    options = {"seq_len": 40, "micro_batch_size": 2, "packed": 1, "dropout": 0.1}
+    standard, layerwise = (
+        tiny.recipe("sgd", shape=shape, objective=objective, step_kind=kind, **options)
+        for kind in ("standard", "layerwise")
+    )
+    losses = [tiny.train(one, rate=RATE, data=dataset.train)[0] for one in (standard, layerwise)]
+    assert BRANCH in objective.labels
+    np.testing.assert_allclose(*losses, atol=1e-5)
 
 
 @slow

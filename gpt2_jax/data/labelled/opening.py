@@ -61,7 +61,7 @@ def open_labelled(
             "rows, or leave it empty to hold out a part of data.train."
         )
     task = _with_labels(task, train, held, corpus, known)
-    first, second = _splits(train, held, task, tokenizer, data.seq_len)
+    first, second = _splits(train, held, task, tokenizer, data)
     return Dataset(
         first,
         second,
@@ -78,18 +78,22 @@ def open_labelled(
 
 
 def _splits(
-    train: list[Item], held: list[Item], task: Task, tokenizer: Tokenizer, seq_len: int
+    train: list[Item], held: list[Item], task: Task, tokenizer: Tokenizer, data: ConfigDict
 ) -> tuple[splits.Labelled, splits.Labelled | None]:
     if task.kind != "choose":
-        first = splits.split_of(train, task, tokenizer, seq_len)
-        return first, splits.split_of(held, task, tokenizer, seq_len) if held else None
-    choices = splits.Choices(train, task, tokenizer, training=True).with_seq_len(seq_len)
-    if any(len(item.candidates) > choices.width for item in train):
-        notice(f"Training compares the right candidate with the first {choices.width - 1} others.")
-    if not held:
-        return choices, None
-    other = splits.Choices(held, task, tokenizer).with_width(choices.width)
-    return choices, other.with_seq_len(seq_len)
+        first = splits.split_of(train, task, tokenizer, data.seq_len)
+        return first, splits.split_of(held, task, tokenizer, data.seq_len) if held else None
+    choices = splits.Choices(train, task, tokenizer, training=True)
+    other, width = splits.Choices(held, task, tokenizer) if held else None, choices.width
+    if any(len(item.candidates) > width for item in train):
+        notice(f"Training compares the right candidate with the first {width - 1} others.")
+    # Validation is laid out as training is.
+    can_share = data.packing and (not other or other.most_sharing() >= width)
+    shared = can_share and choices.gains_by_sharing()
+    return (
+        choices.with_width(width, shared).with_seq_len(data.seq_len),
+        other and other.with_width(width, shared).with_seq_len(data.seq_len),
+    )
 
 
 def classes_of(item: Item, kind: str) -> Sequence[Value]:

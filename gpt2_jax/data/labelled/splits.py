@@ -17,7 +17,8 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.task import Task
 
-MOST_CANDIDATES = 5  # in one example, since they share a pass
+MOST_CANDIDATES = 5  # in one example of a run, since they share a pass
+MOST_SHARING = 512  # tokens of the candidates after one context; attention pays for their square
 _OVERLAP = 0.25  # of a window, at least
 _TOGETHER = 4096  # texts that are encoded at once
 
@@ -134,7 +135,10 @@ class Words(Texts):
 
 
 class Choices(Labelled):
-    """An example is a context before each of some candidates. The right one comes first."""
+    """An example is a context before each of some candidates. The right one comes first.
+
+    If `shared`, its candidates follow one copy of the context, in one sequence.
+    """
 
     def __init__(
         self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, training: bool = False
@@ -155,6 +159,7 @@ class Choices(Labelled):
         )
         self._replies = [list(itertools.islice(replies, len(order))) for order in self._order]
         self._contexts = [self._context(item, 2**31) for item in items]
+        self.shared = False
 
     def _context(self, item: Item, room: int) -> np.ndarray:
         """A dialogue loses its oldest turns to fit, and a text its start."""
@@ -166,10 +171,24 @@ class Choices(Labelled):
             ids = tokenizer.prompt(ids[max(0, len(ids) + len(prefix) - room) :])
         return np.array(ids[-room:], np.int32)
 
-    def with_width(self, width: int) -> Self:
+    def with_width(self, width: int, shared: bool = False) -> Self:
         other = copy.copy(self)
-        other.width = width
+        other.width, other.shared = width, shared
         return other
+
+    def most_sharing(self) -> int:
+        """How many candidates may follow one context, whichever of an item's they are."""
+        most = MOST_SHARING
+        for replies in self._replies:
+            sums = np.cumsum(sorted((len(reply) + 1 for reply in replies), reverse=True))
+            if sums[-1] > MOST_SHARING:
+                most = min(most, int(np.count_nonzero(sums <= MOST_SHARING)))
+        return most
+
+    def gains_by_sharing(self) -> bool:
+        """Sharing rules out the fused kernels, which a short context would not make up for."""
+        replies = sum(sum(map(len, own)) / len(own) for own in self._replies)
+        return sum(map(len, self._contexts)) >= replies and self.most_sharing() >= self.width
 
     def _cut(self) -> Iterable[int]:
         if self.seq_len < 4:
@@ -202,7 +221,9 @@ class Choices(Labelled):
     def _all_lengths(self) -> Iterator[list[int]]:
         for context, replies in zip(self._kept, self._replies, strict=True):
             lengths = [min(len(context) + len(reply) + 1, self.seq_len) for reply in replies]
-            yield from (lengths[i : i + self.width] for i in range(0, len(lengths), self.width))
+            for first in range(0, len(lengths), self.width):
+                own = lengths[first : first + self.width]
+                yield [sum(own) - (len(own) - 1) * len(context)] if self.shared else own
 
     def lengths(self) -> np.ndarray:
         return np.array(list(map(max, self._all_lengths())))
@@ -222,7 +243,10 @@ class Choices(Labelled):
 def split_of(items: Sequence[Item], task: Task, tokenizer: Tokenizer, seq_len: int) -> Labelled:
     """For validation or prediction."""
     kind = {"tag": Words, "choose": Choices}.get(task.kind, Texts)
-    return kind(items, task, tokenizer).with_seq_len(seq_len)
+    split = kind(items, task, tokenizer)
+    if isinstance(split, Choices) and split.gains_by_sharing():
+        split = split.with_width(split.most_sharing(), shared=True)
+    return split.with_seq_len(seq_len)
 
 
 def cut_notice(*splits: Labelled) -> str:
