@@ -6,6 +6,10 @@ import jax.numpy as jnp
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
 
+# A few of GPT-2's last features are hundreds of times the others. Bounded, they drown no other,
+# and amplified, they let a new head learn within an epoch at the rate that suits the blocks.
+_GAIN = 20.0
+
 
 def outputs(
     setup: Setup, weights: Weights, hidden: jax.Array, positions: jax.Array, real: jax.Array
@@ -17,15 +21,16 @@ def outputs(
     """
     hidden = hidden.astype(jnp.float32)
 
-    def times(name: str) -> jax.Array:
-        return jnp.einsum("btd,do->bto", hidden, weights[name], precision="highest")
+    def times(features: jax.Array, name: str) -> jax.Array:
+        return jnp.einsum("btd,do->bto", features, weights[name], precision="highest")
 
-    found = times("head/w") + weights.get("head/b", 0.0)
+    found = times(hidden, "head/w") + weights.get("head/b", 0.0)
     if not setup.shape.lookahead:
         return found
-    *near, far = jnp.split(times("head/ahead"), setup.shape.lookahead + 1, axis=-1)
+    ahead = times(_GAIN * jnp.tanh(hidden), "head/ahead")
+    *near, far = jnp.split(ahead, setup.shape.lookahead + 2, axis=-1)
     last, index = _last_of_sequence(positions, real), jnp.arange(hidden.shape[1])
-    for distance, votes in enumerate(near, 1):
+    for distance, votes in enumerate(near):
         found += jnp.where((index + distance <= last)[..., None], jnp.roll(votes, -distance, 1), 0)
     # The last token has read the whole sequence.
     return found + jnp.take_along_axis(far, last[..., None], axis=1)

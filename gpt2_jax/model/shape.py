@@ -102,7 +102,7 @@ def _head_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
     if shape.head in ("token", "choice"):
         shapes["head/b"] = (outputs,)
     if shape.lookahead:
-        shapes["head/ahead"] = (width, (shape.lookahead + 1) * outputs)
+        shapes["head/ahead"] = (width, (shape.lookahead + 2) * outputs)  # own, next, last
     return shapes
 
 

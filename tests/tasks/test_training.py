@@ -134,8 +134,8 @@ def test_looking_ahead_stays_inside_a_sequence():
     weights = {name: x for name, x in tiny.tensors(shape).items() if is_head(name)}
     hidden = np.random.default_rng(0).normal(size=(1, 9, 4)).astype("f4")
     outputs = jax.jit(functools.partial(heads.outputs, Setup(shape, tiny.mesh()), weights, hidden))
-    one, two, last = np.split(hidden[0] @ weights["head/ahead"], 3, axis=-1)
-    expected = hidden[0] @ weights["head/w"] + weights["head/b"]
+    own, one, two, last = np.split(20 * np.tanh(hidden[0]) @ weights["head/ahead"], 4, axis=-1)
+    expected = hidden[0] @ weights["head/w"] + weights["head/b"] + own
     for start, stop in ((0, 5), (5, 7)):
         expected[start : stop - 1] += one[start + 1 : stop]
         expected[start : stop - 2] += two[start + 2 : stop]
