@@ -106,24 +106,35 @@ def personachat(check: Check) -> Result:
 
 
 def hits_by_loss(model: str, file: Path) -> dict[str, float]:
-    """The untuned model's hits@1, by the candidates' summed and by their mean loss."""
+    """The untuned model's hits@1, by the candidates' summed and by their mean loss.
+
+    The chat template ends each reply as a document, which an untuned model may take for a fresh
+    start. So it also gets the same turns as plain lines.
+    """
     import numpy as np
 
-    import gpt2_jax
+    from gpt2_jax.api.resident import Resident
     from gpt2_jax.data import dialogue
     from gpt2_jax.data.labelled.reading import read_items
+    from gpt2_jax.inference.continuations import Choice, log_probabilities
     from gpt2_jax.weights.resolve import resolve
     from gpt2_jax.weights.task import Task
 
-    source, loaded, hits = resolve(model), gpt2_jax.load(model), []
-    tokenizer, room = source.tokenizer(), source.shape.n_ctx // 2
-    for item in read_items(file, Task("choose"), labels_needed=True):
-        context = dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, item.turns, room)
-        replies = [" " + text for text in item.candidates]
-        sums = np.array(loaded.score(replies, context=tokenizer.decode(context)))
-        means = sums / [len(ids) for ids in tokenizer.encode_batch(replies)]
-        hits.append([scores.argmax() == item.label for scores in (sums, means)])
-    return dict(zip(("untuned_by_sum", "untuned_by_mean"), np.mean(hits, 0).tolist(), strict=True))
+    source, items = resolve(model), read_items(file, Task("choose"), labels_needed=True)
+    resident, tokenizer = Resident(source, "float32"), source.tokenizer()
+    room, (newline,) = source.shape.n_ctx // 2, tokenizer.encode("\n")
+    chats = [dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, x.turns, room) for x in items]
+    lines = [[newline if i == tokenizer.eot_id else i for i in chat] for chat in chats]
+    replies = [tokenizer.encode_batch([" " + text for text in x.candidates]) for x in items]
+    found = {}
+    for form, contexts in (("chat", chats), ("lines", lines)):
+        choices, hits = list(map(Choice, contexts, replies)), []
+        for i, sums in log_probabilities(resident.setup("float32"), resident.weights(), choices):
+            means = sums / list(map(len, replies[i]))
+            hits.append([scores.argmax() == items[i].label for scores in (sums, means)])
+        by_sum, by_mean = np.mean(hits, 0).tolist()
+        found |= {f"untuned_{form}_by_sum": by_sum, f"untuned_{form}_by_mean": by_mean}
+    return found
 
 
 def hellaswag(check: Check) -> Result:
