@@ -24,13 +24,12 @@ class Key(NamedTuple):
     choices: tuple[str, ...] = ()
     least: float = 0
     below: float = 2**31
-    since: int = 1  # the first stored format that knows it; a new key has 2
 
 
 # docs/configuration.md says what each key means.
 KEYS = {
     "model.source": Key(str, ""),
-    "model.base": Key(str, "", since=2),
+    "model.base": Key(str, ""),
     "model.n_layer": Key(int, 12, least=1, below=1025),
     "model.n_head": Key(int, 12, least=1),
     "model.n_embd": Key(int, 768, least=1, below=2**15),
@@ -49,23 +48,23 @@ KEYS = {
     "data.documents": Key(str, "file", ("file", "lines", "paragraphs")),
     "data.column": Key(str, ""),
     "data.prompt_column": Key(str, ""),
-    "data.columns": Key(str, "", since=2),
-    "data.template": Key(str, "", since=2),
-    "data.encoding_errors": Key(str, "strict", ("strict", "replace"), since=2),
-    "data.skip_bad_rows": Key(bool, False, since=2),
-    "data.token_dtype": Key(str, "", since=2),
-    "data.examples": Key(bool, False, since=2),
-    "data.holdout": Key(str, "end", ("end", "random"), since=2),
-    "data.packing": Key(bool, True, since=2),
-    "data.label_column": Key(str, "label", since=2),
-    "task.kind": Key(str, "language", TASK_KINDS, since=2),
-    "task.lm_weight": Key(float, 0.0, below=1000, since=2),
-    "task.class_weights": Key(str, "none", ("none", "balanced"), since=2),
-    "task.lookahead": Key(bool, True, since=2),
-    "task.beta": Key(float, 0.1, below=1000, since=2),
-    "lora.rank": Key(int, 0, below=1025, since=2),
-    "lora.alpha": Key(float, None, since=2),
-    "lora.targets": Key(tuple, LORA_TARGETS, LORA_TARGETS, since=2),
+    "data.columns": Key(str, ""),
+    "data.template": Key(str, ""),
+    "data.encoding_errors": Key(str, "strict", ("strict", "replace")),
+    "data.skip_bad_rows": Key(bool, False),
+    "data.token_dtype": Key(str, ""),
+    "data.examples": Key(bool, False),
+    "data.holdout": Key(str, "end", ("end", "random")),
+    "data.packing": Key(bool, True),
+    "data.label_column": Key(str, "label"),
+    "task.kind": Key(str, "language", TASK_KINDS),
+    "task.lm_weight": Key(float, 0.0, below=1000),
+    "task.class_weights": Key(str, "none", ("none", "balanced")),
+    "task.lookahead": Key(bool, True),
+    "task.beta": Key(float, 0.1, below=1000),
+    "lora.rank": Key(int, 0, below=1025),
+    "lora.alpha": Key(float, None),
+    "lora.targets": Key(tuple, LORA_TARGETS, LORA_TARGETS),
     "train.steps": Key(int, 0),
     "train.epochs": Key(float, 1.0),
     "train.batch_size": Key(int, 8, least=1, below=2**16 + 1),
@@ -84,7 +83,7 @@ KEYS = {
     "train.top_layers": Key(int, 0),
     "train.embeddings": Key(bool, None),
     "train.watchdog_minutes": Key(float, 5.0),
-    "train.patience": Key(int, 0, since=2),
+    "train.patience": Key(int, 0),
     "train.profile": Key(bool, False),
     "optimizer.name": Key(str, "adafactor", ("adafactor", "sm3", "adamw", "sgd", "muon")),
     "optimizer.learning_rate": Key(float, None, below=1e38),
@@ -105,8 +104,6 @@ KEYS = {
     "mesh.fsdp": Key(int, -1, least=-1),
     "mesh.tensor": Key(int, 1, least=-1),
 }
-# Values that format 1 does not know, of keys that it does.
-NEWER_CHOICES = {"optimizer.name": ("muon",), "optimizer.schedule": ("linear",)}
 # These may be None too. They are then chosen from the data and the device: see planning/auto.py.
 AUTOMATIC = (
     "data.validation_fraction",

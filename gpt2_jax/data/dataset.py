@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ml_collections import ConfigDict
 
 from gpt2_jax.config import default_config
-from gpt2_jax.data import contents, files, holdout, memory, notices, templates, versions
+from gpt2_jax.data import contents, files, holdout, memory, notices, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.base import Examples
 from gpt2_jax.data.cache import Cached
@@ -24,6 +24,7 @@ from gpt2_jax.data.readers import tfds
 from gpt2_jax.data.split import Batch, Split
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
 from gpt2_jax.weights.task import Task
 
 __all__ = [
@@ -50,16 +51,18 @@ class Dataset:
     fingerprint: str  # of the tokens, their mask and the hold-out; run folders store it
     files: int
     documents: int
-    full_template: templates.Record | None  # what made the rows into text
-    reading: int = 1  # the oldest version of the reading that gives these batches
+    template: templates.Record | None  # what made the rows into text
+    reading: int = NEWEST  # the version of the reading that gave these batches
     examples: bool = False  # what data.examples came to
     task: Task | None = None  # what a head is to learn from it
+    start_token: bool = False  # whether its examples begin with one
 
-    @property
-    def template(self) -> templates.Record | None:
-        """`full_template`, but with reading 1 only what format 1 can hold."""
-        fits = self.reading > 1 or templates.is_dialogue(self.full_template)
-        return self.full_template if fits else None
+    def teaching(self, source: Source) -> Source:
+        """Returns the model with the record of how this data is read, for every later use."""
+        template = self.template or source.template
+        return dataclasses.replace(
+            source, template=template, start_token=self.start_token, task=self.task
+        )
 
     def with_seq_len(self, seq_len: int) -> "Dataset":
         """The same tokens and hold-out, in sequences of another length."""
@@ -117,8 +120,6 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
             validation = _split(cached, slice(cut, None), data, tokenizer)
         else:
             notice(f"{corpus.name} is too small to hold out a part, so there is no validation.")
-    is_old = corpus.options.version == 1 or _as_version_1(data, [corpus, *held_out], tokenizer)
-    is_drawn = drawn or data.holdout == "random" and cached.flags is not None and not held_out
     return Dataset(
         _announced(_split(cached, slice(cut), data, tokenizer)),
         validation,
@@ -126,7 +127,7 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
         len(corpus.entries),
         cached.documents,
         template,
-        reading=1 if is_old and not is_drawn else NEWEST,
+        reading=reading,
         examples=bool(data.examples),
     )
 
@@ -134,19 +135,6 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
 def _fraction(data: ConfigDict) -> float:
     given = data.validation_fraction
     return default_config().data.validation_fraction if given is None else given
-
-
-def _as_version_1(data: ConfigDict, new: list[Corpus], tokenizer: Tokenizer) -> bool:
-    if reading_options(data, version=1).version > 1:
-        return False
-    if any(one.name.endswith(files.PATH_LIST) for one in new):
-        return False
-    try:
-        with notices.kept(shown=False):
-            old = corpora_of(data, 1)
-    except UserError:
-        return False
-    return versions.agree(old, new, tokenizer, cache_root(data))
 
 
 def open_corpus(

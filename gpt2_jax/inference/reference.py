@@ -117,14 +117,14 @@ def _read(home: RunFolder, origin: records.Record) -> Scores:
 
 
 def _write(run: RunFolder, backup: RunFolder | None, record: records.Record) -> None:
-    records.write(run.extras / FILE, record, format=2)
+    records.write(run.extras / FILE, record)
     if not backup:
         return
     try:
         files.check_mounted(backup.path)
         if not backup.steps():
             mirror.copy_record(run, backup)  # which marks the folder as ours
-        records.write(backup.extras / FILE, record, format=2)
+        records.write(backup.extras / FILE, record)
     except (UserError, OSError) as error:  # the next backup tries again
         notice(f"Warning: the scores could not be copied to {backup.path}: {error}")
 

@@ -46,7 +46,7 @@ def begun(job: Job, asked: ConfigDict, restart: bool) -> State:
                 folder.remove(0)
                 if 0 in folder.steps():
                     folder.set_aside(0)
-        _write(job, *_record(job, asked, identity))
+        _write(job, _record(job, asked, identity))
         with atomic.writing(job.run.path):
             run_folder.write_tokenizer(job.run.path, job.source.tokenizer())
 
@@ -71,7 +71,7 @@ def resumed(
     new = _record(job, asked, Identity.of(record))
 
     def write() -> None:
-        hosts.on_leader(lambda: _write(job, *new))
+        hosts.on_leader(lambda: _write(job, new))
 
     if changes:
         return state, write
@@ -79,12 +79,12 @@ def resumed(
     return state, None
 
 
-def _record(job: Job, asked: ConfigDict, identity: Identity) -> tuple[Record, int]:
+def _record(job: Job, asked: ConfigDict, identity: Identity) -> Record:
     return record_lib.build(
         identity, asked, job.config, job.source, job.dataset, job.plan, job.validation_mark
     )
 
 
-def _write(job: Job, record: Record, format: int) -> None:
+def _write(job: Job, record: Record) -> None:
     with atomic.writing(job.run.path):
-        records.write(job.run.path / run_folder.RECORD, record, format)
+        records.write(job.run.path / run_folder.RECORD, record)

@@ -110,6 +110,6 @@ class Job:
         """A command that puts the trained `model` to work."""
         if self.dataset.task:
             return f"gpt2-jax predict --model={shlex.quote(model)} --data=FILE --output=out.csv"
-        template = self.dataset.full_template
+        template = self.dataset.template
         more = " --chat" if templates.is_dialogue(template) else " --data=FILE" * bool(template)
         return f"gpt2-jax sample --model={shlex.quote(model)}{more}"

@@ -1,8 +1,8 @@
-"""What `run.json` says of a run, and in which format. See docs/format.md."""
+"""What `run.json` says of a run. See docs/format.md."""
 
 import os
 import uuid
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -39,20 +39,13 @@ class Identity(NamedTuple):
 
 
 def stored(record: Record, which: str) -> ConfigDict:
-    """The config "asked" or "resolved". A key that is newer than the run has its old meaning."""
+    """Returns the run's config as "asked" or as "resolved"."""
     values = {key: tuple(x) if isinstance(x, list) else x for key, x in record[which].items()}
-    if which == "resolved":
-        values.setdefault("data.packing", False)
     return config_lib.changed(config_lib.default_config(), values)
 
 
 def task_of(record: Record) -> Task | None:
     return Task.from_record(record["task"], "the run") if record.get("task") else None
-
-
-def reading(record: Record) -> int:
-    """The version of the readers that gives this run its batches."""
-    return record.get("reading", 1)
 
 
 def build(
@@ -63,37 +56,18 @@ def build(
     dataset: Dataset,
     plan: Plan,
     validation: str,
-) -> tuple[Record, int]:
-    """The record and its format, which is 1 if the first version can go on with the run."""
+) -> Record:
     places = {key: _absolute(config[key]) for key in PLACES}
     mesh = {f"mesh.{axis}": size for axis, size in plan.recipe.setup.mesh.shape.items()}
-    record: Record = native.describe(source) | {
+    return native.describe(source) | {
         **identity._asdict(),
         "corpus": dataset.fingerprint,
+        "reading": dataset.reading,
         "validation": validation,
         "devices": plan.target.name,
         "asked": config_lib.flatten(asked),
         "resolved": config_lib.flatten(config) | mesh | places,
     }
-    if (
-        dataset.reading > 1
-        or config.data.packing
-        or config_lib.is_automatic(asked)
-        or any(_is_new(key, value) for key, value in record["resolved"].items())
-        or native.format_of(source) > 1
-    ):
-        template = dataset.full_template or source.template
-        return record | {"reading": dataset.reading, "template": template}, 2
-    for which in ("asked", "resolved"):
-        record[which] = {k: v for k, v in record[which].items() if config_lib.KEYS[k].since == 1}
-    return record, 1
-
-
-def _is_new(name: str, value: Any) -> bool:
-    key = config_lib.KEYS[name]
-    if key.since > 1:
-        return name != "data.packing" and value != key.default
-    return value in config_lib.NEWER_CHOICES.get(name, ())
 
 
 def _absolute(path: str) -> str:

@@ -17,7 +17,7 @@ from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.run import continuity
-from gpt2_jax.run.record import reading, task_of
+from gpt2_jax.run.record import task_of
 from gpt2_jax.storage import run_folder
 from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
@@ -55,9 +55,7 @@ def settle(
     config.train.steps = auto.length(config, dataset.train.sequences)
     config.optimizer.decay_steps = config.optimizer.decay_steps or config.train.steps
     changes = bool(record and continuity.check_changes(config, dataset, run, record, allow_changes))
-    template = dataset.template or source.template
-    source = dataclasses.replace(source, template=template, task=dataset.task)
-    return Settled(source, dataset, config, changes)
+    return Settled(dataset.teaching(source), dataset, config, changes)
 
 
 def _with_head(start: Source, task: Task | None, seed: int) -> Source:
@@ -92,7 +90,7 @@ def _run_dataset(
         auto.opened, config, source.shape, target, source.tokenizer(), source
     )
     with contextlib.suppress(*[UserError] * allow_changes):
-        dataset = opened(reading=reading(record))
+        dataset = opened(reading=record["reading"])
         if dataset.fingerprint == record["corpus"] or not allow_changes:
             return dataset
     return opened()

@@ -3,7 +3,6 @@
 import json
 import zlib
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
@@ -11,10 +10,10 @@ from gpt2_jax.errors import Damaged, UserError
 from gpt2_jax.storage import atomic, files
 from gpt2_jax.storage.files import is_remote as is_remote
 from gpt2_jax.storage.files import locate as locate
+from gpt2_jax.storage.migrate import Record as Record
+from gpt2_jax.storage.migrate import migrate
 
-Record = dict[str, Any]
-
-FORMAT = 2  # the newest that this version reads
+FORMAT = 3
 
 
 def write_bytes(path: epath.Path, content: bytes) -> None:
@@ -29,18 +28,17 @@ def _crc(record: Record) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
-def sealed(record: Record, format: int = 1) -> Record:
-    record = {"format": format, **record}
+def sealed(record: Record) -> Record:
+    record = {"format": FORMAT, **record}
     return record | {"crc32": _crc(record)}
 
 
-def write(path: epath.Path, record: Record, format: int = 1) -> None:
-    """`format` is 1 unless the record holds something that a reader of format 1 does not know."""
-    write_bytes(path, json.dumps(sealed(record, format), indent=1).encode())
+def write(path: epath.Path, record: Record) -> None:
+    write_bytes(path, json.dumps(sealed(record), indent=1).encode())
 
 
 def read(path: epath.Path) -> Record:
-    """The record without its format and checksum. Raises `Damaged`, or `files.Unreadable`."""
+    """Returns the record in today's format. Raises `Damaged`, or `files.Unreadable`."""
     try:
         record = dict(json.loads(files.read(path) or b""))
     except (ValueError, TypeError, RecursionError) as error:
@@ -54,8 +52,7 @@ def read(path: epath.Path) -> Record:
         )
     if not whole:
         raise Damaged(f"{path} has been changed or damaged")
-    del record["format"]
-    return record
+    return migrate(record)
 
 
 def _is_newer(version: object) -> bool:

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -86,6 +87,9 @@ class Tokenizer(abc.ABC):
         other.settings = settings
         vars(other).pop("fingerprint", None)
         return other
+
+    def with_prefix(self, ids: Sequence[int]) -> "Tokenizer":
+        return self.with_settings(dataclasses.replace(self.settings, prefix=tuple(ids)))
 
     def config_ids(self) -> dict[str, int | list[int]]:
         """The ids that transformers' config.json names."""

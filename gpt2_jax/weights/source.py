@@ -1,6 +1,7 @@
 """What every format's reader returns and every writer takes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -41,6 +42,8 @@ class Source:
     open: Callable[[], AbstractContextManager[ReadTensor]]
     # The template of dialogues or of rows that the model was tuned with, if any.
     template: dict[str, str] | None = None
+    # Whether the examples that it was tuned on began with the start token, as its prompts then do.
+    start_token: bool = False
     # False if it came without one. `tokenizer` then assumes GPT-2's or refuses.
     has_tokenizer: Callable[[], bool] = lambda: True
     # Where its config.json is, whose ids count for a tokenizer from elsewhere too.
@@ -54,3 +57,22 @@ class Source:
     base: Base | None = None
     # Where a run's adapters are merged into the weights: the same model with them apart.
     unmerged: "Source | None" = None
+
+    def prompt_tokenizer(self) -> Tokenizer:
+        """Returns the tokenizer that begins a text as the model's examples began."""
+        tokenizer = self.tokenizer()
+        if not self.start_token or tokenizer.prefix:
+            return tokenizer
+        return tokenizer.with_prefix([tokenizer.start_id])
+
+    def as_exported(self, start_token: object) -> "Source":
+        """Returns the model whose export this is, which had `prompt_tokenizer` as its tokenizer."""
+        if start_token is not True:
+            return dataclasses.replace(self, start_token=False)
+        plain = functools.cache(lambda: self.tokenizer().with_prefix([]))
+        return dataclasses.replace(self, start_token=True, tokenizer=plain)
+
+    @property
+    def exports_start_token(self) -> bool:
+        """Whether `prompt_tokenizer` adds a token that the model's own tokenizer does not."""
+        return self.start_token and not self.tokenizer().prefix

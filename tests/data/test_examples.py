@@ -99,7 +99,7 @@ def test_one_prompt_for_all_still_leaves_a_held_out_part(tmp_path, capsys):
 def test_one_long_text_holds_out_its_end(tmp_path):
     file = write(tmp_path / "a.txt", "Some words. " * 200)
     drawn, end = opened(file, **DRAW), opened(file, validation_fraction=0.1)
-    assert (drawn.fingerprint, drawn.reading) == (end.fingerprint, 1)
+    assert drawn.fingerprint == end.fingerprint
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 9)), min_size=1), st.integers(1, 99))

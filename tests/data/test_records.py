@@ -100,7 +100,7 @@ def test_a_prompt_is_what_training_has_before_the_answer(tmp_path, gpt2, row, an
     dataset = opened(write(tmp_path / "a.jsonl", json_lines([row])), gpt2, **keys)
     ids, true = dataset.train.prompt_and_answer(0)
     bare = {name: cell for name, cell in row.items() if name != answer}
-    for record, own in ((dataset.full_template, {}), (None, keys)):
+    for record, own in ((dataset.template, {}), (None, keys)):
         whole, unanswered = (prompts([one], record, gpt2, **own)[0] for one in (row, bare))
         assert (whole.ids, whole.cells) == (ids, row)
         assert whole.answer.strip() == gpt2.decode(true).strip()

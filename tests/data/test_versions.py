@@ -18,6 +18,8 @@ import pyarrow.parquet
 import pytest
 
 from gpt2_jax.data.dataset import open_dataset
+from gpt2_jax.data.parts import NEWEST
+from gpt2_jax.data.templates import is_dialogue
 from gpt2_jax.errors import UserError
 from tests.data.helpers import byte_tokenizer, data_config, json_lines, write
 
@@ -127,7 +129,7 @@ def result(dataset):
     batches += held_out.ordered(range(held_out.sequences))
     digest = hashlib.sha256(b"".join(array.tobytes() for array in batches)).hexdigest()
     counts = f"{dataset.train.tokens} {held_out.tokens} {dataset.documents}"
-    return f"{counts} {dataset.fingerprint[:16]} {digest[:16]} {bool(dataset.template)}"
+    return f"{counts} {dataset.fingerprint[:16]} {digest[:16]} {is_dialogue(dataset.template)}"
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -139,25 +141,13 @@ def test_a_run_without_a_version_gets_its_old_batches(tmp_path, name):
         new = opened(name, tmp_path)
     except UserError:
         assert not CASES[name][2]
-    else:  # a new run records version 1 exactly where that would resume it
-        assert (new.reading == 1) == (result(new) == recorded) == CASES[name][2]
+    else:
+        assert (result(new) == recorded) == CASES[name][2]
 
 
-@pytest.mark.parametrize(
-    ("content", "keys"),
-    [
-        ({"prompt": "a", "completion": "b"}, {}),
-        ({"a": {"b": "text"}}, {"column": "a.b"}),
-        ({"text": ["a", {"type": "bold", "text": "b"}]}, {}),
-        ({"text": "a"}, {"skip_bad_rows": True}),
-        ({"text": "a"}, {"examples": True}),
-    ],
-)
-def test_what_the_old_commit_refuses_is_not_recorded_as_its_reading(tmp_path, content, keys):
-    data = data_config(train=write(tmp_path / "a.jsonl", json_lines([content])), **keys)
-    assert open_dataset(data, byte_tokenizer()).reading == 2
-    with pytest.raises(UserError, match="version 3. Upgrade"):
-        open_dataset(data, byte_tokenizer(), reading=3)
+def test_a_newer_reading_is_refused(tmp_path):
+    with pytest.raises(UserError, match=f"version {NEWEST + 1}. Upgrade"):
+        opened("text", tmp_path, reading=NEWEST + 1)
 
 
 if __name__ == "__main__":

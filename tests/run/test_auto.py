@@ -123,7 +123,7 @@ def test_a_run_from_memory_shows_its_task_and_keeps_its_choices(
     record, printed = runs.record(run), capsys.readouterr().err
     steps = record["resolved"]["train.steps"]
     assert f"train.steps={steps}" in printed and "Time:" in printed
-    assert record["format"] == 2 and record["template"] == {"row": template}
+    assert record["template"] == {"row": template}
     assert record["asked"]["train.batch_size"] is None and len(runs.rows(run)) < steps
 
     upgraded = kinds.KINDS["language"]._replace(aims=kinds.Aims("sgd", 1, 1, 0.1))

@@ -1,4 +1,4 @@
-"""Runs pass between this version and the first released one, whose code comes from git."""
+"""Runs of the first released version, whose code comes from git, go on in this one."""
 
 import io
 import json
@@ -10,20 +10,18 @@ import tarfile
 import numpy as np
 import pytest
 
-from gpt2_jax import config as config_lib
 from tests import runs, support
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
 RELEASED = "6458e31"
-# Does each [settings, workdir] on its standard input, and lists the config keys that it knows.
+# Does each [settings, workdir] on its standard input.
 PROGRAM = """
 import json, sys
 import gpt2_jax
 from gpt2_jax import config
 for settings, workdir in json.load(sys.stdin):
     gpt2_jax.finetune(config.changed(gpt2_jax.get_config("124m"), settings), workdir)
-print(json.dumps(list(config.KEYS)))
 """
 
 
@@ -44,10 +42,9 @@ def released_runs(folder, jobs):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_runs_pass_both_ways(small, tmp_path):
+def test_its_runs_resume_with_the_same_losses(small, tmp_path):
     rows = [{"q": f"n {i} is ", "a": "odd" if i % 2 else "even"} for i in range(200)]
     (table := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     kinds = {
@@ -57,17 +54,8 @@ def test_runs_pass_both_ways(small, tmp_path):
     # Adafactor turns the key bias's rounding noise into whole updates. SGD shows the batches alone.
     kinds["prompts"] |= {"name": "sgd", "learning_rate": 0.1}
     kinds = {name: own | {"keep_checkpoints": 9} for name, own in kinds.items()}
-    ours = tmp_path / "ours"
-    small.finetune(ours, steps=4, **kinds["text"])
-    written = runs.record(ours)
     jobs = [[small.settings(own), tmp_path / name] for name, own in kinds.items()]
-    known = released_runs(tmp_path / "code", [*jobs, [small.settings(kinds["text"]), ours]])
-
-    assert written["format"] == 1 and written.keys() == runs.record(tmp_path / "text").keys()
-    assert set(written["asked"]) == set(written["resolved"]) == set(known)
-    assert known == [name for name, key in config_lib.KEYS.items() if key.since == 1]
-    assert runs.rows(ours)[0]["start_val_loss"]  # so it went on, and did not begin again
-    np.testing.assert_allclose(runs.losses(ours), runs.losses(tmp_path / "text"), atol=1e-4)
+    released_runs(tmp_path / "code", jobs)
 
     for name, own in kinds.items():
         run = tmp_path / name
@@ -77,4 +65,4 @@ def test_runs_pass_both_ways(small, tmp_path):
         small.finetune(run, **own)
         np.testing.assert_allclose(runs.losses(run), [row["loss"] for row in theirs], atol=1e-4)
         assert runs.rows(run)[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=1e-4)
-        assert runs.record(run)["format"] == 1  # read as before, and unpacked
+        assert runs.record(run)["reading"] == 1

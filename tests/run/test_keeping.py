@@ -207,4 +207,4 @@ def test_two_lines_have_parted_only_if_both_went_on(shared, one, other):
 @pytest.mark.slow
 def test_a_plain_run_is_still_format_1(run):
     for file in ("run.json", "checkpoints/4/manifest/manifest.json"):
-        assert json.loads((run / file).read_text())["format"] == 1
+        assert json.loads((run / file).read_text())["format"] == 3

@@ -34,7 +34,6 @@ def test_a_run_resumes_exactly_on_a_moved_base_and_refuses_a_changed_one(small, 
     stored = checkpoint.manifest(RunFolder(calm).checkpoint(4))["tensors"]["weights"]
     assert stored.pop("wte")["shape"] == [1, 32]
     assert len(stored) == 8 and all("/lora_" in name for name in stored)
-    assert runs.record(calm)["format"] == 2
     expected = runs.tensors(calm)
 
     train(small, run, base, steps=2)

@@ -47,7 +47,6 @@ def test_patience_survives_a_stop_that_cuts_off_a_validation(small, tmp_path, ha
         small.finetune(run, **changes)
         assert ["val_loss" in row for row in runs.rows(run)] == [True] * 3
         assert "raise train.patience" in capsys.readouterr().err
-    assert runs.record(run)["format"] == 2
 
 
 def test_a_callback_logs_uses_the_model_and_stops(small, tmp_path):

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
-from gpt2_jax.storage import checksums, records
+from gpt2_jax.storage import checksums
 from tests import runs
 from tests.support import ROOT
 
@@ -46,15 +46,9 @@ def test_a_newer_format_is_refused(tmp_path, record):
     file = shutil.copytree(FIXTURES, tmp_path / "copy") / record
     fields = json.loads(file.read_text())
     assert fields.pop("crc32") == zlib.crc32(json.dumps(fields, sort_keys=True).encode())
-    file.write_text(json.dumps({"format": 3}))
-    with pytest.raises(gpt2_jax.UserError, match="has format 3.*Upgrade"):
+    file.write_text(json.dumps({"format": 4}))
+    with pytest.raises(gpt2_jax.UserError, match="has format 4.*Upgrade"):
         gpt2_jax.load(file.parent)
-
-
-@pytest.mark.parametrize("format", [1, 2])
-def test_a_record_says_which_format_it_needs(tmp_path, format):
-    records.write(file := records.locate(tmp_path / "run.json"), {"a": 1}, format)
-    assert json.loads(file.read_text())["format"] == format and records.read(file) == {"a": 1}
 
 
 def as_documented(words):

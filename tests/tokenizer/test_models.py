@@ -1,6 +1,5 @@
 """Models that transformers saved, through the public interface and back."""
 
-import json
 
 import pytest
 
@@ -117,11 +116,9 @@ def test_after_tuning_on_dialogue_pipeline_gives_our_reply_and_stops(tmp_path, k
     ours = gpt2_jax.load(tmp_path / "run")
     known = resolve(tmp_path / "base").tokenizer()
     assert known.format == format
-    assert json.loads((tmp_path / "run/run.json").read_text())["format"] >= format
     for name in ("orbax", "huggingface"):
         ours.save(tmp_path / name, format=name)
         assert resolve(tmp_path / name).tokenizer().settings == known.settings
-    assert json.loads((tmp_path / "orbax/export.json").read_text())["format"] == format
     pipeline = oracle("transformers").pipeline("text-generation", str(tmp_path / "huggingface"))
     assert pipeline.tokenizer.model_max_length == 64
     for asked, answer in talks:

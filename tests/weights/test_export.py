@@ -138,19 +138,19 @@ def test_a_given_tokenizer_is_never_overwritten(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "template", "version"),
+    ("variant", "template"),
     [
-        ({}, TEMPLATE, 1),
-        ({}, {"row": "[[{author}:]] {text}"}, 2),
-        ({"tied": False, "windows": (0, 4)}, None, 2),
+        ({}, TEMPLATE),
+        ({}, {"row": "[[{author}:]] {text}"}),
+        ({"tied": False, "windows": (0, 4)}, None),
     ],
 )
-def test_an_export_is_in_format_1_unless_it_needs_more(tmp_path, variant, template, version):
+def test_an_export_keeps_the_shape_and_the_template(tmp_path, variant, template):
     shape = dataclasses.replace(SHAPE, n_layer=2, **variant)
     export(source_of(random_tensors(shape), shape, template=template), tmp_path, "orbax")
     record = json.loads((tmp_path / "export.json").read_text())
-    assert record["format"] == version
-    assert record.keys() == {"format", "shape", "tokenizer", "template", "crc32"}
+    assert record["format"] == 3
+    assert record.keys() == {"format", "shape", "tokenizer", "template", "start_token", "crc32"}
     assert (resolve(tmp_path).shape, resolve(tmp_path).template) == (shape, template)
     assert_identical(tensors_of(tmp_path), random_tensors(shape))
 

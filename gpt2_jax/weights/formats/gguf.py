@@ -94,7 +94,7 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, source: Source) -> None:
-    tokenizer = source.tokenizer()
+    tokenizer = source.prompt_tokenizer()
     pairs = tokenizer.byte_pairs("GGUF")
     # llama.cpp wants a token for each row of the embedding.
     tokens = [*pairs.tokens, *[None] * (source.shape.n_vocab - len(pairs.tokens))]

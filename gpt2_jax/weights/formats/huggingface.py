@@ -24,6 +24,7 @@ from gpt2_jax.weights.source import ReadTensor, Source
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = ".index.json"  # after the name of a file that has been split
+START_TOKEN = "gpt2_jax_start_token"  # in the config
 _TOKENIZER = "tokenizer_config.json"
 
 _LAYOUTS = {"gpt2": state_dict.gpt2_layout, "gpt_neo": state_dict.neo_layout}
@@ -86,7 +87,7 @@ def read_release(name: str) -> Source:
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
-    shape, tokenizer = huggingface_heads.as_held(source.shape), source.tokenizer()
+    shape, tokenizer = huggingface_heads.as_held(source.shape), source.prompt_tokenizer()
     config = huggingface_config.build(shape.headless())
     config |= huggingface_heads.build(source, config["model_type"])
     layout = huggingface_heads.layout(_LAYOUTS[config["model_type"]], shape.head)
@@ -111,6 +112,8 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
     config |= tokenizer.config_ids()
     if source.template:
         config[huggingface_config.TEMPLATE] = source.template
+    if source.exports_start_token:
+        config[START_TOKEN] = True
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     (folder / "README.md").write_text(card.text(source, config["model_type"]), encoding="utf-8")
 
@@ -125,7 +128,7 @@ def _read(name: str, fetch: Fetch, tokenizer_folder: Callable[[], Path | None]) 
         shape = huggingface_heads.as_held(task.shaped(shape))
     source = _source(name, fetch, tokenizer_folder, shape, model_type)
     source = dataclasses.replace(source, template=template, folder=path.parent, task=task)
-    return huggingface_heads.unfolded(source)
+    return huggingface_heads.unfolded(source.as_exported(config.get(START_TOKEN)))
 
 
 def _source(

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.model.shape import SIZES, Shape, is_stacked, layer_name, split_name, stacked_shapes
+from gpt2_jax.model.shape import Shape, is_stacked, layer_name, split_name, stacked_shapes
 from gpt2_jax.storage import checkpoint, files, orbax_io, records, run_folder
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import casting, checks, frozen, lora, provenance
@@ -23,7 +23,6 @@ from gpt2_jax.weights.source import ReadTensor, Source, Training
 from gpt2_jax.weights.task import Task
 
 EXPORT_RECORD = "export.json"
-# Apart from the record, so that an export can have it in format 1.
 TRAINING_RECORD = "training.json"
 
 
@@ -61,6 +60,7 @@ def read(path: Path | str, base: str = "") -> Source:
         tokenizer=functools.cache(lambda: run_folder.read_tokenizer(home, record["tokenizer"])),
         open=functools.partial(_open, chosen),
         template=checks.checked_template(str(home), record["template"]),
+        start_token=record.get("start_token", False),
         training=training,
         task=Task.from_record(record["task"], str(home)) if "task" in record else None,
     )
@@ -163,15 +163,10 @@ def describe(source: Source) -> records.Record:
         "shape": source.shape.to_record(),
         "tokenizer": source.tokenizer().fingerprint,
         "template": source.template,
+        "start_token": source.start_token,
         **({"task": source.task.to_record()} if source.task else {}),
         **({"base": source.base.to_record()} if source.base else {}),
     }
-
-
-def format_of(source: Source) -> int:
-    """The oldest format of a run or an export whose readers understand all of this model."""
-    variant = source.shape.to_record().keys() - SIZES
-    return 2 if variant or "row" in (source.template or {}) else source.tokenizer().format
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
@@ -194,7 +189,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         orbax_io.save_one_by_one(home / "weights", arrays)
     records.write(home / orbax_io.MANIFEST, {"tensors": {"weights": entries}})
     run_folder.write_tokenizer(home, source.tokenizer())
-    records.write(home / EXPORT_RECORD, describe(source), format_of(source))
+    records.write(home / EXPORT_RECORD, describe(source))
     if training := source.training():
         records.write(home / TRAINING_RECORD, dataclasses.asdict(training))
 

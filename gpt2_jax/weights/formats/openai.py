@@ -101,7 +101,9 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
     texts = {POINTER: pointer, HPARAMS: json.dumps(source.shape.to_record(), indent=2)}
     if source.template:
         texts[TEMPLATE] = json.dumps(source.template, indent=2)
-    contents = source.tokenizer().openai_files() | {name: t.encode() for name, t in texts.items()}
+    contents = source.prompt_tokenizer().openai_files() | {
+        name: t.encode() for name, t in texts.items()
+    }
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     shapes = {_SCOPE + name: dims for name, dims in _stored_shapes(source.shape).items()}

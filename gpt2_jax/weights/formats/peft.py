@@ -90,6 +90,8 @@ def _read(
         task=_task(name, source.shape, base, extras.get("task"), optional),
         unmerged=None,
     )
+    if "start_token" in extras:
+        model = model.as_exported(extras["start_token"])
     return huggingface_heads.unfolded(model) if extras.get("task") else model
 
 

@@ -30,7 +30,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
             f"peft holds the adapters of a run with lora.rank above 0, and {source.name} is no "
             "such run. Choose huggingface, which holds the whole model."
         )
-    shape, tokenizer, task = apart.shape, source.tokenizer(), source.task
+    shape, tokenizer, task = apart.shape, source.prompt_tokenizer(), source.task
     # These refuse what transformers cannot hold.
     huggingface_heads.build(source, huggingface_config.build(source.shape.headless())["model_type"])
     first = min(apart.base.tokens, tokenizer.vocab_size - len(tokenizer.added_tokens))
@@ -68,6 +68,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
     extras = {
         "base_fingerprint": apart.base.fingerprint(),
         "template": source.template,
+        "start_token": source.exports_start_token,
         "task": task and task.to_record(),
     }
     for name, content in tokenizer.huggingface_files(shape.n_ctx, source.template).items():
