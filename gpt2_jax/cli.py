@@ -4,6 +4,9 @@ A command is a module of this package with a `define_flags` function. It imports
 its `main`, so that help and a mistyped flag answer at once.
 """
 
+import ast
+import collections
+import contextlib
 import difflib
 import re
 import sys
@@ -30,6 +33,13 @@ SHORT_FOR = {
     "tokenizer": "model.tokenizer",
     "data": "data.train",
     "base": "model.base",
+}
+_LAST_NAMES = collections.Counter(key.split(".")[1] for key in config_lib.KEYS)
+# So is a key's last name, where no other key and none of the command's own flags has it.
+_SHORT_KEYS = {
+    **{name: key for key in config_lib.KEYS if _LAST_NAMES[name := key.split(".")[1]] == 1},
+    "task": "task.kind",
+    "weights": "data.weights",
 }
 
 
@@ -83,6 +93,11 @@ def define_path(values: Flags, name: str, default: str | None, help: str) -> Non
     flags.DEFINE(_Path(), name, default, help, values, flags.ArgumentSerializer())
 
 
+def _define_paths(values: Flags, name: str, help: str) -> None:
+    """Adds a flag like `define_path`'s that may be repeated. Its value is a list."""
+    flags.DEFINE_multi(_Path(), flags.ArgumentSerializer(), name, [], help, values)
+
+
 def define_model(values: Flags, default: str = "", help: str = "") -> None:
     """Adds `--model` and the flags that complete a model. `source` reads them."""
     usual = "A size such as 124M, a Hub id, or a model's folder, checkpoint or file."
@@ -106,8 +121,8 @@ def source(values: Flags) -> "Source":
 
 
 def define_data(values: Flags, help: str = "A file, folder, glob or tfds:NAME.") -> None:
-    """Adds `--data` and the flags that say how to read it. `reading_options` gives those."""
-    define_path(values, "data", "", help)
+    """Adds `--data`, a list of paths, and the flags that `reading_options` gives."""
+    _define_paths(values, "data", help)
     for name, text in reading.OPTIONS.items():
         if name == "cache_dir":
             define_path(values, name, None, text)
@@ -132,11 +147,16 @@ def define_config(values: Flags) -> None:
     """Adds `--config`, `--config.KEY` and their short forms. `values.config` is the result."""
     text = (
         "A preset's name or a config file. Without it: the settings of the run in --workdir, or "
-        "else the preset auto. Change any key with --config.KEY=VALUE."
+        "else the preset auto. Change any key with --config.KEY=VALUE, or by its last name, as in "
+        "--epochs=2, --learning_rate=3e-5, --batch_size=16 or --rank=8. --task=classify sets "
+        "task.kind, and --weights=3,1 the shares of several --data."
     )
     define_path(values, "config", None, text)
     for name, key in SHORT_FOR.items():
-        define_path(values, name, None, f"Short for --config.{key}.")
+        if name == "data":
+            _define_paths(values, name, f"Short for --config.{key}. Repeat it for several sources.")
+        else:
+            define_path(values, name, None, f"Short for --config.{key}.")
 
 
 def parse(values: Flags, argv: Sequence[str]) -> None:
@@ -147,7 +167,7 @@ def parse(values: Flags, argv: Sequence[str]) -> None:
         raise UserError(f"{cause}. See --help.") from None
     changes: dict[str, object] = {}
     if "config" in values:
-        changes, rest = _overrides(rest)
+        changes, rest = _overrides([_written_out(arg) for arg in rest])
     if rest and rest[0].startswith("-"):
         name, known = rest[0].split("=")[0][:80], [f"--{flag}" for flag in values]
         known += [f"--config.{key}" for key in config_lib.KEYS if "config" in values]
@@ -156,7 +176,9 @@ def parse(values: Flags, argv: Sequence[str]) -> None:
         stray = arguments.shown(rest[0])
         raise UserError(f"{stray} belongs to no flag. Put quotes around a value with spaces.")
     for flag in (values[name] for name in values):
-        if isinstance(flag.parser, _Path) and flag.value:
+        if isinstance(flag.parser, _Path) and isinstance(flag.value, list):
+            flag.value = [arguments.path(f"--{flag.name}", path) for path in flag.value if path]
+        elif isinstance(flag.parser, _Path) and flag.value:
             flag.value = arguments.path(f"--{flag.name}", flag.value)
     if "config" in values:
         _settle_config(values, changes)
@@ -176,6 +198,15 @@ def near(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {' or '.join(close[:3])}?" if close else "See --help."
 
 
+def _written_out(arg: str) -> str:
+    """Returns `--config.KEY` for a short form of it, and any other argument as it is."""
+    name, equals, value = arg.partition("=")
+    for start in ("--", "--no"):
+        if name.startswith(start) and (key := _SHORT_KEYS.get(name.removeprefix(start))):
+            return f"{start}config.{key}{equals}{value}"
+    return arg
+
+
 def _overrides(args: list[str]) -> tuple[dict[str, object], list[str]]:
     """The keys that `--config.KEY` sets among `args`, and the other arguments."""
     names = [match[1] for arg in args if (match := re.match(r"--?(?:no)?config\.([^=]*)", arg))]
@@ -190,7 +221,8 @@ def _overrides(args: list[str]) -> tuple[dict[str, object], list[str]]:
     typed = ConfigDict({name.split(".")[0]: {} for name in names})
     for name in names:
         group, field = name.split(".")
-        typed[group][field] = FieldReference(None, field_type=config_lib.KEYS[name].kind)
+        kind = str if name == "data.weights" else config_lib.KEYS[name].kind
+        typed[group][field] = FieldReference(None, field_type=kind)
     values, argv = Flags(), ["", *args]
     try:
         config_flags.DEFINE_config_dict("config", typed, flag_values=values, sys_argv=argv)
@@ -200,14 +232,19 @@ def _overrides(args: list[str]) -> tuple[dict[str, object], list[str]]:
             raise config_lib.bad_value(match[1], match[2][:80]) from None
         raise UserError(f"{error}. Write --config.KEY=VALUE.") from None
     given = config_lib.flatten(values.config)
+    if given.get("data.train", "").startswith(("('", "['", '("', '["')):
+        with contextlib.suppress(SyntaxError, ValueError):  # it may be a file's name or a glob
+            given["data.train"] = ast.literal_eval(given["data.train"])
     return {name: config_lib.check_value(name, given[name]) for name in names}, rest
 
 
 def _settle_config(values: Flags, changes: dict[str, object]) -> None:
     """Replaces `values.config` by the checked config, and gives `--workdir` its default."""
     for name, key in SHORT_FOR.items():
-        short = values[name].value
-        if short is not None and changes.setdefault(key, short) != short:
+        if not values[name].present:
+            continue
+        short = config_lib.check_value(key, values[name].value)
+        if changes.setdefault(key, short) != short:
             raise UserError(f"--{name} is short for --config.{key}. Give only one of them.")
     preset, workdir = values.config, values.workdir if "workdir" in values else None
     if not (preset or workdir or changes):

@@ -1,11 +1,13 @@
 """The config keys: their defaults, their allowed values, and the presets."""
 
+import contextlib
 import difflib
+import math
 import numbers
 import os
 import reprlib
 import runpy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +42,7 @@ KEYS = {
     "model.dropout": Key(float, 0.0, below=1),
     "model.attention": Key(str, "auto", ("auto", "xla")),
     "data.train": Key(str, ""),
+    "data.weights": Key(tuple, ()),
     "data.validation": Key(str, ""),
     "data.validation_fraction": Key(float, 0.05, below=1),
     "data.seq_len": Key(int, 1024, least=1),
@@ -241,8 +244,20 @@ def checked(config: ConfigDict) -> ConfigDict:
             "The layerwise step never holds the whole gradient, so it cannot clip by its norm. "
             "Set optimizer.clip_norm=0, or memory.step=standard."
         )
+    weights, count = config.data.weights, len(sources(config.data))
+    if weights and len(weights) != count:
+        raise UserError(
+            f"data.weights has {len(weights)} number(s), but data.train names {count} source(s). "
+            "Give one number for each --data, or none to weigh them by their sizes."
+        )
     _check_task(config)
     return config
+
+
+def sources(data: ConfigDict) -> tuple[str, ...]:
+    """Returns the paths that `data.train` names: none, one or several."""
+    given = data.train if isinstance(data.train, tuple | list) else [data.train]
+    return tuple(os.fspath(path) for path in given if path)
 
 
 def _check_task(config: ConfigDict) -> None:
@@ -288,6 +303,10 @@ def check_value(name: str, value: Any) -> Any:
         return key.default
     if key.kind in (int, float):
         return _number(name, key, value)
+    if name == "data.weights":
+        return _weights(value)
+    if name == "data.train" and isinstance(value, tuple | list):
+        return _several_paths(name, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if key.kind is tuple and key.choices and isinstance(value, str):
@@ -305,6 +324,33 @@ def check_value(name: str, value: Any) -> Any:
     if key.choices and not (chosen and set(chosen) <= set(key.choices)):
         raise UserError(f"{name} cannot be {_shown(value)}. Choose from: {', '.join(key.choices)}.")
     return expanded(name, value) if name in _PATHS else value
+
+
+def _several_paths(name: str, given: Sequence[Any]) -> str | tuple[str, ...]:
+    """Returns the paths as a tuple, or as text if there is only one."""
+    if not all(isinstance(path, str | os.PathLike) and path for path in given):
+        raise bad_value(name, given)
+    paths = tuple(check_value(name, path) for path in given)
+    if len(set(paths)) < len(paths):
+        raise UserError(
+            f"{name} names a source twice: {_shown(paths)}. Name each once, and give one a larger "
+            "share with data.weights."
+        )
+    return paths if len(paths) > 1 else "".join(paths)
+
+
+def _weights(value: Any) -> tuple[float, ...]:
+    """Returns the numbers in a sequence, or in text such as `3,1`."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        parts = value.strip("()[], ").split(",") if isinstance(value, str) else value
+        weights = tuple(float(part) for part in parts if part != "")
+        if isinstance(parts, tuple | list) and all(0 < weight < math.inf for weight in weights):
+            return weights
+    other = " The type of the model's weights is precision.weights." * ("float" in _shown(value))
+    raise UserError(
+        f"data.weights cannot be {_shown(value)}. Give a number above 0 for each source, as in "
+        f"3,1.{other}"
+    )
 
 
 def _number(name: str, key: Key, value: Any) -> int | float:

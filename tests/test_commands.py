@@ -47,7 +47,7 @@ def parsed(*args):
         ("--config.data.train=missing.txt", "missing.txt"),
         ("--data=empty.txt", "is empty"),
         ("--config.train.stepz=3", "Did you mean train.steps?"),
-        ("--learning_rate=1", "Did you mean --config.optimizer.learning_rate?"),
+        ("--learning_rat=1", "Did you mean --config.optimizer.learning_rate?"),
         ("--xyz", "There is no flag --xyz. See --help."),
         ("--config.train.steps=many", "whole number"),
         ("--config.optimizer.learning_rate=nan", "learning_rate cannot be nan"),

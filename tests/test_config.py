@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from gpt2_jax import cli, plan, predict, train
 from gpt2_jax import config as config_lib
 from gpt2_jax.errors import UserError
 from gpt2_jax.run import settings
@@ -70,3 +71,29 @@ def test_the_docs_name_every_key_and_preset():
     assert not {*config_lib.KEYS, *presets} - named
     automatic = [name for name in presets if config_lib.is_automatic(config_lib.get_config(name))]
     assert automatic == ["auto"]
+
+
+def parsed(*flags, command=train):
+    cli.parse(values := command.define_flags(), ["train", *flags])
+    return values
+
+
+def test_a_repeated_data_flag_keeps_every_source():
+    values = parsed("--data=a.txt", "--data", "b.csv", "--weights=3,1")
+    assert config_lib.sources(values.config.data) == values.config.data.train == ("a.txt", "b.csv")
+    assert values.config.data.weights == (3, 1) and values.workdir == "runs/124m-a-b"
+    assert parsed("--config.data.train=('a', 'b')").config.data.train == ("a", "b")
+    assert parsed("--data=a.txt").config.data.train == "a.txt"
+    assert parsed("--data=a", "--data=b", command=predict).data == ["a", "b"]
+    for wrong in ("3", "3,0", "3,1,1", "nan,1", "bfloat16"):
+        with pytest.raises(UserError, match="data.weights"):
+            parsed("--data=a", "--data=b", f"--weights={wrong}")
+
+
+@pytest.mark.parametrize("command", [train, plan])
+def test_a_last_name_is_short_for_its_key(command):
+    flags = "--task=classify --learning_rate 3e-5 --epochs=2 --batch_size=16 --rank=8 --nopacking"
+    config = parsed(*flags.split(), command=command).config
+    assert (config.task.kind, config.optimizer.learning_rate) == ("classify", 3e-5)
+    assert (config.train.epochs, config.train.batch_size, config.lora.rank) == (2, 16, 8)
+    assert config.data.packing is False

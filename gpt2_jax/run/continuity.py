@@ -25,6 +25,7 @@ _MATHEMATICS = (
     "train.top_layers",
     "train.embeddings",
     "data.seq_len",
+    "data.weights",
     "model.dropout",
     "task.lm_weight",
     "task.class_weights",
@@ -173,7 +174,10 @@ def check_changes(
         if before[key] != config[key]
     ]
     if dataset.fingerprint != record["corpus"]:
-        was, now = (c.data.train or "Python's reference text" for c in (before, config))
+        was, now = (
+            " and ".join(config_lib.sources(one.data)) or "Python's reference text"
+            for one in (before, config)
+        )
         changes.append(
             f"the corpus (data.train) or its held-out part differs: it was {was}, now {now}"
         )

@@ -70,6 +70,8 @@ def build(
     }
 
 
-def _absolute(path: str) -> str:
+def _absolute(path: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    if isinstance(path, tuple):
+        return tuple(str(_absolute(one)) for one in path)
     is_local = path and not path.startswith(("gs://", "tfds:"))
     return os.path.join(os.getcwd(), path) if is_local and not os.path.isabs(path) else path

@@ -11,7 +11,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.run.record import PLACES, stored
 from gpt2_jax.storage.run_folder import RunFolder
 
-_LONGEST_NAME = 40
+_LONGEST_NAME, _MOST_NAMES = 40, 4
 
 
 def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
@@ -26,7 +26,9 @@ def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
     return config_lib.checked(config_lib.changed(asked, found))
 
 
-def _is_there(path: str) -> bool:
+def _is_there(path: str | tuple[str, ...]) -> bool:
+    if isinstance(path, tuple):
+        return all(_is_there(one) or one.startswith("tfds:") for one in path)
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
@@ -37,11 +39,14 @@ def default_workdir(config: ConfigDict) -> str:
         return f"runs/{source.name.lower()}"
     if source.name == "best" or source.parent.name == "checkpoints":
         source = source.parent if source.name == "best" else source.parent.parent
-    # Of a pattern, the last part that is a name.
-    parts = PurePath(os.fspath(config.data.train)).parts
-    names = [_plain(part.lstrip(".").split(".")[0]) for part in parts]
-    data = next(filter(None, reversed(names)), "")
-    return "runs/" + "-".join(filter(None, (_plain(source.name) or "model", data)))
+    data = map(_data_name, config_lib.sources(config.data)[:_MOST_NAMES])
+    return "runs/" + "-".join(filter(None, (_plain(source.name) or "model", *data)))
+
+
+def _data_name(path: str) -> str:
+    """Returns the last part of a path or a pattern that is a name."""
+    names = [_plain(part.lstrip(".").split(".")[0]) for part in PurePath(path).parts]
+    return next(filter(None, reversed(names)), "")
 
 
 def _plain(name: str) -> str:

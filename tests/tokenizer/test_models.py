@@ -1,6 +1,5 @@
 """Models that transformers saved, through the public interface and back."""
 
-
 import pytest
 
 import gpt2_jax
