@@ -3,12 +3,14 @@
 python tools/benchmark.py [--peer_python=PYTHON] [--simple_python=PYTHON] [--random_weights]
 
 The peer's Python needs torch and transformers, and the other gpt-2-simple. On a GPU or TPU the
-default parts are `accelerator`; on a CPU they are all the others.
+default part is `accelerator`, which --sizes, --batch, --length and --remat shape; on a CPU the
+default parts are all the others.
 """
 
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -16,6 +18,7 @@ import tempfile
 from pathlib import Path
 
 from gpt2_jax.model.hardware import training_flops
+from gpt2_jax.model.shape import Shape
 from gpt2_jax.weights.releases import SIZES
 
 LENGTH, NEW_TOKENS = 1024, 256
@@ -32,15 +35,26 @@ CPU_PARTS = [
     "loop",
     "batch",
 ]
+Ways = dict[str, tuple[str, str, dict]]  # by each contender's name: who, the task, and its options
+
+
+def shape_of(size: str) -> Shape:
+    """A size is a release's name, or LAYERSxHEADSxWIDTH for random weights."""
+    if size in SIZES:
+        return SIZES[size][1]
+    if not (match := re.fullmatch(r"(\d+)x(\d+)x(\d+)", size)):
+        sys.exit(f"There is no size {size}. Give {', '.join(SIZES)} or LAYERSxHEADSxWIDTH.")
+    return Shape(int(match[1]), int(match[2]), int(match[3]))
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.machine = self.call("ours", "products")
+        self.machine = self.call("ours", "machine")
         print(
             f"{self.machine['about']}: matrix products at "
             f"{self.machine['flops'] / 1e9:,.0f} GFLOP/s\n"
+            f"Fused attention: {self.machine['attention']}\n"
         )
         print(
             "| work | who | a second (least to most) | ratio | utilisation | peak GiB | "
@@ -53,15 +67,11 @@ class Bench:
             who, self.args.simple_python
         )
         script = Path(__file__).with_name(f"benchmark_{'ours' if who == 'ours' else 'peers'}.py")
-        if "size" in work:
-            work = {
-                "shape": SIZES[work["size"]][1].to_record(),
-                "length": LENGTH,
-                "new": NEW_TOKENS,
-            } | work
-            work["hub"] = (
-                "" if self.args.random_weights else f"openai-community/{SIZES[work['size']][0]}"
-            )
+        if size := work.get("size"):
+            released = size in SIZES and not self.args.random_weights
+            hub = f"openai-community/{SIZES[size][0]}" if released else ""
+            usual = {"shape": shape_of(size).to_record(), "length": LENGTH, "new": NEW_TOKENS}
+            work = usual | {"hub": hub} | work
         done = subprocess.run(
             [python, script, task, json.dumps(work)], capture_output=True, text=True
         )
@@ -69,9 +79,7 @@ class Bench:
             sys.exit(f"{who} failed at {task} {work}:\n{done.stderr[-3000:]}")
         return json.loads(done.stdout.splitlines()[-1])
 
-    def compare(
-        self, title: str, contenders: dict[str, tuple[str, str, dict]], **work
-    ) -> list[dict]:
+    def compare(self, title: str, contenders: Ways, **work) -> list[dict]:
         """The ratio is to the last contender. They take turns, since a machine's speed drifts."""
         results: dict[str, list[dict]] = {name: [] for name in contenders}
         for _ in range(self.args.rounds):
@@ -87,7 +95,7 @@ class Bench:
         for name, runs in results.items():
             rate, flops = (
                 statistics.median(rates[name]),
-                training_flops(SIZES[work["size"]][1], LENGTH),
+                training_flops(shape_of(work["size"]), work.get("length", LENGTH)),
             )
             use = f"{rate * flops / self.machine['flops']:.0%}" * title.startswith("train")
             print(
@@ -103,7 +111,11 @@ class Bench:
         return self.call("peer", "best", of=task, size="124M", **work)
 
     def cpu(self, parts: list[str]) -> None:
-        full, best = {"memory.remat": "full"}, None
+        full = {"memory.remat": "full"}
+        best: dict = {}
+        both: Ways
+        ways: Ways
+        work: dict
         for size in ("124M", "774M"):
             if f"train-{size}" in parts:
                 best = best or self.peer_at_its_best("train", batch=1)
@@ -133,7 +145,7 @@ class Bench:
             data = {"data.train": self.args.sst2, "task.kind": "classify"}
             best = best or self.peer_at_its_best("train", batch=1)
             both = {
-                "gpt2_jax": ("ours", "examples", {"preset": "auto"}),
+                "gpt2_jax": ("ours", "examples", {"config": {"optimizer.name": "adamw"}}),
                 "transformers": ("peer", "train", best),
             }
             work = {"size": "124M", "batch": 32, "repeats": 3 * self.args.repeats, "data": data}
@@ -151,10 +163,8 @@ class Bench:
         if "llama" in parts and self.args.llama:
             self.against_llama()
         if "loop" in parts:
-            small = {"model.source": "", "model.n_layer": 2, "model.n_head": 2, "model.n_embd": 64}
-            small |= {"data.seq_len": 32}
             ways = {"whole loop": ("ours", "loop", {}), "bare step": ("ours", "bare", {})}
-            work = {"size": "124M", "batch": 1, "length": 32, "repeats": 200, "config": small}
+            work = {"size": "2x2x64", "batch": 1, "length": 32, "repeats": 200}
             self.compare("two small blocks", ways, **work)
         if "ourselves" in parts:
             ways = {
@@ -191,17 +201,15 @@ class Bench:
                 self.compare(title, both, size="124M", batch=batch)
 
     def accelerator(self) -> None:
-        kernel = self.call("ours", "kernels")
-        notes = [
-            f"{kernel['name']} against XLA attention, largest relative error: {kernel['error']:.2g}"
-        ]
-        for size in ("774M", "1558M"):
-            ways = {"gpt2_jax": ("ours", "loop", {"config": {"memory.remat": "full"}})}
-            if self.machine["platform"] == "gpu":
-                ways["transformers"] = ("peer", "train", {"precision": "half", "attention": "sdpa"})
-            ours, *_ = self.compare(
-                f"train {size}, every block recomputed", ways, size=size, batch=self.args.batch
-            )
+        args, notes = self.args, []
+        full = args.remat == "full"
+        ways: Ways = {"gpt2_jax": ("ours", "loop", {"config": {"memory.remat": args.remat}})}
+        if args.peer_python and self.machine["platform"] != "tpu":
+            theirs = {"precision": "half", "attention": "sdpa", "recompute": full}
+            ways["transformers"] = ("peer", "train", theirs)
+        for size in args.sizes:
+            title = f"train {size}" + ", every block recomputed" * full
+            ours, *_ = self.compare(title, ways, size=size, batch=args.batch, length=args.length)
             notes.append(
                 f"{size}: planned {ours['planned_gib']:.2f} GiB, measured {ours['peak_gib']:.2f}"
             )
@@ -211,7 +219,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=[*CPU_PARTS, "accelerator"])
-    parser.add_argument("--peer_python", default=sys.executable)
+    parser.add_argument("--peer_python", default=sys.executable, help="empty: no peer on a GPU")
     parser.add_argument("--simple_python", help="without it, gpt-2-simple is left out")
     parser.add_argument("--e2e", type=os.path.abspath, help="E2E's trainset.csv")
     parser.add_argument("--sst2", type=os.path.abspath, help="SST-2's train.tsv")
@@ -220,6 +228,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="turns that each contender gets")
     parser.add_argument("--repeats", type=int, default=5, help="timed updates in a turn")
     parser.add_argument("--batch", type=int, default=8, help="on an accelerator")
+    parser.add_argument("--length", type=int, default=LENGTH, help="on an accelerator")
+    parser.add_argument(
+        "--sizes", nargs="+", default=["774M", "1558M"], help="or LAYERSxHEADSxWIDTH"
+    )
+    parser.add_argument(
+        "--remat",
+        default="full",
+        choices=["full", "auto"],
+        help="auto: the peer recomputes nothing",
+    )
     args = parser.parse_args()
     bench = Bench(args)
     parts = args.parts or (CPU_PARTS if bench.machine["platform"] == "cpu" else ["accelerator"])

@@ -111,7 +111,8 @@ def train(work: dict, clock: clocks.Clock, facts: dict) -> None:
         facts["tokens"] = work["batch"]
     else:
         batches = random_batches(work)
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        if work.get("recompute", True):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
     trained = [x for x in model.parameters() if x.requires_grad]
     if classifies(work):  # as `auto` and transformers' Trainer both choose
         optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)

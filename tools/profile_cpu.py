@@ -12,25 +12,11 @@ import re
 import tempfile
 from pathlib import Path
 
-import benchmark_ours
 import jax
 
 from gpt2_jax import runtime
+from gpt2_jax.run import benchmark
 from gpt2_jax.weights.releases import SIZES
-
-
-class Traced:
-    """A clock for the benchmark's bare step, which traces the second update."""
-
-    def __init__(self) -> None:
-        self.updates = 0
-
-    def tick(self) -> None:
-        self.updates += 1
-        if self.updates == 2:
-            jax.profiler.stop_trace()
-            raise StopIteration
-        jax.profiler.start_trace("trace")
 
 
 def seconds_by_operation(trace: Path) -> collections.Counter[str]:
@@ -48,11 +34,14 @@ def main() -> None:
     parser.add_argument("--size", default="124M", choices=SIZES)
     parser.add_argument("--top", type=int, default=20)
     args = parser.parse_args()
-    work = {"size": args.size, "hub": True, "batch": 1, "config": {"memory.remat": "full"}}
+    changes = {"memory.remat": "full", "train.batch_size": 1, "optimizer.name": "adafactor"}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         runtime.start(Path("programs").resolve())
-        with contextlib.suppress(StopIteration):
-            benchmark_ours.bare(work, Traced(), {})
+        config = benchmark.configured(Path.cwd(), SIZES[args.size][1], args.size, changes)
+        updates = benchmark.updates(benchmark.planned(config))
+        next(updates)
+        with jax.profiler.trace("trace"):
+            next(updates)
         seconds = seconds_by_operation(next(Path("trace").rglob("*.xplane.pb")))
     kinds: collections.Counter[str] = collections.Counter()
     for name, own in seconds.items():

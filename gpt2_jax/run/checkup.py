@@ -4,7 +4,6 @@ import functools
 import importlib.metadata
 import platform
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,6 +18,7 @@ from gpt2_jax.errors import notice
 from gpt2_jax.model import kernel_check
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.model.shape import Shape
+from gpt2_jax.run import benchmark
 from gpt2_jax.run.trial import STEPS, Trial
 from gpt2_jax.runtime import GIB
 
@@ -90,7 +90,7 @@ def _checks(folder: Path) -> Iterator[Check]:
         yield f"{name} products", functools.partial(_products, name), needed
         if name != "float32":
             yield f"{name} attention", functools.partial(_attention, "xla", name), needed
-    yield "fused attention", functools.partial(_fused_attention, hardware), False
+    yield "fused attention", functools.partial(fused_attention, hardware), False
     yield "speed", functools.partial(_speed, hardware), False
 
 
@@ -192,7 +192,8 @@ def _attention(kernel: str, compute: str) -> Finding:
     return _judged(error <= kernel_check.TOLERANCE, detail, error=error)
 
 
-def _fused_attention(hardware: Hardware) -> Finding:
+def fused_attention(hardware: Hardware) -> Finding:
+    """Compares the kernel that runs would use on this device with XLA's attention."""
     kernel, reason = hardware.offered_kernel(Shape(12, 12, 768), 1024, hardware.fast_type, 0)
     if kernel == "xla":
         return Finding("skipped", reason)
@@ -202,13 +203,7 @@ def _fused_attention(hardware: Hardware) -> Finding:
 
 
 def _speed(hardware: Hardware) -> Finding:
-    size, rounds = 1024 if hardware.platform == "cpu" else 8192, 10
-    values = np.random.default_rng(0).standard_normal((size, size), np.float32)
-    matrix = jax.device_put(values.astype(jnp.dtype(hardware.fast_type)), jax.local_devices()[0])
-    _multiply(matrix, matrix).block_until_ready()
-    began = time.perf_counter()
-    jax.block_until_ready([_multiply(matrix, matrix) for _ in range(rounds)])
-    rate = 2 * size**3 * rounds / (time.perf_counter() - began)
+    rate = benchmark.product_rate()
     share = f", {rate / hardware.peak_flops:.0%} of its peak" if hardware.peak_flops else ""
     detail = f"one device multiplies {hardware.fast_type} at {rate / 1e12:.3g} TFLOP/s{share}"
     return Finding("ok", detail, {"tflops": rate / 1e12})
