@@ -90,7 +90,7 @@ def llama_server(program: str, args: argparse.Namespace) -> Iterator[served.Serv
         log = Path(scratch, "log")
         with (
             log.open("w") as out,
-            subprocess.Popen(map(str, line), stdout=out, stderr=out) as process,
+            subprocess.Popen(list(map(str, line)), stdout=out, stderr=out) as process,
         ):
             try:
                 server = served.Server(port, process.pid)

@@ -74,6 +74,7 @@ def main() -> None:
                 estimate.sampling(recipe, *sizes),
             )
         for name, (compiled, estimated) in figures.items():
+            assert compiled, f"The compiler gave no figure for {name}."
             ratios.append(estimated / compiled)
             numbers = f"{compiled / GIB:.3f} | {estimated / GIB:.3f} | {ratios[-1]:.2f}"
             print(f"| {case} | {name} | {numbers} |", flush=True)

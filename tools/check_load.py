@@ -27,21 +27,25 @@ ODD = [-1, 1e99, 10**30, "", "x", [], [[]], [-1], {}, {"a": 1}, True, None, "\0"
 
 def good(rng: random.Random) -> tuple[str, dict]:
     text = "".join(rng.choices(["cat ", "é", "\n", "<b>", "<|endoftext|>"], k=rng.randrange(50)))
-    body = {"max_tokens": rng.randrange(40), "n": rng.randint(1, 3), "stream": rng.random() < 0.5}
+    body: dict = {
+        "max_tokens": rng.randrange(40),
+        "n": rng.randint(1, 3),
+        "stream": rng.random() < 0.5,
+    }
     body |= {"temperature": rng.choice([0, 1]), "top_p": rng.choice([0.5, 1]), "stop": "e"}
-    return rng.choice(
-        [
-            (TEXT, body | {"prompt": text}),
-            (TEXT, body | {"prompt": [[1, 2], [3] * 200], "echo": True, "logprobs": 2}),
-            (CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": True}),
-            ("/v1/embeddings", {"input": [text, "a"]}),
-        ]
-    )
+    requests: list[tuple[str, dict]] = [
+        (TEXT, body | {"prompt": text}),
+        (TEXT, body | {"prompt": [[1, 2], [3] * 200], "echo": True, "logprobs": 2}),
+        (CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": True}),
+        ("/v1/embeddings", {"input": [text, "a"]}),
+    ]
+    return rng.choice(requests)
 
 
 def one(server: served.Server, seed: int) -> tuple[str, object, bool]:
     """The kind of request, its status, and whether that is right."""
     rng = random.Random(seed)
+    body: object
     (path, body), chance = good(rng), rng.random()
     if chance < 0.15:
         endless = {"max_tokens": 4096, "min_tokens": 4096, "n": 2, "stream": rng.random() < 0.5}

@@ -22,8 +22,10 @@ def main() -> None:
     parser.add_argument("--limit", type=int)
     args = parser.parse_args()
     ours = gpt2_jax.load(args.model)
-    items = read_items(args.data, resolve(args.model).task)[: args.limit]
-    found = ours.predict_proba([item.cells for item in items])
+    if not (task := resolve(args.model).task):
+        sys.exit(f"{args.model} is no classifier.")
+    items = read_items(args.data, task)[: args.limit]
+    found = np.asarray(ours.predict_proba([item.cells for item in items]))
     with tempfile.TemporaryDirectory() as folder:
         ours.save(folder, "huggingface")
         pipeline = transformers.pipeline("text-classification", model=folder)

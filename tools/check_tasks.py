@@ -18,8 +18,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-Result = dict[str, object]
+Result = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -72,11 +73,11 @@ def sst2(check: Check) -> Result:
 
 
 def stsb(check: Check) -> Result:
-    files = (check.file(f"stsb/stsb-en-{part}.csv") for part in ("train", "dev"))
+    train, dev = (check.file(f"stsb/stsb-en-{part}.csv") for part in ("train", "dev"))
     # The text ends in a cue, so that the head reads at a token that has only this use.
     template = r"A: {a}\nB: {b}\nSimilarity:"
     flags = "--config.data.columns=a,b,label", f"--config.data.template={template}"
-    found = check.run("regress", *files, *flags, reading="--columns=a,b,label")
+    found = check.run("regress", train, dev, *flags, reading="--columns=a,b,label")
     return found | {"met": found["pearson"] >= 0.78}
 
 

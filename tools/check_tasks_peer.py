@@ -7,6 +7,7 @@ As in transformers' own example, a word is labelled at its first token.
 import copy
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -29,7 +30,7 @@ def tagger_f1(run: Path, test: Path) -> float:
     config = stored(RunFolder(run).record(), "resolved")
     source, train = resolve(config.model.source), config.train
     tokenizer = source.tokenizer()
-    dataset = open_labelled(config, tokenizer, None)
+    dataset: Any = open_labelled(config, tokenizer, None)
     task, items = dataset.task, dataset.train.items
     held = [
         dataset.validation.items[i]

@@ -46,6 +46,7 @@ def traffic(model: str, device: str, rows: int, room: int, roofline: str) -> tup
         jax.eval_shape(lambda weights: layers.arranged(setup, weights), stored),
     )
     text = decoding.lowered_decode(setup, weights, rows, room).compile().as_text()
+    assert text
     cached = sum(x.size for x in jax.tree.leaves(cache.abstract(setup, weights, rows, room)))
     return moved_bytes(text, roofline), 2 * (weight_count(shape) + cached)
 

@@ -27,6 +27,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 FAULTS = {"EIO": errno.EIO, "ENOSPC": errno.ENOSPC, "EACCES": errno.EACCES, "kill": -1}
 CALLS = {  # a kill before a call that changes nothing is a kill at the next that does
@@ -59,21 +60,29 @@ def make_trials_cheap() -> None:
             made[tries] = make_plan(config, shape, target, tries, **options)
         return made[tries]
 
-    plans.make_plan = remembered
-    matplotlib.figure.Figure.savefig = lambda figure, file, **options: file.write(b"a plot")
+    def replace(owner, name, value):
+        mock.patch.object(owner, name, value).start()  # fails if the name has gone
+
+    replace(plans, "make_plan", remembered)
+    replace(matplotlib.figure.Figure, "savefig", lambda _, file, **options: file.write(b"a plot"))
 
     from gpt2_jax.run import backups, saving
     from gpt2_jax.storage import files
 
-    files.PAUSES, backups.UPLOAD_BYTES_A_SECOND = (0,), float("inf")
+    replace(files, "PAUSES", (0,))
+    replace(backups, "UPLOAD_BYTES_A_SECOND", float("inf"))
     request, save = backups.Backups.request, saving.Saver.save
 
     def request_and_wait(self, *args, **options):
         request(self, *args, **options)
         self._worker.submit(int).result()
 
-    backups.Backups.request = request_and_wait
-    saving.Saver.save = lambda self, *a, **k: (save(self, *a, **k), self.wait())
+    def save_and_wait(self, *args, **options):
+        save(self, *args, **options)
+        self.wait()
+
+    replace(backups.Backups, "request", request_and_wait)
+    replace(saving.Saver, "save", save_and_wait)
 
 
 def write_inputs(folder: Path) -> None:

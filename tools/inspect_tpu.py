@@ -153,7 +153,7 @@ def main(values: flags.FlagValues) -> None:
     plan = plans.make_plan(config, starting_point.expected_shape(config), target)
     if plan.step is None:
         sys.exit("The step does not fit. See python -m gpt2_jax.plan.")
-    recipe, text = plan.recipe, plan.step.as_text()
+    recipe, text = plan.recipe, plan.step.as_text() or ""
     if values.output:
         Path(values.output).write_text(text)
     print(

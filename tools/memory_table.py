@@ -11,7 +11,7 @@ PLAIN = {"memory.remat": "full", "train.micro_batch_size": 1, "train.sample_ever
 LEAN = PLAIN | {"memory.step": "layerwise", "precision.weights": "bfloat16"}
 STANDARD = PLAIN | {"memory.step": "standard", "precision.weights": "float32"}
 UNFUSED = {"model.attention": "xla"}
-ROWS = [
+ROWS: list[tuple[str, str, dict]] = [
     ("774m", "v5e-1", STANDARD),
     ("774m", "v5e-1", LEAN | {"train.batch_size": 1}),
     ("1558m", "v5e-1", LEAN | {"train.batch_size": 1}),

@@ -130,6 +130,7 @@ def serving(flags: list[str]) -> Iterator[str]:
         line, env=support.environment(), stdout=subprocess.PIPE, text=True
     ) as server:
         try:
+            assert server.stdout
             print(ready := server.stdout.readline(), end="", flush=True)
             if not ready.startswith("Serving "):
                 sys.exit("The server did not start.")

@@ -38,6 +38,7 @@ def started(model: object, *flags: str) -> Iterator[Server]:
     line = [sys.executable, "-m", "gpt2_jax", "serve", f"--model={model}", "--port=0", *flags]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
         try:
+            assert process.stdout
             if not (ready := process.stdout.readline()):
                 sys.exit("The server did not start.")
             yield Server(int(ready.rpartition(":")[2]), process.pid)
@@ -67,7 +68,7 @@ def tiny_model() -> Iterator[Path]:
         folder = Path(scratch)
         (folder / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
         (folder / "merges.txt").write_text("#version: 0.2\n")
-        own, read = tokenizer.load(folder), contextlib.nullcontext(tensors.get)
+        own, read = tokenizer.load(folder), contextlib.nullcontext(tensors.__getitem__)
         source = Source("tiny", shape, lambda: own, lambda: read, DEFAULT_TEMPLATE)
         export(source, folder / "tiny", "huggingface")
         yield folder / "tiny"

@@ -16,7 +16,7 @@ import gpt2_jax
 from gpt2_jax import config as config_lib
 
 RATES = {"adamw": (1e-3, 3e-3, 1e-2), "muon": (1e-3, 3e-3, 1e-2)}
-SETTINGS = {
+SETTINGS: dict = {
     "model.n_layer": 3,
     "model.n_head": 2,
     "model.n_embd": 96,
