@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 PACKAGE = Path(__file__).with_name("gpt2_jax").joinpath("__init__.py").read_text("utf-8")
-SERVE = ["fastapi>=0.118", "pydantic>=2.9", "uvicorn>=0.30"]
+SERVE = ["fastapi>=0.118", "pydantic>=2.9", "pydantic-core", "uvicorn>=0.30"]
 
 setup(
     name="gpt2_jax",
@@ -17,15 +17,16 @@ setup(
     package_dir={"gpt2_jax.configs": "configs"},
     package_data={"gpt2_jax.configs": ["demo.txt"], "gpt2_jax.serving": ["page/*"]},
     entry_points={"console_scripts": ["gpt2-jax = gpt2_jax.__main__:main"]},
-    # The lower bounds admit Colab's TPU image, so installing there replaces nothing.
+    # The lower bounds admit the images of Colab and Kaggle, so installing there replaces nothing.
     install_requires=[
         "absl-py>=1.4",
         "etils[epath]>=1.13",
         "filelock>=3.13",
         "flax>=0.11.2",
+        "fsspec>=2023.5",
         "gguf>=0.17",
         "google-crc32c>=1.7",
-        "huggingface_hub>=1.27",
+        "huggingface_hub>=1.11",
         "importlib_resources",  # tensorflow-datasets needs it and does not say so
         "jax>=0.7.2",
         "jinja2>=3.1.6",
@@ -33,18 +34,19 @@ setup(
         "ml-collections>=1.1",
         "ml_dtypes>=0.5",
         "msgpack>=1.0",
-        "numpy>=2.1",
+        "numpy>=2.0.2",
         "openpyxl>=3.1",
         "optax>=0.2.8",
-        "orbax-checkpoint>=0.12.4",
+        "orbax-checkpoint>=0.11.36",
         "protobuf>=5",
         "psutil>=5.9",
         "pyarrow>=18",
-        "safetensors>=0.8",
+        "safetensors>=0.7",
         "scikit-learn>=1.6",
-        "sentencepiece>=0.2.2",
+        "scipy>=1.13",
+        "sentencepiece>=0.2.1",
         "tensorboardX>=2.6",
-        "tensorflow-datasets>=4.9.10",
+        "tensorflow-datasets>=4.9.9",
         "tokenizers>=0.22.2,<0.24",  # 1.0 has another interface
         "tqdm>=4.67",
     ],
@@ -53,6 +55,7 @@ setup(
         "cuda": ["jax[cuda12]"],
         "gcs": ["gcsfs", "google-cloud-storage"],
         "serve": SERVE,
+        "notebook": [*SERVE, "ipython"],
         "test": [
             *SERVE,
             "playwright",  # it drives the system's Chromium
