@@ -5,13 +5,16 @@ the characters that it misreads, the text of its errors, and the insides of its 
 tests/storage/test_orbax_io.py checks each of these.
 """
 
+import contextlib
 import errno
 import logging
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,16 +36,46 @@ _CHUNK_BYTES = 2**25
 _SAVE_TIMEOUT = 4 * 3600
 _IN_PIECES = {"save_device_host_concurrent_gb": 1, "is_prioritized_key_fn": lambda key: False}
 
-# We report failures ourselves, in one message; Orbax would log each with its traceback.
-logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
-# When one array of a call fails, Orbax abandons the coroutines of the others, and each of those
-# would print a traceback of its own whenever it is collected.
-logging.getLogger("asyncio").addFilter(
-    lambda record: not re.search("/orbax/|tensorstore_spec", record.getMessage())
-)
+
+class _Quiet:
+    """Keeps Orbax's own reports of a failure off the screen, since we give it in one message.
+
+    Orbax logs each failure with its traceback. It also abandons the coroutines of the other
+    arrays, and each of those prints one whenever it is collected. So the process's hook and
+    loggers are changed while a call runs, and stay so only after one has failed.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._calls = threading.Lock(), 0
+        self._hook: Callable[[Any], object] | None = None
+        self._earlier_hook: Callable[[Any], object] = sys.__unraisablehook__
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._calls += 1
+            if self._calls == 1:
+                self._earlier_hook = sys.unraisablehook
+                sys.unraisablehook = self._hook = partial(_unless_orbax, self._earlier_hook)
+                for name in _LOGGERS:
+                    logging.getLogger(name).addFilter(_is_not_orbax)
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with self._lock:
+            self._calls -= failure is None
+            if not self._calls:
+                if sys.unraisablehook is self._hook:
+                    sys.unraisablehook = self._earlier_hook
+                for name in _LOGGERS:
+                    logging.getLogger(name).removeFilter(_is_not_orbax)
 
 
-def _unless_orbax(event: Any, report: Callable[[Any], object] = sys.unraisablehook) -> None:
+def _is_not_orbax(record: logging.LogRecord) -> bool:
+    if record.name == "asyncio":
+        return not re.search("/orbax/|tensorstore_spec", record.getMessage())
+    return "orbax" not in record.pathname
+
+
+def _unless_orbax(report: Callable[[Any], object], event: Any) -> None:
     frames = traceback.walk_tb(event.exc_traceback)
     # TensorStore finds the loop closed when such a read ends.
     late = event.object is None and str(event.exc_value) == "Event loop is closed"
@@ -50,7 +83,8 @@ def _unless_orbax(event: Any, report: Callable[[Any], object] = sys.unraisableho
         report(event)
 
 
-sys.unraisablehook = _unless_orbax
+_LOGGERS = ("absl", "asyncio")
+_quiet = _Quiet()
 
 
 # Orbax turns a backslash into a slash, and TensorStore takes only UTF-8. When it saves, Orbax
@@ -120,14 +154,14 @@ def start_save(
     args[item] = ocp.args.JsonSave(manifest)
     for name, handler in handlers.items():
         registry.add(name, type(args[name]), handler)
-    saver = ocp.AsyncCheckpointer(
-        ocp.CompositeCheckpointHandler(handler_registry=registry), timeout_secs=_SAVE_TIMEOUT
-    )
-    saver.save(folder, ocp.args.Composite(**args))
-    if not in_pieces:
-        return saver.close
-    saver.close()
-    return lambda: None
+    with contextlib.ExitStack() as saving:
+        saving.enter_context(_quiet)
+        saver = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(handler_registry=registry), timeout_secs=_SAVE_TIMEOUT
+        )
+        saver.save(folder, ocp.args.Composite(**args))
+        saving.callback(saver.close)
+        return (lambda: None) if in_pieces else saving.pop_all().close
 
 
 class Deferred:
@@ -158,7 +192,7 @@ class _Uncopied(np.ndarray):
 def save_one_by_one(folder: epath.Path, arrays: dict[str, Deferred]) -> None:
     check_path(folder)
     registry = ocp.type_handlers.create_type_handler_registry((Deferred, _DeferredHandler()))
-    with ocp.Checkpointer(_handler(type_handler_registry=registry)) as saver:
+    with _quiet, ocp.Checkpointer(_handler(type_handler_registry=registry)) as saver:
         saver.save(folder, _save_args(arrays))
 
 
@@ -174,4 +208,5 @@ def restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[
         unflatten_dict(args, "/"),
         partial_restore=True,
     )
-    return flatten_dict(_handler().restore(folder, args=wanted), sep="/")
+    with _quiet:
+        return flatten_dict(_handler().restore(folder, args=wanted), sep="/")

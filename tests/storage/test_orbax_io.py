@@ -1,8 +1,10 @@
 """What storage/orbax_io.py relies on and Orbax does not promise. A failure here means it moved."""
 
 import errno
+import logging
 import os
 import re
+import sys
 import weakref
 
 import jax.numpy as jnp
@@ -73,3 +75,18 @@ def test_every_other_sign_works(tmp_path):
     folder = save(tmp_path / " !\"#$%20&'()*+,-.:;<=>?@]^_`{|}~é日本\t" / "1")
     checkpoint.verify(folder)
     checkpoint.verify(folder.rename(tmp_path / "[moved]"))
+
+
+def test_a_save_and_a_restore_leave_the_hook_and_the_loggers_as_they_were(tmp_path, monkeypatch):
+    def state():
+        return sys.unraisablehook, [logging.getLogger(x).filters[:] for x in ("absl", "asyncio")]
+
+    monkeypatch.setattr(orbax_io, "_quiet", orbax_io._Quiet())  # as before any failure
+    monkeypatch.setattr(sys, "unraisablehook", print)
+    for name in ("absl", "asyncio"):
+        monkeypatch.setattr(logging.getLogger(name), "filters", [])
+    checkpoint.verify(save(tmp_path / "1"))
+    assert state() == (print, [[], []])
+    with pytest.raises(Exception, match="absent"):
+        orbax_io.restore(epath.Path(tmp_path / "absent"), {"a": None})
+    assert state()[0] is not print, "abandoned coroutines may still be collected"
