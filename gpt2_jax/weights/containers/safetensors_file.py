@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -18,20 +19,26 @@ _ALIGNMENT = 64
 
 
 def index(file: File) -> dict[str, Stored]:
-    """Checks the header against the file's size. Unlike mapping, pread keeps nothing resident."""
-    with _errors_of(file):
-        handle = safetensors.safe_open(file.path, "np", backend="pread")
+    """The library checks the header against the file's size. We read the tensors ourselves,
+    since before 0.8 it can only map the file, which keeps all that was read resident.
+    """
+    with _errors_of(file), safetensors.safe_open(file.path, "np"):
+        size = int.from_bytes(file.read(0, 8), "little")
+        header = json.loads(file.read(8, size))
 
-    def read(name: str) -> np.ndarray:
-        with _errors_of(file):
-            return handle.get_tensor(name)
+    def read(entry: dict[str, Any]) -> np.ndarray:
+        begin, end = entry["data_offsets"]
+        with reading(file.label):
+            data = np.fromfile(file.path, np.uint8, end - begin, offset=8 + size + begin)
+        if len(data) < end - begin:
+            raise file.damaged("is cut short")
+        return data.view(DTYPES[_NAMES[entry["dtype"]]]).reshape(entry["shape"])
 
-    def stored(name: str) -> Stored:
-        entry = handle.get_slice(name)
-        dtype = _NAMES.get(entry.get_dtype(), entry.get_dtype())
-        return Stored(file.label, tuple(entry.get_shape()), dtype, lambda: read(name))
+    def stored(entry: dict[str, Any]) -> Stored:
+        dtype = _NAMES.get(entry["dtype"], entry["dtype"])
+        return Stored(file.label, tuple(entry["shape"]), dtype, lambda: read(entry))
 
-    return {name: stored(name) for name in handle.keys()}  # noqa: SIM118, it is not a dict
+    return {name: stored(header[name]) for name in sorted(header) if name != "__metadata__"}
 
 
 @contextlib.contextmanager
