@@ -15,7 +15,6 @@ from gpt2_jax.data import memory
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.run import trainer
-from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights.resolve import resolve
 
 _DATA = "The data in X and y"
@@ -46,7 +45,7 @@ def _trained(config: ConfigDict, rows: list[Cells], place: Callable[[ConfigDict]
     except UserError as error:  # the caller knows no such file
         error.args = (str(error).replace(f"{file}, line", f"{file}, row").replace(file, _DATA),)
         raise
-    return detached(run if RunFolder(run).best() is None else run / "best")
+    return detached(run)
 
 
 def detached(folder: Path) -> Model:

@@ -6,35 +6,16 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.run import events, plot
 from gpt2_jax.storage import atomic, files, records
+from gpt2_jax.storage.metrics import Row as Row
+from gpt2_jax.storage.metrics import read_rows as read_rows
 from gpt2_jax.storage.run_folder import RunFolder
-
-Row = dict[str, Any]  # a line of `metrics.jsonl`: `step`, and numbers or None by name
 
 _WRITE_SECONDS = 0.5  # the rows of quick updates are written together
 _PLOT_SECONDS = 30  # drawing takes as long as several of them
-
-
-def read_rows(run: RunFolder, last_step: int) -> list[Row]:
-    """Each step once, up to `last_step`. A kill may have cut a line short."""
-    rows = {}
-    for line in (files.read(run.metrics) or b"").splitlines():
-        with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            row = json.loads(line)
-            if (step := int(row["step"])) > 0:
-                rows[step] = {name: _finite(x) for name, x in row.items()} | {"step": step}
-                if rows[step].get("val_loss", 0) is None:
-                    del rows[step]["val_loss"]
-    return [rows[step] for step in sorted(rows) if step <= last_step]
-
-
-def _finite(value: Any) -> float | None:
-    """Another program may have written NaN, which JSON does not have, or anything else."""
-    return value if isinstance(value, int | float) and abs(value) < 1e308 else None
 
 
 def _lines(rows: list[Row]) -> bytes:

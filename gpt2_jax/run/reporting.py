@@ -84,8 +84,8 @@ class Reporter:
             trend = "loss is rising" if is_loss else f"{self._job.metric} is falling"
             notice(
                 f"Warning: the validation {trend}; it was best at step {best.step}. "
-                "The model may be memorising, or the rate is too high. The run folder's path "
-                "with /best added names its best checkpoint."
+                "The model may be memorising, or the rate is too high. The run's name means its "
+                "best checkpoint, so nothing is lost but time."
             )
 
     def sample(self, step: int, sample: Sample) -> None:

@@ -16,10 +16,11 @@ EARLIER = "earlier"  # what each restart set aside
 FORKS = "forks"  # in a backup: other continuations of its run
 LOCK = ".lock"
 SAVED = ".saved"  # there from the first checkpoint on
+BEST, LAST = "best", "last"  # these name a checkpoint, and are never written
 
 # What training adds to a folder, in the order in which a restart sets it aside.
 PROGRESS = (CHECKPOINTS, FORKS, DAMAGED, METRICS, SAMPLES, EVENTS, PLOT, EXTRAS, SAVED)
-RUN_NAMES = (RECORD, TOKENIZER, EARLIER, LOCK, "best", *PROGRESS)
+RUN_NAMES = (RECORD, TOKENIZER, EARLIER, LOCK, BEST, LAST, *PROGRESS)
 
 
 def looks_like_run(folder: Path) -> bool:

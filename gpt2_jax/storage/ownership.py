@@ -66,7 +66,7 @@ def check_free(run: RunFolder) -> None:
             f"{run.path} holds a {layout.RECORD} that is another program's, or is damaged. Give "
             "a new or empty folder."
         )
-    reserved = {*layout.RUN_NAMES, *_OF_A_MODEL} - {"best"}
+    reserved = {*layout.RUN_NAMES, *_OF_A_MODEL} - {layout.BEST, layout.LAST}
     if not files.read(run.path / layout.LOCK):  # ours is empty
         reserved.remove(layout.LOCK)
     if taken := sorted(reserved.intersection(files.names(run.path))):

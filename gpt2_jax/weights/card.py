@@ -1,10 +1,11 @@
 """The model card of a Hugging Face export. It is made to be published, so it holds no path."""
 
 import json
+import os
 import re
 
 from gpt2_jax.model.shape import SIZES, weight_count
-from gpt2_jax.storage import hub
+from gpt2_jax.storage import files, hub, layout
 from gpt2_jax.weights import format, releases
 from gpt2_jax.weights.source import Source, Training
 from gpt2_jax.weights.task import Task
@@ -22,6 +23,10 @@ _PIPELINES = {
     "tag": "token-classification",
 }
 _MOST_LABELS = 100
+_IN_A_RUN = re.compile(
+    rf"(/({layout.EARLIER}|{layout.FORKS})/[0-9]+)*"
+    rf"(/({layout.BEST}|{layout.LAST}|{layout.CHECKPOINTS}/[^/]+))?$"
+)
 
 
 def text(source: Source, model_type: str) -> str:
@@ -60,18 +65,28 @@ def last_name(path: str) -> str:
 
 
 def public_name(model: str) -> str:
-    """A SOURCE's Hub id if it has one, or else its last name."""
-    if release := releases.find(model):
-        return releases.repository(release).name
-    # `runs/poems` looks like an id too, but only a real one has been downloaded.
-    downloaded = hub.is_id(model) and hub.Repository(model).cached("config.json")
-    return model if downloaded else last_name(model)
+    """Returns a SOURCE's Hub id if it has one, or else its own name, without the folders above.
+
+    A checkpoint has the name of its run.
+    """
+    path = os.path.expanduser(model)
+    if files.is_remote(model):  # the bucket's name is as private as a folder's
+        inside = "/" + model.removeprefix("gs://").partition("/")[2]
+        return last_name(_IN_A_RUN.sub("", inside.rstrip("/"))) or "model"
+    if not os.path.exists(path):
+        if release := releases.find(model):
+            return releases.repository(release).name
+        # `runs/poems` looks like an id too, but only a real one has been downloaded.
+        if not model or (hub.is_id(model) and hub.Repository(model).cached("config.json")):
+            return model
+    run = _IN_A_RUN.sub("", path := os.path.abspath(path))
+    return last_name(run if os.path.isfile(os.path.join(run, layout.RECORD)) else path)
 
 
 def _example(source: Source) -> list[str]:
     row = (source.template or {}).get("row")
     count = f"max_new_tokens={min(40, source.shape.n_ctx // 4)}"
-    if not row and source.tokenizer().chat_template(source.template):
+    if chats := source.prompt_tokenizer().chat_template(source.template):
         lines = [
             'messages = [{"role": "user", "content": "Hello!"}]',
             f'print(generate(messages, {count})[0]["generated_text"][-1]["content"])',
@@ -88,7 +103,11 @@ def _example(source: Source) -> list[str]:
         *lines,
         "```",
     ]
-    advice = f"It learned texts of the form `{_quoted(row)}`. Put your own values in the braces."
+    advice = f"It learned texts of the form `{_quoted(row)}`. " + (
+        "Its chat template fills that in with your message."
+        if chats
+        else "Put your own values in the braces."
+    )
     return [*([advice] if row else []), "\n".join(code)]
 
 

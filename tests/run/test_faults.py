@@ -69,7 +69,7 @@ def test_loading_falls_back_too_but_never_takes_damage(undisturbed, tmp_path, ca
     run = shutil.copytree(undisturbed / "4", tmp_path / "run")
     DAMAGES["flipped weight"](run / "checkpoints/4")
     np.testing.assert_equal(runs.tensors(run), runs.tensors(run / "checkpoints/2"))
-    assert "Using the one before" in capsys.readouterr().err
+    assert "Trying another" in capsys.readouterr().err
     with pytest.raises(UserError, match="fails its checksum"):
         gpt2_jax.load(run / "checkpoints/4")
 

@@ -6,6 +6,7 @@ import pytest
 import gpt2_jax
 from gpt2_jax import UserError
 from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.weights.resolve import resolve
 from tests import runs
 from tests.support import oracle
 
@@ -21,11 +22,15 @@ def harmful(tmp_path):
 
 def test_the_best_may_be_the_start_and_is_scored_again(small, tmp_path, harmful, capsys):
     run = tmp_path / "run"
-    small.finetune(run, steps=6, **harmful)
+    model = small.finetune(run, steps=6, **harmful)
     printed = capsys.readouterr().err
     assert "validation loss is rising" in printed and "training only harmed" in printed
     assert runs.saved(run) == [0, 6]
-    np.testing.assert_equal(runs.tensors(run / "best"), runs.tensors(small.model))
+    assert "is step 0, the model before this run's training" in printed
+    for name in (run / "best", f"{run}/"):
+        assert resolve(name).training().step == 0
+    np.testing.assert_array_equal(model.logits([1, 2]), gpt2_jax.load(small.model).logits([1, 2]))
+    assert resolve(run / "last").training().step == 6
 
     small.finetune(run, eval_sequences=1, **harmful)
     small.finetune(tmp_path / "fresh", steps=1, eval_sequences=1, **harmful)

@@ -35,9 +35,24 @@ def test_the_card_tells_how_a_run_was_trained(tmp_path, route):
 
 @pytest.mark.parametrize(
     ("model", "name"),
-    [("124M", "openai-community/gpt2"), ("runs/poems", "poems"), ("/home/me/old/", "old")],
+    [
+        ("124M", "openai-community/gpt2"),
+        ("", ""),
+        ("/home/me/old/", "old"),
+        ("/home/me/best", "best"),  # of no run
+        ("gpt2", "gpt2"),  # the folder
+        *((f"runs/poems{end}", "poems") for end in ("", "/", "/best", "/last/", "/earlier/1/best")),
+        ("runs/poems/checkpoints/200 (1)", "poems"),
+        ("runs/poems/tokenizer/..", "poems"),
+        *((f"gs://mine/runs/poems{end}", "poems") for end in ("/", "/last", "/checkpoints/7")),
+        *((f"gs://mine{end}", "model") for end in ("", "/best")),
+    ],
 )
-def test_a_base_model_is_named_without_its_path(model, name):
+def test_a_model_is_named_without_its_path(tmp_path, monkeypatch, model, name):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("gpt2", "runs/poems/tokenizer"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "runs/poems/run.json").touch()
     assert card.public_name(model) == name
 
 
@@ -59,7 +74,9 @@ def test_the_example_works(tmp_path, monkeypatch, capsys, template, start):
     export(source_of(random_tensors(shape), shape, template=template), tmp_path, "huggingface")
     monkeypatch.chdir(tmp_path)
     code = block((tmp_path / "README.md").read_text(), "python")
-    assert ("messages" in code) == (template is TEMPLATE)
+    chats = oracle("transformers").AutoTokenizer.from_pretrained(".").chat_template
+    assert ("messages" in code) == bool(chats) and (chats or template is not TEMPLATE)
+    start = "" if chats else start
     exec(code, {})
     printed = capsys.readouterr().out
     assert printed.startswith(start) and len(printed) > len(start) + 1

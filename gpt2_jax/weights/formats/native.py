@@ -1,4 +1,4 @@
-"""Our own format as a SOURCE: a run, one of its checkpoints, its best one, or an export."""
+"""Our own format as a SOURCE: a run, one of its checkpoints, or an export."""
 
 import contextlib
 import dataclasses
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from gpt2_jax.errors import Damaged, UserError, notice
+from gpt2_jax.errors import Damaged, notice
 from gpt2_jax.model.shape import Shape, is_stacked, layer_name, split_name, stacked_shapes
-from gpt2_jax.storage import checkpoint, files, orbax_io, records, run_folder
+from gpt2_jax.storage import checkpoint, files, naming, orbax_io, records, run_folder
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import casting, checks, frozen, lora, provenance
 from gpt2_jax.weights.base import Base
@@ -27,15 +27,12 @@ TRAINING_RECORD = "training.json"
 
 
 def _run_of(path: epath.Path) -> RunFolder | None:
-    if path.name == "best" and RunFolder(path.parent).exists():
-        return RunFolder(path.parent)
-    run = RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path)
-    return next((run for run in (RunFolder(path), run) if run.exists()), None)
+    return None if (path / EXPORT_RECORD).exists() else naming.run_of(path)
 
 
 def recognizes(path: Path | str) -> bool:
     folder = records.locate(path)
-    return (folder / EXPORT_RECORD).exists() or _run_of(folder) is not None
+    return (folder / EXPORT_RECORD).exists() or naming.run_of(folder) is not None
 
 
 def find(path: Path) -> Source | None:
@@ -45,14 +42,17 @@ def find(path: Path) -> Source | None:
 def read(path: Path | str, base: str = "") -> Source:
     """A run with adapters comes merged. `base` is where its base is now, if that has moved."""
     folder = records.locate(path)
-    run = None if (folder / EXPORT_RECORD).exists() else _run_of(folder)
+    run = _run_of(folder)
     record = run.record() if run else run_folder.read_record(folder / EXPORT_RECORD)
     home = run.path if run else folder
-    steps = _candidates(run, folder) if run else {folder: 0}
-    chosen = functools.cache(lambda: _first_whole(list(steps)))
+    options = naming.candidates(run, folder) if run else []
+
+    @functools.cache
+    def chosen() -> naming.Saved:
+        return naming.chosen(run, folder, options) if run else naming.Saved(0, folder)
 
     def training() -> Training | None:
-        return provenance.of_run(run, record, steps[chosen()]) if run else _training(folder)
+        return provenance.of_run(run, record, chosen().step) if run else _training(folder)
 
     source = Source(
         name=str(path),
@@ -71,7 +71,7 @@ def read(path: Path | str, base: str = "") -> Source:
     @contextlib.contextmanager
     def on_base() -> Iterator[ReadTensor]:
         with _as_model():
-            trained = adapters(chosen())
+            trained = adapters(chosen().folder)
         below = functools.partial(frozen.opened, under, str(home), source.tokenizer().vocab_size)
         with lora.with_trained(dataclasses.replace(source, open=below), *trained).open() as read:
             yield read
@@ -87,8 +87,7 @@ def adapters(folder: epath.Path) -> tuple[dict[str, np.ndarray], int]:
 
 def checkpoint_of(source: Source) -> str | None:
     """The one that a run's name means now. None for any other model."""
-    folder = records.locate(source.name)
-    run = None if (folder / EXPORT_RECORD).exists() else _run_of(folder)
+    run = _run_of(records.locate(source.name))
     training = run and source.training()
     return str(run.checkpoint(training.step)) if run and training else None
 
@@ -103,33 +102,6 @@ def _training(export: epath.Path) -> Training | None:
         return None
 
 
-def _candidates(run: RunFolder, path: epath.Path) -> dict[epath.Path, int]:
-    """The checkpoints that `path` may mean, with their steps, in the order to try them."""
-    saved = {folder: step for step, folder in run.saved()}
-    if not saved:
-        raise UserError(f"{run.path} has no checkpoint yet. Let its training reach a save.")
-    if path == run.path:
-        return saved
-    if path.name == "best":
-        if (best := run.best()) is None:
-            raise UserError(f"No checkpoint of {run.path} has a validation loss. Leave /best off.")
-        return {run.checkpoint(best): best}
-    named = {f: step for f, step in saved.items() if path.name in (f.name, str(step))}
-    if not named:
-        raise UserError(f"There is no checkpoint {path}. Saved steps: {run.steps()}.")
-    return named
-
-
-def _first_whole(candidates: list[epath.Path]) -> epath.Path:
-    for folder in candidates[:-1]:  # the last has nothing to fall back on; reading verifies it
-        try:
-            checkpoint.verify(folder, ("weights",))
-            return folder
-        except Damaged as error:
-            notice(f"Checkpoint {folder.name} is damaged: {error}. Using the one before.")
-    return candidates[-1]
-
-
 @contextlib.contextmanager
 def _as_model() -> Iterator[None]:
     try:
@@ -139,8 +111,8 @@ def _as_model() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _open(chosen: Callable[[], epath.Path]) -> Iterator[ReadTensor]:
-    folder = chosen()
+def _open(chosen: Callable[[], naming.Saved]) -> Iterator[ReadTensor]:
+    folder = chosen().folder
     held: dict[str, np.ndarray] = {}
 
     def read_tensor(name: str) -> np.ndarray:
