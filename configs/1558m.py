@@ -8,10 +8,6 @@ from gpt2_jax.config import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.model.source = "1558M"
-    config.train.epochs = 3.0  # stop sooner if the validation loss rises
-    config.train.batch_size = 8
-    config.optimizer.warmup_steps = 10
-    config.optimizer.schedule = "cosine"
     # Each block is updated as soon as its gradient exists, and the weights take half the room.
     config.memory.step = "layerwise"
     config.precision.weights = "bfloat16"

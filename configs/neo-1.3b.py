@@ -8,12 +8,7 @@ from gpt2_jax.config import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.model.source = "neo-1.3b"
-    config.data.seq_len = 2048
-    config.train.epochs = 3.0  # stop sooner if the validation loss rises
-    config.train.batch_size = 4
-    config.optimizer.warmup_steps = 10
-    config.optimizer.schedule = "cosine"
-    config.optimizer.learning_rate = 4e-5  # as `auto` scales it with the width
+    # Each block is updated as soon as its gradient exists, and the weights take half the room.
     config.memory.step = "layerwise"
     config.precision.weights = "bfloat16"
     return config

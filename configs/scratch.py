@@ -12,9 +12,4 @@ def get_config() -> ConfigDict:
     config.model.n_embd = 384
     config.model.n_ctx = 256
     # For a language other than English, learn a vocabulary: config.model.tokenizer = "train"
-    config.data.seq_len = 256
-    config.train.steps = 2000
-    config.train.batch_size = 32
-    config.optimizer.warmup_steps = 100
-    config.optimizer.schedule = "cosine"
     return config

@@ -246,6 +246,8 @@ def _settle_config(values: Flags, changes: dict[str, object]) -> None:
         short = config_lib.check_value(key, values[name].value)
         if changes.setdefault(key, short) != short:
             raise UserError(f"--{name} is short for --config.{key}. Give only one of them.")
+    if "train.epochs" in changes:  # or a config's own number of updates would win over it
+        changes.setdefault("train.steps", 0)
     preset, workdir = values.config, values.workdir if "workdir" in values else None
     if not (preset or workdir or changes):
         raise UserError("Name a model and its data, as in --model=124M --data=FILE, or a --config.")

@@ -44,8 +44,8 @@ KEYS = {
     "data.train": Key(str, ""),
     "data.weights": Key(tuple, ()),
     "data.validation": Key(str, ""),
-    "data.validation_fraction": Key(float, 0.05, below=1),
-    "data.seq_len": Key(int, 1024, least=1),
+    "data.validation_fraction": Key(float, None, below=1),
+    "data.seq_len": Key(int, None, least=1),
     "data.encoding": Key(str, "utf-8"),
     "data.cache_dir": Key(str, ""),
     "data.documents": Key(str, "file", ("file", "lines", "paragraphs")),
@@ -56,8 +56,8 @@ KEYS = {
     "data.encoding_errors": Key(str, "strict", ("strict", "replace")),
     "data.skip_bad_rows": Key(bool, False),
     "data.token_dtype": Key(str, ""),
-    "data.examples": Key(bool, False),
-    "data.holdout": Key(str, "end", ("end", "random")),
+    "data.examples": Key(bool, None),
+    "data.holdout": Key(str, None, ("end", "random")),
     "data.packing": Key(bool, True),
     "data.label_column": Key(str, "label"),
     "task.kind": Key(str, "language", TASK_KINDS),
@@ -69,18 +69,18 @@ KEYS = {
     "lora.alpha": Key(float, None),
     "lora.targets": Key(tuple, LORA_TARGETS, LORA_TARGETS),
     "train.steps": Key(int, 0),
-    "train.epochs": Key(float, 1.0),
-    "train.batch_size": Key(int, 8, least=1, below=2**16 + 1),
+    "train.epochs": Key(float, None),
+    "train.batch_size": Key(int, None, least=1, below=2**16 + 1),
     "train.micro_batch_size": Key(int, 0, below=2**16 + 1),
     "train.seed": Key(int, 0, below=2**32),
-    "train.save_every": Key(int, 500),
+    "train.save_every": Key(int, None),
     "train.save_minutes": Key(float, 15.0),
-    "train.keep_checkpoints": Key(int, 2, least=1),
-    "train.eval_every": Key(int, 100),
-    "train.eval_sequences": Key(int, 64, least=1),
-    "train.sample_every": Key(int, 100),
+    "train.keep_checkpoints": Key(int, None, least=1),
+    "train.eval_every": Key(int, None),
+    "train.eval_sequences": Key(int, None, least=1),
+    "train.sample_every": Key(int, None),
     "train.sample_prompt": Key(str, ""),
-    "train.sample_tokens": Key(int, 100, least=1),
+    "train.sample_tokens": Key(int, None, least=1),
     "train.max_hours": Key(float, 0.0),
     "train.backup_dir": Key(str, ""),
     "train.top_layers": Key(int, 0),
@@ -88,41 +88,48 @@ KEYS = {
     "train.watchdog_minutes": Key(float, 5.0),
     "train.patience": Key(int, 0),
     "train.profile": Key(bool, False),
-    "optimizer.name": Key(str, "adafactor", ("adafactor", "sm3", "adamw", "sgd", "muon")),
+    "optimizer.name": Key(str, None, ("adafactor", "sm3", "adamw", "sgd", "muon")),
     "optimizer.learning_rate": Key(float, None, below=1e38),
-    "optimizer.schedule": Key(str, "constant", ("constant", "cosine", "linear")),
-    "optimizer.warmup_steps": Key(int, 0),
+    "optimizer.schedule": Key(str, None, ("constant", "cosine", "linear")),
+    "optimizer.warmup_steps": Key(int, None),
     "optimizer.decay_steps": Key(int, 0),
     "optimizer.weight_decay": Key(float, 0.0),
     "optimizer.momentum": Key(float, None, below=1),
     "optimizer.beta2": Key(float, None),
     "optimizer.epsilon": Key(float, None),
     "optimizer.clip_norm": Key(float, 0.0),
-    "memory.step": Key(str, "standard", ("standard", "layerwise")),
+    "memory.step": Key(str, None, ("standard", "layerwise")),
     "memory.remat": Key(str, "auto", ("auto", "full", "matmuls", "none")),
     "memory.keep_every": Key(int, 0),
-    "precision.weights": Key(str, "float32", ("float32", "bfloat16")),
+    "precision.weights": Key(str, None, ("float32", "bfloat16")),
     "precision.compute": Key(str, "auto", COMPUTE_TYPES),
-    "mesh.data": Key(int, 1, least=-1),
-    "mesh.fsdp": Key(int, -1, least=-1),
-    "mesh.tensor": Key(int, 1, least=-1),
+    "mesh.data": Key(int, None, least=-1),
+    "mesh.fsdp": Key(int, None, least=-1),
+    "mesh.tensor": Key(int, None, least=-1),
 }
-# These may be None too. They are then chosen from the data and the device: see planning/auto.py.
+# These are None by default, and are then chosen from the data and the device: see planning/auto.py.
+# A run that resumes takes them from its record.
 AUTOMATIC = (
     "data.validation_fraction",
+    "data.holdout",
     "data.seq_len",
     "data.examples",
     "train.epochs",
     "train.batch_size",
     "train.save_every",
+    "train.keep_checkpoints",
     "train.eval_every",
     "train.eval_sequences",
     "train.sample_every",
     "train.sample_tokens",
     "optimizer.name",
+    "optimizer.schedule",
     "optimizer.warmup_steps",
     "memory.step",
     "precision.weights",
+    "mesh.data",
+    "mesh.fsdp",
+    "mesh.tensor",
 )
 _PATHS = (
     "model.source",
@@ -151,6 +158,7 @@ _KIND_NAMES = {
 
 
 def default_config() -> ConfigDict:
+    """Returns every key at its default, which is None for those that are chosen for each run."""
     groups: dict[str, dict[str, Any]] = {}
     for name, key in KEYS.items():
         group, field = name.split(".")
@@ -214,6 +222,11 @@ def changed(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
     copy = default_config()
     copy.update_from_flattened_dict(flatten(config) | changes)
     return copy
+
+
+def filled(config: ConfigDict, values: dict[str, Any]) -> ConfigDict:
+    """Returns a copy in which those of some dotted keys that were None have these values."""
+    return changed(config, {key: value for key, value in values.items() if config[key] is None})
 
 
 def checked(config: ConfigDict) -> ConfigDict:
@@ -289,15 +302,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if len(known) <= 12 else "The docs list them all."
 
 
-def is_automatic(config: ConfigDict) -> bool:
-    """Whether some keys are left to be chosen, as in the preset `auto`."""
-    return any(config[key] is None for key in AUTOMATIC)
-
-
 def check_value(name: str, value: Any) -> Any:
     """The value as the key's own type, or a UserError that says what the key takes."""
     key = find_key(name)
-    if value is None and (key.default is None or name in AUTOMATIC):
+    if value is None and key.default is None:
         return None
     if value is None and name in ("train.steps", "task.class_weights"):
         return key.default

@@ -16,7 +16,8 @@ from gpt2_jax.errors import DoesNotFit, notice
 def define_flags() -> cli.Flags:
     values = cli.Flags()
     cli.define_config(values)
-    cli.define_path(values, "workdir", None, "A run whose settings stand for --config.")
+    text = "The run folder, whose free room counts. Without --config, its run's settings are used."
+    cli.define_path(values, "workdir", None, text)
     text = "t4, t4-2, l4, a100, h100, or a TPU such as v5e-1; by default those present."
     flags.DEFINE_string("device", None, text, flag_values=values)
     text = "A device's memory. Alone, it means a GPU."
@@ -29,8 +30,17 @@ def define_flags() -> cli.Flags:
 
 def main(values: cli.Flags) -> None:
     from gpt2_jax.planning import fit
+    from gpt2_jax.run import continuity
+    from gpt2_jax.storage.run_folder import RunFolder
 
-    fields = fit.check(values.config, values.device, values.memory_gib, values.hlo)
+    config, run = values.config, RunFolder(values.workdir)
+    named, elsewhere = values["workdir"].present, values.device or values.memory_gib
+    if named and run.exists() and run.has_saved():
+        record = run.record()
+        config = continuity.with_recorded_choices(config, record, same_devices=not elsewhere)
+    # This machine's disk says nothing of one that is only named.
+    workdir = values.workdir if named or not elsewhere else None
+    fields = fit.check(config, values.device, values.memory_gib, values.hlo, workdir)
     if values.json:
         print(json.dumps(fields))
         notice(fit.verdict(fields))

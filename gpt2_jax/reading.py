@@ -21,6 +21,13 @@ OPTIONS = {
     "token_dtype": "The width of the ids in a bare .bin, such as uint16.",
     "cache_dir": "Where tokens are cached.",
 }
+# A run chooses these keys. Where data is only read, they have fixed values.
+_WITHOUT_A_RUN = {
+    "data.seq_len": 1024,
+    "data.examples": False,
+    "data.holdout": "random",
+    "data.validation_fraction": 0.05,
+}
 
 
 def data_config(
@@ -30,7 +37,7 @@ def data_config(
     if unknown := sorted(options.keys() - OPTIONS):
         advice = config_lib.suggestion(unknown[0], OPTIONS)
         raise UserError(f"There is no option {unknown[0]}. {advice}")
-    changes = {
+    changes = _WITHOUT_A_RUN | {
         f"data.{name}": config_lib.check_value(f"data.{name}", value)
         for name, value in {**options, **others}.items()
     }

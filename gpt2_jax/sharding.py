@@ -15,11 +15,16 @@ AXES = ("data", "fsdp", "tensor")
 ROWS = ("data", "fsdp")  # the axes that split a batch
 
 
-def mesh_sizes(asked: Sequence[int], devices: int) -> tuple[int, ...]:
-    known = math.prod(size for size in asked if size != -1)
-    sizes = tuple(devices // max(known, 1) if size == -1 else size for size in asked)
-    if list(asked).count(-1) > 1 or math.prod(sizes) != devices:
-        named = ", ".join(f"mesh.{axis}={size}" for axis, size in zip(AXES, asked, strict=True))
+def mesh_sizes(asked: Sequence[int | None], devices: int) -> tuple[int, ...]:
+    """Returns the size of each axis. An unset `fsdp`, or else `data`, takes what remains."""
+    given = [1 if size is None else size for size in asked]
+    unset = [axis for axis in (1, 0) if asked[axis] is None]
+    if unset and -1 not in given:
+        given[unset[0]] = -1
+    known = math.prod(size for size in given if size != -1)
+    sizes = tuple(devices // max(known, 1) if size == -1 else size for size in given)
+    if given.count(-1) > 1 or math.prod(sizes) != devices:
+        named = ", ".join(f"mesh.{axis}={size}" for axis, size in zip(AXES, given, strict=True))
         raise UserError(
             f"The mesh ({named}) does not match the {devices} device(s). The sizes must multiply "
             f"to {devices}; one of them may be -1, to take the devices that remain."
@@ -27,7 +32,7 @@ def mesh_sizes(asked: Sequence[int], devices: int) -> tuple[int, ...]:
     return sizes
 
 
-def make_mesh(asked: Sequence[int] = (1, -1, 1), devices: Sequence | None = None) -> Mesh:
+def make_mesh(asked: Sequence[int | None] = (1, -1, 1), devices: Sequence | None = None) -> Mesh:
     devices = devices or jax.devices()
     sizes = mesh_sizes(asked, len(devices))
     return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), AXES)

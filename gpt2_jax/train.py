@@ -1,7 +1,8 @@
 """Fine-tunes a GPT-2, or resumes the run in --workdir.
 
 gpt2-jax train --model=124M --data=poems.txt
-gpt2-jax train --config=774m --data=poems.txt --config.train.steps=500
+gpt2-jax train --config=774m --data=poems.txt --steps=500
+gpt2-jax train --task=classify --data=reviews.csv
 """
 
 import os
@@ -31,9 +32,7 @@ def define_flags() -> cli.Flags:
 
 def main(values: cli.Flags) -> None:
     if values.step and not values.check_dataset:
-        raise UserError(
-            "--step goes with --check_dataset. The run's length is --config.train.steps."
-        )
+        raise UserError("--step goes with --check_dataset. The run's length is --steps.")
     from gpt2_jax.run import rehearsal, trainer
 
     if values.check_dataset:

@@ -55,6 +55,11 @@ class Small:
             "model.dropout": 0.1,
             "data.train": str(self.corpus),
             "data.seq_len": 16,
+            "data.examples": False,
+            "data.holdout": "end",
+            "data.validation_fraction": 0.05,
+            "train.epochs": 3.0,
+            "train.keep_checkpoints": 2,
             "train.steps": 8,
             "train.batch_size": 4,
             "train.save_every": 2,
@@ -62,10 +67,16 @@ class Small:
             "train.eval_sequences": 4,
             "train.sample_every": 0,
             "train.sample_tokens": 10,
+            "optimizer.name": "adafactor",
             "optimizer.learning_rate": 3e-3,
             "optimizer.schedule": "constant",
             "optimizer.warmup_steps": 2,
+            "memory.step": "standard",
+            "precision.weights": "float32",
             "precision.compute": "float32",
+            "mesh.data": 1,
+            "mesh.fsdp": -1,
+            "mesh.tensor": 1,
         } | {
             "data.train" if key == "corpus" else keys.get(key, key): value
             for key, value in changes.items()

@@ -112,7 +112,7 @@ def test_short_flags_paths_and_the_default_run_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     values = parsed("--model=355M", "--data=~/My Poems.txt", "--config.train.steps=7")
     assert (values.config.data.train, values.config.train.steps) == (f"{tmp_path}/My Poems.txt", 7)
-    assert values.workdir == "runs/355m-my-poems" and config_lib.is_automatic(values.config)
+    assert values.workdir == "runs/355m-my-poems"
     assert parsed("--config=774m", "--data=a.txt").workdir == "runs/774m"
     assert parsed("--config=774m", "--workdir=~/run").workdir == f"{tmp_path}/run"
     for args, words in [
@@ -151,6 +151,14 @@ def test_every_preset_takes_each_optimizer_at_that_optimizer_s_own_rate(name):
     preset.optimizer.clip_norm = 1
     with pytest.raises(gpt2_jax.UserError, match="cannot clip"):
         config_lib.checked(preset)
+
+
+@pytest.mark.parametrize("width, rate", [(8, 1e-4), (1536, 5e-5)])
+def test_an_own_loop_gets_the_trainers_rate_from_the_default_config(width, rate):
+    params = {"ln_f": {"g": np.ones(width, "f4")}}
+    tx = gpt2_jax.make_optimizer(gpt2_jax.get_config("auto"))
+    updates, _ = tx.update(params, tx.init(params), params)
+    np.testing.assert_allclose(updates["ln_f"]["g"], -rate, rtol=1e-3)
 
 
 def test_every_config_key_is_in_the_manual():

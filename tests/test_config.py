@@ -57,6 +57,7 @@ def test_homes_are_expanded_and_numpy_numbers_taken(monkeypatch):
         ("124M", "data/My Poems.txt.gz", "124m-my-poems"),
         ("EleutherAI/gpt-neo-1.3B", "talks/**/*.jsonl", "gpt-neo-1.3b-talks"),
         ("runs/first/best", "../..", "first"),
+        ("runs/first/last", "a.txt", "first-a"),
         ("", "tfds:tiny_shakespeare", "scratch-tfds-tiny_shakespeare"),
     ],
 )
@@ -69,8 +70,33 @@ def test_the_docs_name_every_key_and_preset():
     named = set(re.findall(r"`([\w.-]+)`", (ROOT / "docs/configuration.md").read_text("utf-8")))
     presets = [file.stem for file in (ROOT / "configs").glob("[!_]*.py")]
     assert not {*config_lib.KEYS, *presets} - named
-    automatic = [name for name in presets if config_lib.is_automatic(config_lib.get_config(name))]
-    assert automatic == ["auto"]
+
+
+def test_a_preset_only_names_its_model_and_what_that_needs():
+    usual = config_lib.flatten(config_lib.default_config())
+    for file in (ROOT / "configs").glob("[!_]*.py"):
+        own = config_lib.flatten(config_lib.get_config(file)).items()
+        keys = {key for key, value in own if value != usual[key] and not key.startswith("model.")}
+        large = file.stem in ("1558m", "neo-1.3b", "neo-2.7b")
+        needs = {"memory.step", "precision.weights"} if large else set()
+        assert keys == ({"data.train", "train.sample_prompt"} if file.stem == "demo" else needs)
+
+
+def test_a_users_own_file_gets_the_same_defaults(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from ml_collections import ConfigDict\n"
+        "def get_config(): return ConfigDict({'model': {'source': '124M'}})"
+    )
+    assert config_lib.get_config(file).to_dict() == config_lib.get_config("auto").to_dict()
+
+
+def test_epochs_on_the_command_line_win_over_a_configs_updates(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from ml_collections import ConfigDict\n"
+        "def get_config(): return ConfigDict({'train': {'steps': 7}})"
+    )
+    assert parsed(f"--config={file}", "--epochs=2").config.train.steps == 0
+    assert parsed(f"--config={file}", "--epochs=2", "--steps=5").config.train.steps == 5
 
 
 def parsed(*flags, command=train):

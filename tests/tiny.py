@@ -7,7 +7,7 @@ import functools
 import jax
 import numpy as np
 
-from gpt2_jax import sharding
+from gpt2_jax import config, sharding
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape, is_matrix, tensor_shapes
 from gpt2_jax.step import optimizers, steps
@@ -18,6 +18,35 @@ from tests.support import oracle
 
 # Neither the vocabulary nor the heads divide by 2, and Adafactor factors a width of 128 or more.
 SHAPE = Shape(n_layer=3, n_head=5, n_embd=160, n_ctx=32, n_vocab=257)
+
+
+# Values for the keys that a run would choose, for tests that plan or read without choosing.
+FIXED = {
+    "data.seq_len": 1024,
+    "data.examples": False,
+    "data.holdout": "end",
+    "data.validation_fraction": 0.05,
+    "train.epochs": 3.0,
+    "train.batch_size": 8,
+    "train.save_every": 500,
+    "train.keep_checkpoints": 2,
+    "train.eval_every": 100,
+    "train.eval_sequences": 64,
+    "train.sample_every": 100,
+    "train.sample_tokens": 100,
+    "optimizer.name": "adafactor",
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup_steps": 10,
+    "memory.step": "standard",
+    "precision.weights": "float32",
+    "mesh.data": 1,
+    "mesh.fsdp": -1,
+    "mesh.tensor": 1,
+}
+
+
+def fixed_config(preset="124m", changes=None):
+    return config.changed(config.filled(config.get_config(preset), FIXED), changes or {})
 
 
 @functools.cache

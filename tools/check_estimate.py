@@ -53,6 +53,9 @@ def recipe_of(case: str) -> candidates.Recipe:
     settings = {KEYS[name]: x for name, x in (word.split("=") for word in words if "=" in word)}
     changes = {key: config_lib.KEYS[key].kind(value) for key, value in settings.items()}
     config = config_lib.changed(config_lib.default_config(), {"model.source": model} | changes)
+    usual = {"data.seq_len": 1024, "train.batch_size": 8, "optimizer.name": "adafactor"}
+    usual |= {"memory.step": "standard", "precision.weights": "float32"}
+    config = config_lib.filled(config, usual)
     workload = SHORT_EXAMPLES if "packed" in words else None
     return candidates.candidates(config, SHAPES[model], targets.absent_gpu(device), workload)[0]
 

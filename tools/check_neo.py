@@ -44,6 +44,7 @@ def tuned(name: str, corpus: Path, workdir: Path) -> "gpt2_jax.Model":
     config.model.source, config.data.train, config.data.seq_len = name, str(corpus), 320
     config.train.update(steps=4, batch_size=1, eval_every=0, eval_sequences=1, sample_every=0)
     config.optimizer.warmup_steps, config.precision.compute = 0, "float32"
+    config.optimizer.learning_rate = 1e-4
     return gpt2_jax.finetune(config, workdir)
 
 

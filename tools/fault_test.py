@@ -109,6 +109,8 @@ def train(folder: Path, workdir: str, backup: str, steps: int, keep: int = 2) ->
         "data.train": str(folder / "corpus.txt"),
         "data.seq_len": 8,
         "train.batch_size": 2,
+        "memory.step": "standard",
+        "precision.weights": "float32",
         "train.steps": steps,
         "train.save_every": INTERVAL,
         "train.keep_checkpoints": keep,

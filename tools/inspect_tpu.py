@@ -19,7 +19,7 @@ import jax
 from absl import flags
 
 from gpt2_jax import cli
-from gpt2_jax.planning import absent, plans, starting_point, targets
+from gpt2_jax.planning import absent, auto, plans, starting_point, targets
 from gpt2_jax.step.state import Recipe
 
 _LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)")
@@ -150,7 +150,8 @@ def main(values: flags.FlagValues) -> None:
     config = values.config
     config.train.eval_every = config.train.sample_every = 0
     target = targets.absent_tpu(values.device, None)
-    plan = plans.make_plan(config, starting_point.expected_shape(config), target)
+    shape = starting_point.expected_shape(config)
+    plan = plans.make_plan(auto.completed(config, shape, target, None), shape, target)
     if plan.step is None:
         sys.exit("The step does not fit. See python -m gpt2_jax.plan.")
     recipe, text = plan.recipe, plan.step.as_text() or ""

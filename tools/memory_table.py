@@ -8,6 +8,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.planning import fit
 
 PLAIN = {"memory.remat": "full", "train.micro_batch_size": 1, "train.sample_every": 0}
+PLAIN |= {"train.batch_size": 8, "mesh.fsdp": -1}
 LEAN = PLAIN | {"memory.step": "layerwise", "precision.weights": "bfloat16"}
 STANDARD = PLAIN | {"memory.step": "standard", "precision.weights": "float32"}
 UNFUSED = {"model.attention": "xla"}

@@ -24,6 +24,8 @@ SETTINGS: dict = {
     "model.tokenizer": "train",
     "model.vocab_size": 512,
     "data.seq_len": 64,
+    "data.examples": False,
+    "data.holdout": "end",
     "data.validation_fraction": 0.02,
     "train.batch_size": 32,
     "train.steps": 500,

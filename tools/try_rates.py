@@ -12,8 +12,16 @@ from gpt2_jax.planning import recipes
 from gpt2_jax.step import optimizers
 
 QUIET = {"train.sample_every": 0, "train.save_every": 0, "train.eval_every": 10**6}
-TUNING = {"train.steps": 10, "train.batch_size": 1, "train.eval_sequences": 4}
+TUNING = {
+    "data.seq_len": 128,
+    "train.steps": 10,
+    "train.batch_size": 1,
+    "train.eval_sequences": 4,
+    "optimizer.schedule": "constant",
+    "optimizer.warmup_steps": 3,
+}
 SCRATCH = {
+    "train.eval_sequences": 64,
     "model.n_layer": 2,
     "model.n_head": 2,
     "model.n_embd": 128,
@@ -42,7 +50,7 @@ def main() -> None:
     args = parser.parse_args()
     preset, changes = ("scratch", SCRATCH) if args.scratch else ("demo", TUNING)
     for name in args.optimizers:
-        own = {"data.train": args.text_file, "optimizer.name": name}
+        own = {"data.train": args.text_file, "data.holdout": "end", "optimizer.name": name}
         config = config_lib.changed(gpt2_jax.get_config(preset), QUIET | changes | own)
         default = recipes.optimizer_settings(config)["learning_rate"]
         losses = [f"{held_out_loss(config, default * factor):.3f}" for factor in (1 / 3, 1, 3)]

@@ -11,7 +11,7 @@ from gpt2_jax import arguments
 from gpt2_jax import config as config_lib
 from gpt2_jax.api.model import Model
 from gpt2_jax.arguments import PathLike
-from gpt2_jax.planning import fit, recipes
+from gpt2_jax.planning import auto, fit
 from gpt2_jax.run import trainer
 from gpt2_jax.run.callbacks import Callback
 from gpt2_jax.weights.resolve import resolve
@@ -23,6 +23,7 @@ def check_fit(
     memory_gib: float | None = None,
     *,
     hlo: PathLike | None = None,
+    workdir: PathLike | None = None,
 ) -> dict[str, Any]:
     """Prints what a run would use and whether it fits. It needs no weights.
 
@@ -31,6 +32,7 @@ def check_fit(
         device: such as "t4" or "v5e-8"; by default those present.
         memory_gib: a device's memory. Alone, it means a GPU.
         hlo: a file for the chosen step as compiled.
+        workdir: the run folder, if the room for its checkpoints is to be counted.
 
     Returns:
         The same as fields, as `plan --json` prints them.
@@ -39,7 +41,7 @@ def check_fit(
         raise arguments.refusal("device", device, "a name such as t4 or v5e-8")
     if memory_gib is not None:
         memory_gib = arguments.number("memory_gib", memory_gib, 0, 10**6)
-    fields = fit.check(config, device, memory_gib, _path("hlo", hlo))
+    fields = fit.check(config, device, memory_gib, _path("hlo", hlo), _path("workdir", workdir))
     print(fit.summary(fields), fit.verdict(fields), sep="\n")
     return dict(fields)
 
@@ -59,7 +61,7 @@ def finetune(
 
     Args:
         config: from `get_config`.
-        workdir: the run folder; by default one under `runs/`, named after the model.
+        workdir: the run folder; by default one under `runs/`, named after the model and data.
         on_update: is given each row of `metrics.jsonl`.
         allow_changes: resume although the data or the training differs.
         data: in place of `data.train`: texts, dicts, a DataFrame, an Arrow table, or paths.
@@ -68,7 +70,7 @@ def finetune(
         restart: begin anew, and set the run's checkpoints aside.
 
     Returns:
-        The model of the newest checkpoint.
+        The run's best checkpoint, or its last if it has no validation.
     """
     if on_update is not None:
         arguments.function("on_update", on_update)
@@ -118,10 +120,11 @@ def make_optimizer(config: ConfigDict, every: int = 1) -> optax.MultiSteps:
 
     Args:
         config: its `optimizer` keys count, and those of `train` that give the length or freeze.
+            Without a length in updates, the rate is constant.
         every: an update is made from the mean of so many gradients.
     """
     every = arguments.whole("every", every, 1, 2**31 - 1)
-    return recipes.own_loop_optimizer(config_lib.checked(config), every)
+    return auto.own_loop_optimizer(config_lib.checked(config), every)
 
 
 def _path(name: str, value: PathLike | None) -> str | None:

@@ -4,6 +4,7 @@ A compiler without its device needs an environment of its own, must leave this m
 accelerator alone, and in some versions crashes.
 """
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -18,6 +19,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import gpus, targets
+from gpt2_jax.planning.disk import Disk
 
 Answer = tuple[dict[str, Any], str | None]  # the report, and the step as compiled
 
@@ -25,6 +27,7 @@ _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "2",  # an estimate lays its mesh over these
     "JAX_ENABLE_COMPILATION_CACHE": "false",  # loading a program would need the device
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",  # JAX 0.7 would refuse its plugin for lack of a driver
 }
 # Lets libtpu compile with no chip, no cloud metadata, and beside another process that has it.
 TPU_COMPILER_ENVIRONMENT = {
@@ -43,6 +46,7 @@ class Question(NamedTuple):
     device: str
     gib: float | None
     hlo: bool
+    disk: Disk = Disk()
 
 
 class _Crashed(UserError):
@@ -108,10 +112,10 @@ def _in_child(question: Question, kind: str) -> Answer:
 def _answer_parent() -> None:
     from gpt2_jax.planning import fit  # which imports this module
 
-    kind, flat, shape, device, gib, hlo = json.load(sys.stdin)
+    kind, flat, shape, device, gib, hlo, disk = json.load(sys.stdin)
     config = config_lib.checked(config_lib.changed(config_lib.default_config(), flat))
     try:
-        target = getattr(targets, kind)(device, gib)
+        target = dataclasses.replace(getattr(targets, kind)(device, gib), disk=Disk.from_json(disk))
         report, step = fit.answer(config, Shape.from_record(shape), target, hlo)
         print(json.dumps({"report": report, "step": step}))
     except UserError as error:

@@ -22,18 +22,16 @@ WHEN_OUT_OF_MEMORY = (
 )
 
 
-def _ladder(config: ConfigDict, shape: Shape) -> Iterator[dict[str, Any]]:
+def _ladder(config: ConfigDict, shape: Shape, devices: int) -> Iterator[dict[str, Any]]:
     """First what leaves the mathematics alone, then what changes it little, then the rest."""
     yield {"train.micro_batch_size": 0}
     yield (free := {"train.micro_batch_size": 0, "memory.remat": "auto", "memory.keep_every": 0})
-    yield (free := free | {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1})
+    yield (free := free | {"mesh.data": 1, "mesh.fsdp": devices, "mesh.tensor": 1})
     yield free | {"train.sample_every": 0}
     yield (layerwise := free | {"memory.step": "layerwise", "optimizer.clip_norm": 0.0})
     narrow = {"precision.weights": "bfloat16"}
     yield layerwise | narrow
-    adafactor: dict[str, Any] = {"optimizer.name": "adafactor", "optimizer.momentum": None}
-    if config.optimizer.name != "adafactor":  # another optimizer's numbers do not carry over
-        adafactor |= {f"optimizer.{key}": None for key in ("learning_rate", "beta2", "epsilon")}
+    adafactor = _adafactor(config)
     yield layerwise | adafactor
     yield (lean := layerwise | adafactor | narrow)
     yield (lean := lean | {"train.sample_every": 0})
@@ -43,20 +41,53 @@ def _ladder(config: ConfigDict, shape: Shape) -> Iterator[dict[str, Any]]:
     for halvings in range(1, 4):
         yield (lean := lean | {"data.seq_len": max(1, config.data.seq_len >> halvings)})
     if config.model.source and not config.lora.rank:
-        lora = {"lora.rank": RANK, "optimizer.learning_rate": None}
-        lora |= {"train.embeddings": False} if config.train.embeddings else {}
+        lora = _lora(config)
         yield whole_batches | lora
         yield lean | lora
     yield lean | {"train.top_layers": max(1, shape.n_layer // 4), "train.embeddings": False}
 
 
+def _disk_ladder(config: ConfigDict) -> Iterator[dict[str, Any]]:
+    """Yields ever smaller checkpoints."""
+    yield (fewer := {"train.keep_checkpoints": 1})
+    yield fewer | _adafactor(config)
+    yield fewer | _adafactor(config) | {"precision.weights": "bfloat16"}
+    if config.model.source and not config.lora.rank:
+        yield _lora(config)
+
+
+def _adafactor(config: ConfigDict) -> dict[str, Any]:
+    # Another optimizer's numbers do not carry over.
+    numbers = ("learning_rate", "beta2", "epsilon") if config.optimizer.name != "adafactor" else ()
+    unset = dict.fromkeys(f"optimizer.{key}" for key in ("momentum", *numbers))
+    return {"optimizer.name": "adafactor", **unset}
+
+
+def _lora(config: ConfigDict) -> dict[str, Any]:
+    frozen = {"train.embeddings": False} if config.train.embeddings else {}
+    return {"lora.rank": RANK, "optimizer.learning_rate": None, **frozen}
+
+
 def advise(
-    config: ConfigDict, shape: Shape, target: Target, workload: Workload | None = None
+    config: ConfigDict,
+    shape: Shape,
+    target: Target,
+    workload: Workload | None = None,
+    fits_memory: bool = False,
 ) -> tuple[list[str], Plan] | None:
-    """Flags to add, and the plan that shows that they fit."""
+    """Flags to add, and the plan that shows that they fit.
+
+    With `fits_memory`, it is the disk that is too small.
+    """
     now, checks = config_lib.flatten(config), 0
     tried: list[dict[str, Any]] = [{}]
-    for settings in _ladder(config, shape):
+
+    def fits(plan: Plan) -> bool:
+        return plan.fits if fits_memory else plan.fits_memory
+
+    for settings in (
+        _disk_ladder(config) if fits_memory else _ladder(config, shape, len(target.devices))
+    ):
         changes = {key: value for key, value in settings.items() if now[key] != value}
         if changes in tried:
             continue
@@ -65,9 +96,9 @@ def advise(
         # Shorter rows would split the examples anew, so full ones stand in for them.
         load = None if "data.seq_len" in changes else workload
         model = adapters.shaped(shape, other) if "lora.rank" in changes else shape
-        if not make_plan(other, model, target, 0, load).fits:
+        if not fits(make_plan(other, model, target, 0, load)):
             continue
-        if (plan := make_plan(other, model, target, 1, load)).fits:
+        if fits(plan := make_plan(other, model, target, 0 if fits_memory else 1, load)):
             return [f"--config.{key}={_spelled(key, other)}" for key in changes], plan
         if (checks := checks + 1) == MOST_CHECKS:
             break

@@ -5,10 +5,9 @@ Each rule sees what the user gave and what the rules before it chose. docs/train
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
+import optax
 import psutil
 from ml_collections import ConfigDict
 
@@ -19,15 +18,13 @@ from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.errors import notice
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import kinds, recipes
+from gpt2_jax.planning import kinds, recipes, sizing
 from gpt2_jax.planning.kinds import Aims
-from gpt2_jax.planning.plans import make_plan
+from gpt2_jax.planning.sizing import Choices
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
-
-Choices = dict[str, Any]  # by dotted key
 
 
 class Budget(NamedTuple):
@@ -45,7 +42,7 @@ _ON_ACCELERATOR = Budget(30 * 60, 4 * 3600, overhead_tokens=1000, length_step=12
 _CORE_FLOPS, _UNKNOWN_FLOPS, _UTILISATION = 7e10, 65e12, 0.25
 _MOST_TOKENS, _MOST_EXAMPLES = 8192, 64  # in an update, on each device
 _VALIDATIONS = 8
-_LEANER = [("standard", "float32"), ("layerwise", "float32"), ("layerwise", "bfloat16")]
+_RATE_WIDTH = 768  # the width for which the optimizers' default rates were found
 
 
 def _aims(config: ConfigDict) -> Aims:
@@ -95,9 +92,8 @@ def _seq_len(shape: Shape, target: Target, dataset: Dataset) -> int:
     split, step = dataset.train, _budget(target).length_step
     if not split.examples:  # a short text gets short rows, so that it makes enough updates
         return min(shape.n_ctx, max(128, _power_of_two(split.tokens / 48)))
-    lengths = np.concatenate([s.lengths() for s in (split, dataset.validation) if s])
-    wanted = min(lengths.max(), 2 * np.percentile(lengths, 99))  # only far outliers are split
-    return min(shape.n_ctx, step * math.ceil(wanted / step))
+    longest = max(part.lengths().max() for part in (split, dataset.validation) if part)
+    return min(shape.n_ctx, step * math.ceil(longest / step))
 
 
 def _power_of_two(most: float) -> int:
@@ -110,7 +106,7 @@ def _epochs(config: ConfigDict, facts: _Facts) -> Choices:
     epochs = min(max(budget.repeat_seconds // epoch, 1), _aims(config).most_epochs)
     for _ in range(3):  # a shorter run may get a smaller batch, at which an epoch takes longer
         trial = config_lib.changed(config, {"train.epochs": float(epochs)})
-        trial = config_lib.changed(trial, _unset(trial, _batch(trial, facts)))
+        trial = config_lib.filled(trial, _batch(trial, facts))
         updates = facts.sequences / trial.train.batch_size
         epochs = min(
             epochs, budget.most_seconds / run_seconds(updates, facts.update_seconds(trial))
@@ -140,60 +136,50 @@ def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
         "train.sample_every": 4 * every,
         "train.sample_tokens": min(100, max(20, round(3 * facts.length))),
         "train.save_every": every * math.ceil(300 / seconds / every),
+    } | _schedule(config, steps)
+
+
+def _schedule(config: ConfigDict, steps: int) -> Choices:
+    """A run of unknown length, for which `steps` is 0, has nothing to decay towards."""
+    return {
+        "optimizer.schedule": "cosine" if steps else "constant",
         "optimizer.warmup_steps": min(steps // 10, 100 if config.model.source else 1000),
     }
 
 
-def _optimizer(config: ConfigDict, facts: _Facts) -> Choices:
-    """Adafactor has almost no state. It stands in where the aim's would not fit."""
+def _optimizers(config: ConfigDict, facts: _Facts) -> list[str]:
+    """Returns those to try. Adafactor has almost no state, so it stands in for one too large."""
     # Muon's iterations cost as much as 4 x width tokens do. From twice that on, it saves time.
     large = config.train.batch_size * facts.length >= 8 * facts.shape.n_embd
-    muon = large and not config.model.source
-    choices = {"optimizer.name": "muon" if muon else _aims(config).optimizer}
-    if config.optimizer.name or choices["optimizer.name"] == "adafactor":
-        return choices
-    fits = any(_fits(config, facts, choices | way) for way in _ways(config)[:-2])
-    return choices if fits else {"optimizer.name": "adafactor"}
+    aim = "muon" if large and not config.model.source else _aims(config).optimizer
+    return list(dict.fromkeys([aim, "adafactor"]))
 
 
-def _rate(config: ConfigDict, facts: _Facts) -> Choices:
-    """A wider model sums more updates in each of its outputs."""
+def _rate(config: ConfigDict, width: int) -> float:
+    """A wider model sums more updates in each of its outputs, so it gets a lower rate."""
     default = recipes.optimizer_settings(config)["learning_rate"]
-    rate = default * _aims(config).rate_factor * min(1, 768 / facts.shape.n_embd)
-    return {"optimizer.learning_rate": float(f"{rate:.2g}")}
+    return float(f"{default * _aims(config).rate_factor * min(1, _RATE_WIDTH / width):.2g}")
 
 
-def _memory(config: ConfigDict, facts: _Facts) -> Choices:
-    """The most exact way that fits by the estimate, or else the leanest."""
-    ways = _ways(config)
-    return next((way for way in ways if _fits(config, facts, way)), ways[-1])
+def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
+    """Returns the trainer's optimizer for a loop whose data and device are not known."""
+    steps = config.optimizer.decay_steps or config.train.steps
+    choices = _schedule(config, steps) | {"optimizer.name": _aims(config).optimizer}
+    config = config_lib.checked(config_lib.filled(config, choices))
+
+    def rate(width: int) -> float:
+        given = config.optimizer.learning_rate
+        return _rate(config, width) if given is None else given
+
+    return recipes.own_loop_optimizer(config, rate, every)
 
 
-def _ways(config: ConfigDict) -> list[Choices]:
-    frozen = [("standard", "bfloat16")] if config.lora.rank else []  # such weights lose little
-    return [
-        {"memory.step": "standard" if config.optimizer.clip_norm else step, "precision.weights": x}
-        for step, x in [_LEANER[0], *frozen, *_LEANER[1:]]
-    ]
-
-
-def _fits(config: ConfigDict, facts: _Facts, choices: Choices) -> bool:
-    trial = config_lib.changed(config, _unset(config, choices))
-    return make_plan(trial, facts.shape, facts.target, tries=0).fits
-
-
-_RULES: tuple[Callable[[ConfigDict, _Facts], Choices], ...] = (
-    _epochs,
-    _batch,
-    _intervals,
-    _optimizer,
-    _rate,
-    _memory,
-)
-
-
-def _unset(config: ConfigDict, choices: Choices) -> Choices:
-    return {key: value for key, value in choices.items() if config[key] is None}
+def _reading(config: ConfigDict, shape: Shape) -> Choices:
+    return {
+        "data.seq_len": shape.n_ctx,
+        "data.validation_fraction": _aims(config).held_out,
+        "data.holdout": "random",  # a file may be sorted
+    }
 
 
 def length(config: ConfigDict, sequences: int) -> int:
@@ -219,8 +205,7 @@ def opened(
 
     `start` is the model that it starts from, whose task and template may count.
     """
-    first = {"data.seq_len": shape.n_ctx, "data.validation_fraction": _aims(config).held_out}
-    whole = config_lib.changed(config, _unset(config, first))
+    whole = config_lib.filled(config, _reading(config, shape))
     dataset = kinds.of(config).open(whole, tokenizer, start, reading)
     if config.data.seq_len is None and (chosen := _seq_len(shape, target, dataset)) < shape.n_ctx:
         dataset = dataset.with_seq_len(chosen)
@@ -234,18 +219,18 @@ def completed(
     config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | None
 ) -> ConfigDict:
     """A copy with no automatic key unset. `dataset` is from `opened`; None means full rows."""
-    if not config_lib.is_automatic(config):
-        return config_lib.changed(config, {})
-    read = {
-        "data.validation_fraction": _aims(config).held_out,
-        "data.seq_len": dataset.train.seq_len if dataset else shape.n_ctx,
-        "data.examples": bool(dataset and dataset.examples),
-    }
-    config = config_lib.changed(config, _unset(config, read))
+    read = _reading(config, shape) | {"data.examples": bool(dataset and dataset.examples)}
+    read |= {"data.seq_len": dataset.train.seq_len} if dataset else {}
+    config = config_lib.filled(config, read)
     facts = _facts(config, shape, target, dataset)
-    for rule in _RULES:
-        config = config_lib.changed(config, _unset(config, rule(config, facts)))
-    return config_lib.checked(config)
+    for rule in (_epochs, _batch, _intervals):
+        config = config_lib.filled(config, rule(config, facts))
+    if dataset:
+        config.train.steps = length(config, facts.sequences)
+    workload = Workload.of(config, dataset) if dataset else Workload.assumed(config)
+    config = sizing.fitted(config, shape, target, workload, _optimizers(config, facts))
+    rate = {"optimizer.learning_rate": _rate(config, shape.n_embd)}
+    return config_lib.checked(config_lib.filled(config, rate))
 
 
 def update_seconds(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset) -> float:

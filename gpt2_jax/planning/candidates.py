@@ -7,7 +7,8 @@ from statistics import NormalDist
 from ml_collections import ConfigDict
 
 from gpt2_jax import sharding
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.shape import Shape, weight_count
+from gpt2_jax.planning import estimate
 from gpt2_jax.planning.recipes import base_recipe
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -23,6 +24,8 @@ _REMAT_COST = {
     "tpu": {"none": 2.5, "matmuls": 1.2, "full": 1.0},
 }
 _PASS_COST = {"cpu": 150, "gpu": 1000, "tpu": 1000}  # moving the weights and their gradient
+# Sending each weight's gradient to another device, over PCIe and over a TPU's own links.
+_LINK_COST = {"cpu": 0, "gpu": 6000, "tpu": 2000}
 
 
 def candidates(
@@ -48,7 +51,14 @@ def candidates(
         for micro in passes
         for remat, keep_every in ways
     ]
-    return sorted(recipes, key=lambda recipe: passes[recipe.micro_batch_size] * _pass_cost(recipe))
+    link = _LINK_COST[base.setup.platform] * estimate.traffic(base) / (4 * weight_count(shape))
+    return sorted(recipes, key=lambda one: passes[one.micro_batch_size] * (_pass_cost(one) + link))
+
+
+def expected_passes(recipe: Recipe, workload: Workload) -> float:
+    """Returns the passes that an update takes on average."""
+    (passes,) = _expected_passes(recipe, workload, recipe.micro_batch_size).values()
+    return passes
 
 
 def _expected_passes(base: Recipe, workload: Workload, asked: int) -> dict[int, float]:

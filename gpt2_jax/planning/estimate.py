@@ -12,7 +12,7 @@ from gpt2_jax.inference import generation
 from gpt2_jax.model import loss
 from gpt2_jax.model.blockwise import QUERY_BLOCK
 from gpt2_jax.model.shape import is_adapter, is_stacked
-from gpt2_jax.sharding import row_shards
+from gpt2_jax.sharding import AXES, row_shards
 from gpt2_jax.step.state import Recipe
 
 _MARGIN = 1.05  # for the gaps that a compiler leaves between buffers
@@ -103,6 +103,19 @@ def step(recipe: Recipe) -> int:
     gradient = 8 * (_adapters(recipe) or block)  # a frozen matrix gets none
     working = max(one.working + gradient + size * block, one.logits + size * table + own_sum)
     return _with_margin(recipe, _gradients(recipe) + kept + working)
+
+
+def traffic(recipe: Recipe) -> float:
+    """Returns the bytes that a device sends in one pass, for the weights and their gradients.
+
+    Sharded weights are gathered in the compute type for the forward and again for the backward
+    pass. Gradients are float32; they are scattered over `fsdp`, and summed over `data`.
+    """
+    setup, (block, table) = recipe.setup, _numbers(recipe)
+    data, fsdp, tensor = (setup.mesh.shape[axis] for axis in AXES)
+    weights = setup.dtype.itemsize * (setup.shape.n_layer * block + table)
+    gradients = 4 * sum(math.prod(x.trained_dims) for x in recipe.trained.values()) / tensor
+    return (1 - 1 / fsdp) * (2 * weights + gradients) + 2 * (1 - 1 / data) * gradients / fsdp
 
 
 def validation(recipe: Recipe) -> int:

@@ -1,5 +1,6 @@
 """Says whether a run fits: as fields for programs, and as text for people."""
 
+import dataclasses
 import math
 import os
 from pathlib import Path
@@ -11,12 +12,13 @@ from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, weight_count
-from gpt2_jax.planning import absent, adapters, advice, auto, kernels, starting_point, targets
+from gpt2_jax.planning import absent, adapters, advice, auto, disk, kernels, starting_point, targets
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.runtime import GIB
 from gpt2_jax.storage.cache import cache_folder
+from gpt2_jax.storage.run_folder import RunFolder
 
 Report = dict[str, Any]
 
@@ -26,6 +28,7 @@ def check(
     device: str | None = None,
     memory_gib: float | None = None,
     hlo: str | os.PathLike[str] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Plans a run without starting it.
 
@@ -34,6 +37,7 @@ def check(
         device: A name such as `t4` or `v5e-8`; by default the devices present.
         memory_gib: The memory of one device. Without `device` it means a GPU.
         hlo: A file to which the chosen step is written, as compiled.
+        workdir: The run folder. With it, the room there and in the backup is counted.
 
     Returns:
         The fields that `summary` and `verdict` put into words.
@@ -45,13 +49,16 @@ def check(
     config, device = config_lib.checked(config), (device or "").lower()
     shape = starting_point.expected_shape(config)
     if device:
-        question = absent.Question(config, shape, device, memory_gib, hlo is not None)
+        question = absent.Question(
+            config, shape, device, memory_gib, hlo is not None, _disk(config, workdir)
+        )
         fields, step = absent.ask(question)
     else:
         hosts.join()
         runtime.start(cache_folder("programs"))
         name = f"a GPU of {memory_gib or 0:g} GiB"
         target = targets.estimated_gpu(name, memory_gib) if memory_gib else targets.present()
+        target = dataclasses.replace(target, disk=_disk(config, workdir))
         fields, step = answer(config, shape, target, hlo is not None)
     if step is not None and hlo is not None and hosts.is_leader():
         try:
@@ -63,6 +70,13 @@ def check(
     return fields
 
 
+def _disk(config: ConfigDict, workdir: str | os.PathLike[str] | None) -> disk.Disk:
+    if workdir is None:
+        return disk.Disk()
+    run, backup = RunFolder(workdir), config.train.backup_dir
+    return disk.found(run, RunFolder(backup) if backup else None, max(run.steps(), default=0))
+
+
 def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absent.Answer:
     """The report, and the step's text if `hlo` asks for it."""
     if hlo and target.method != "compiler":
@@ -70,7 +84,7 @@ def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absen
             "--hlo needs a compiler, and this plan would be an estimate. Name a --device, and "
             "install the `cuda` extra if it is a GPU."
         )
-    if config_lib.is_automatic(config) and config.data.train:  # its choices depend on the data
+    if config.data.train:  # the choices depend on the data
         source = starting_point.source(config)
         tokenizer = source.tokenizer()
         dataset = auto.opened(config, shape, target, tokenizer, start=source)
@@ -85,7 +99,11 @@ def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absen
 
 def report(config: ConfigDict, plan: Plan) -> Report:
     recipe, target, setup = plan.recipe, plan.target, plan.recipe.setup
-    found = None if plan.fits else advice.advise(config, setup.shape, target, plan.workload)
+    found = (
+        None
+        if plan.fits
+        else advice.advise(config, setup.shape, target, plan.workload, plan.fits_memory)
+    )
 
     def gib(size: int | None) -> float | None:
         return None if size is None else round(size / GIB, 3)
@@ -120,6 +138,14 @@ def report(config: ConfigDict, plan: Plan) -> Report:
         "passing_gib": {name: gib(size) for name, size in plan.passing.items()},
         "host_gib": gib(plan.host),
         "host_limit_gib": gib(target.host_limit),
+        "fits_memory": plan.fits_memory,
+        "checkpoint_gib": plan.checkpoint / GIB,
+        "keep_checkpoints": config.train.keep_checkpoints,
+        "most_checkpoints": disk.copies(config, target.disk)[0],
+        "folders": [
+            {"path": need.path, "need_gib": need.size / GIB, "free_gib": need.free / GIB}
+            for need in plan.folders
+        ],
         "advice": found and found[0],
         "advice_peak_gib": found and gib(found[1].peak),
     }
@@ -153,13 +179,18 @@ def summary(fields: Report) -> str:
         "Host:       about {host_gib:.1f}"
         + " of {host_limit_gib:.1f}" * bool(fields["host_limit_gib"])
         + " GiB",
+        "Disk:       up to {most_checkpoints} checkpoint(s) of {checkpoint_gib:.3g} GiB at a time",
     ]
-    return "\n".join(lines).format(**fields)
+    room = "\n  needs:    {need_gib:.3g} of {free_gib:.4g} GiB free in {path}"
+    folders = "".join(room.format(**folder) for folder in fields["folders"])
+    return "\n".join(lines).format(**fields) + folders
 
 
 def verdict(fields: Report) -> str:
     if fields["fits"]:
         return "The run fits."
+    if fields["fits_memory"]:
+        return _disk_verdict(fields)
     where, need, limit = "each device", fields["peak_gib"], fields["limit_gib"]
     if need <= limit:
         where, need, limit = "the host", fields["host_gib"], fields["host_limit_gib"]
@@ -169,4 +200,16 @@ def verdict(fields: Report) -> str:
     flags = " ".join(fields["advice"])
     return (
         f"{problem} It fits, in as little as {fields['advice_peak_gib']:.2f} GiB, with:\n  {flags}"
+    )
+
+
+def _disk_verdict(fields: Report) -> str:
+    full = next(one for one in fields["folders"] if one["need_gib"] > one["free_gib"])
+    problem = (
+        f"The run does not fit: its checkpoints need {full['need_gib']:.3g} GiB in {full['path']}, "
+        f"at {fields['checkpoint_gib']:.3g} each, and {full['free_gib']:.4g} are free. Free some "
+        "room, or choose another folder."
+    )
+    return problem + f" It also fits with:\n  {' '.join(fields['advice'] or ())}" * bool(
+        fields["advice"]
     )

@@ -34,6 +34,7 @@ def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
         state, summed = state._replace(weights=own), max(x.size for x in own.values())
     tensors = jax.tree.leaves(state)
     here = sum(d.process_index == target.devices[0].process_index for d in target.devices)
+    here = min(here, recipe.setup.mesh.size // recipe.setup.mesh.shape["data"])  # one copy is saved
     parts = [estimate.device_bytes(x) for x in tensors for _ in range(here)]
     largest = max(x.size * x.dtype.itemsize for x in tensors)
     checked = 2 * largest * bool(config.train.backup_dir)  # a backup is read back, stack by stack

@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 from gpt2_jax import hosts
 from gpt2_jax.inference import generation
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import candidates, estimate, host_memory, measure
+from gpt2_jax.planning import candidates, disk, estimate, host_memory, measure
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step.state import Recipe, abstract_state
 
-SPARE = 0.05
+SPARE = 0.1  # of a device's memory: a real one gets other kernels, and leaves gaps between arrays
 MOST_TRIES = 4
 
 
@@ -28,6 +28,8 @@ class Plan:
     passing: dict[str, int]  # and beside those, during each activity
     host: int  # bytes of the host's own memory
     saves_in_background: bool
+    checkpoint: int  # bytes of one
+    folders: list[disk.Need]
     step: Compiled | None = None
     workload: Workload | None = None
 
@@ -36,8 +38,17 @@ class Plan:
         return sum(self.resident.values()) + max(self.passing.values())
 
     @property
-    def fits(self) -> bool:
+    def fits_memory(self) -> bool:
         return self.peak <= self.target.limit and self.host <= (self.target.host_limit or self.host)
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_memory and disk.fits(self.folders)
+
+
+def usable(target: Target) -> float:
+    """Returns the bytes of a device that automatic settings may fill."""
+    return (1 - SPARE) * target.limit
 
 
 def make_plan(
@@ -53,7 +64,7 @@ def make_plan(
     """
     options = candidates.candidates(config, shape, target, workload)
     resident = _resident(options[0], target)
-    room = (1 - SPARE) * target.limit - sum(resident.values())
+    room = usable(target) - sum(resident.values())
     compile = tries > 0 and target.method == "compiler"
     measured: dict[Recipe, measure.Step] = {}
     exact = compile
@@ -81,7 +92,9 @@ def make_plan(
     host, passing["saving"], background = host_memory.saving(config, recipe, target)
     method = "compiler" if exact else "estimate"
     step = measured[recipe].program if compile else None
-    plan = Plan(target, recipe, method, resident, passing, host, background, step, workload)
+    size = disk.checkpoint_bytes(recipe)
+    saves = background, size, disk.needs(config, target.disk, size)
+    plan = Plan(target, recipe, method, resident, passing, host, *saves, step, workload)
     if target.hardware.platform == "cpu":
         return dataclasses.replace(plan, host=plan.peak * jax.local_device_count())
     return plan
@@ -132,15 +145,9 @@ def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
     return parts
 
 
-def validates(config: ConfigDict) -> bool:
-    return bool(
-        config.train.eval_every and (config.data.validation or config.data.validation_fraction)
-    )
-
-
 def _between_updates(config: ConfigDict, recipe: Recipe) -> dict[str, tuple[int, ...]]:
     """The run's other programs: their functions in `estimate` and `measure`, and the sizes."""
-    programs: dict[str, tuple[int, ...]] = {"validation": ()} if validates(config) else {}
+    programs: dict[str, tuple[int, ...]] = {"validation": ()} if disk.validates(config) else {}
     if config.train.sample_every:
         new, context = config.train.sample_tokens, recipe.setup.shape.n_ctx
         # No token is less than a byte. Without a prompt, a held-out example may give one.

@@ -1,6 +1,7 @@
 """From a config to a recipe, before the plan has made its choices."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import optax
@@ -45,8 +46,13 @@ def built(kind: type[Built], settings: dict[str, Any]) -> Built:
     return kind(**{field.name: settings[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
 
 
-def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
-    """The trainer's chain for a checked config, applied to the mean of `every` gradients."""
+def own_loop_optimizer(
+    config: ConfigDict, rate: Callable[[int], float], every: int
+) -> optax.MultiSteps:
+    """Returns the trainer's chain, applied to the mean of `every` gradients.
+
+    `rate` gives the peak learning rate for a model's width.
+    """
     if config.lora.rank:
         raise UserError(
             "make_optimizer trains model.params, which hold no adapters. Set lora.rank=0, or "
@@ -65,7 +71,8 @@ def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
         return Selection(max(0, layers - (top or layers)), trains_embeddings(config), added)
 
     optimizer = built(optimizers.Optimizer, settings | {"compute": "float32"})
-    return optax.MultiSteps(chain(optimizer, built(optimizers.Schedule, settings), select), every)
+    shares = built(optimizers.Schedule, settings | {"learning_rate": 1.0})
+    return optax.MultiSteps(chain(optimizer, shares, rate, select), every)
 
 
 def base_recipe(config: ConfigDict, shape: Shape, target: Target, workload: Workload) -> Recipe:

@@ -13,6 +13,7 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.model import kernel_check
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import gpus
+from gpt2_jax.planning.disk import Disk
 from gpt2_jax.runtime import GIB
 
 COLAB_HOST = 12 * 10**9
@@ -43,6 +44,7 @@ class Target:
     host_limit: int | None
     method: str = "compiler"
     present: bool = False
+    disk: Disk = Disk()
 
 
 def present() -> Target:

@@ -39,14 +39,11 @@ class Workload:
         cls,
         config: ConfigDict,
         dataset: Dataset,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None = None,
         objective: Objective | None = None,
     ) -> "Workload":
         objective, train = objective or kinds.of(config).objective(config, dataset), dataset.train
-        ids = [i for token in config.model.added_tokens for i in tokenizer.encode(token)]
-        # A token that the vocabulary had already is no new one.
-        new = [i for i in ids if i >= tokenizer.vocab_size - len(tokenizer.added_tokens)]
-        plain = cls(objective, train.masked, range(min(new), max(new) + 1) if new else range(0))
+        plain = cls(objective, train.masked, _added(config, tokenizer) if tokenizer else None)
         if not (config.data.packing and train.examples):
             return plain
         examples = (objective.encode(train, i, True) for i in spread(train.sequences, _SAMPLE))
@@ -84,3 +81,10 @@ class Workload:
         filled = np.bincount([p.row for p in places], [some[p.example][p.sequence] for p in places])
         room = np.sort(filled)[1:].mean() if len(filled) > 1 else length  # all but the last row
         return batch_size * totals.mean() / room, batch_size**0.5 * totals.std() / room
+
+
+def _added(config: ConfigDict, tokenizer: Tokenizer) -> range:
+    ids = [i for token in config.model.added_tokens for i in tokenizer.encode(token)]
+    # A token that the vocabulary had already is no new one.
+    new = [i for i in ids if i >= tokenizer.vocab_size - len(tokenizer.added_tokens)]
+    return range(min(new), max(new) + 1) if new else range(0)

@@ -41,6 +41,7 @@ _MODEL = (
     "n_embd",
     "n_ctx",
 )
+_MESH = ("mesh.data", "mesh.fsdp", "mesh.tensor")
 # The automatic choices were made for these.
 _PLANNED_FOR = (
     "memory.",
@@ -52,16 +53,25 @@ _PLANNED_FOR = (
 )
 
 
-def with_recorded_choices(config: ConfigDict, record: Record, devices: str) -> ConfigDict:
-    """A run keeps what was chosen for it; on other devices, all but its ways to save memory."""
+def with_recorded_choices(config: ConfigDict, record: Record, same_devices: bool) -> ConfigDict:
+    """Returns the config with the run's own values for the keys that it leaves unset.
+
+    The checkpoints kept follow the disk, and on other devices the ways to save memory follow those.
+    """
     asked, resolved = stored(record, "asked"), stored(record, "resolved")
     unset = [key for key in config_lib.AUTOMATIC if config[key] is None]
-    anew = () if record["devices"] == devices else ("memory.step", "precision.weights")
+    anew = ["train.keep_checkpoints"]
+    if not same_devices or any(config[key] is not None for key in _MESH):
+        anew += _MESH
+    if not same_devices:
+        anew += ["memory.step", "precision.weights"]
+    elif config.optimizer.clip_norm:  # which the layerwise step cannot do
+        anew += ["memory.step"]
     choices = {key: resolved[key] for key in unset if key not in anew}
     if config.train.epochs is None:
         choices["train.steps"] = config.train.steps or resolved.train.steps
     same_optimizer = config.optimizer.name in (None, resolved.optimizer.name)
-    if unset and config.optimizer.learning_rate is None and same_optimizer:
+    if config.optimizer.learning_rate is None and same_optimizer:
         choices["optimizer.learning_rate"] = resolved.optimizer.learning_rate
     if config.data.packing == asked.data.packing:
         choices["data.packing"] = resolved.data.packing
@@ -69,15 +79,22 @@ def with_recorded_choices(config: ConfigDict, record: Record, devices: str) -> C
 
 
 def with_optimizer_settings(config: ConfigDict, record: Record | None) -> ConfigDict:
-    """Fills in defaults. A run keeps those of its first start, and its first `decay_steps`."""
-    settings = recipes.optimizer_settings(config)
+    """Returns a complete config with the optimizer's defaults. A run keeps those of its start.
+
+    The schedule ends with the run, at any new length too, unless `decay_steps` was given.
+    """
+    settings, decay_steps = recipes.optimizer_settings(config), config.train.steps
     if record:
-        asked, resolved = (stored(record, which).optimizer for which in ("asked", "resolved"))
-        if resolved.name == config.optimizer.name:
+        asked, resolved = stored(record, "asked"), stored(record, "resolved")
+        if resolved.optimizer.name == config.optimizer.name:
             settings |= {
-                key: resolved[key] for key in settings if asked[key] == config.optimizer[key]
+                key: resolved.optimizer[key]
+                for key in settings
+                if asked.optimizer[key] == config.optimizer[key]
             }
-        settings["decay_steps"] = config.optimizer.decay_steps or resolved.decay_steps
+        if asked.optimizer.decay_steps or resolved.train.steps == config.train.steps:
+            decay_steps = resolved.optimizer.decay_steps
+    settings["decay_steps"] = config.optimizer.decay_steps or decay_steps
     changes = {f"optimizer.{key}": value for key, value in settings.items()}
     return config_lib.changed(
         config, changes | {"train.embeddings": recipes.trains_embeddings(config)}
@@ -89,7 +106,7 @@ def earlier_choices(config: ConfigDict, record: Record, devices: str) -> dict[st
     if record["devices"] != devices:
         return {}
     asked, resolved = stored(record, "asked"), stored(record, "resolved")
-    same = [key for key in config_lib.KEYS if asked[key] == config[key]]
+    same = [key for key in config_lib.KEYS if config[key] in (None, asked[key])]
     planned_for = [key for key in config_lib.KEYS if key.startswith(_PLANNED_FOR)]
     keys = candidates.CHOSEN if set(planned_for) <= set(same) else ["precision.compute"]
     return {key: resolved[key] for key in keys if key in same}
@@ -162,7 +179,12 @@ def _another_task(run: RunFolder, difference: str) -> UserError:
 
 
 def check_changes(
-    config: ConfigDict, dataset: Dataset, run: RunFolder, record: Record, allowed: bool
+    asked: ConfigDict,
+    config: ConfigDict,
+    dataset: Dataset,
+    run: RunFolder,
+    record: Record,
+    allowed: bool,
 ) -> bool:
     """Whether the mathematics changes, if that is allowed. `config` has its defaults filled in."""
     before, task = stored(record, "resolved"), task_of(record)
@@ -171,7 +193,7 @@ def check_changes(
     changes = [
         f"{key} was {before[key]}, now {config[key]}"
         for key in _MATHEMATICS
-        if before[key] != config[key]
+        if before[key] != config[key] and (key != "optimizer.decay_steps" or asked[key])
     ]
     if dataset.fingerprint != record["corpus"]:
         was, now = (

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from gpt2_jax import hosts
 from gpt2_jax.errors import notice
 from gpt2_jax.planning import starting_point
-from gpt2_jax.run import folders, restoring, saving, standing
+from gpt2_jax.run import folders, restoring, standing
 from gpt2_jax.run import record as record_lib
 from gpt2_jax.run.job import Job
 from gpt2_jax.run.record import Identity
@@ -16,19 +16,6 @@ from gpt2_jax.step.state import State, first_state
 from gpt2_jax.storage import atomic, records, run_folder
 from gpt2_jax.storage.records import Record
 from gpt2_jax.weights import fingerprint, placement
-
-
-def check_room(job: Job, done: int) -> None:
-    """Refuses a run whose checkpoints would fill the disk. `done` updates are saved."""
-    train, recipe = job.config.train, job.plan.recipe
-    bests = job.validates and bool(train.save_every or train.patience)
-    intervals = filter(None, (train.save_every, train.eval_every * bests))
-    later = sum(max(train.steps - done - 1, 0) // interval for interval in intervals)
-    saves = (len(job.run.steps()) if done else job.validates) + later + 1
-    copies = min(saves, train.keep_checkpoints + 1 + job.validates)  # one is being written
-    saving.check_room(job.run, recipe, copies, "lower train.keep_checkpoints")
-    if job.mirror:
-        saving.check_room(job.mirror, recipe, min(saves, 2), "choose another train.backup_dir")
 
 
 def begun(job: Job, asked: ConfigDict, restart: bool) -> State:

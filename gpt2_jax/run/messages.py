@@ -24,12 +24,12 @@ def announce(job: Job, asked: ConfigDict, done: int) -> None:
     )
     if task := job.dataset.task:
         notice(f"Task:       {_task(task)}; the best checkpoint is by {job.metric}")
-    if config_lib.is_automatic(asked):
-        notice(_choices(asked, config))
-        seconds = auto.run_seconds(train.steps - done, job.update_seconds)
-        notice(f"Time:       roughly {_duration(seconds)}, guessed from the kind of device")
-        if epochs < 0.99 and asked.train.epochs is None and not asked.train.steps:
-            notice("All of the data would take long here. For that, set --config.train.epochs=1.")
+    if choices := _choices(asked, config):
+        notice(choices)
+    seconds = auto.run_seconds(train.steps - done, job.update_seconds)
+    notice(f"Time:       roughly {_duration(seconds)}, guessed from the kind of device")
+    if epochs < 0.99 and asked.train.epochs is None and not (asked.train.steps or done):
+        notice("All of the data would take long here. For that, set --epochs=1.")
     for warning in _warnings(job):
         notice(warning)
 
@@ -46,9 +46,10 @@ def _choices(asked: ConfigDict, config: ConfigDict) -> str:
     if asked.train.epochs is None:  # the length is chosen, unless it is given in updates
         keys = [key for key in keys if key != "train.epochs"]
         keys += [] if asked.train.steps else ["train.steps"]
+    keys = [key for key in keys if not key.startswith("mesh.")]  # the summary has it
     lines = [keys[i : i + 3] for i in range(0, len(keys), 3)]
     listed = ("  ".join(f"{key}={config[key]}" for key in line) for line in lines)
-    return "Chosen:     " + "\n            ".join(listed)
+    return "Chosen:     " * bool(keys) + "\n            ".join(listed)
 
 
 def _duration(seconds: float) -> str:
@@ -64,8 +65,7 @@ def _warnings(job: Job) -> list[str]:
     if warmup > train.steps:
         found.append(
             f"Warning: the warm-up of {warmup:,} updates is longer than the run's {train.steps:,}, "
-            "so the rate never reaches its peak. Lower optimizer.warmup_steps or "
-            "train.batch_size, or leave out --config to have them chosen."
+            "so the rate never reaches its peak. Lower optimizer.warmup_steps, or leave it unset."
         )
     if extra := runtime.unused_accelerator():
         found.append(
@@ -97,11 +97,13 @@ def conclude(job: Job, step: int, skipped: int, cause: str) -> None:
     if best == 0:
         notice(
             "Warning: training only harmed: no saved step does better on the held-out data than "
-            f"the start, so {path / 'best'} is the model as it was. Lower "
+            f"the start, so {path} is the model as it was. Lower "
             "optimizer.learning_rate, or give more data."
         )
     elif best is None or best == step:
         notice(f"To use it:\n  {job.usage(str(path))}")
     else:
-        notice(f"Step {best} did best on the held-out data. To use it:")
-        notice(f"  {job.usage(str(path / 'best'))}")
+        notice(
+            f"Step {best} did best on the held-out data, so that is the model in {path}; "
+            f"{path / 'last'} is step {step}. To use it:\n  {job.usage(str(path))}"
+        )

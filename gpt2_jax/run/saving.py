@@ -3,21 +3,17 @@
 import collections
 import concurrent.futures
 import contextlib
-import functools
 import math
-import shutil
 from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict
 
 from gpt2_jax import hosts
 from gpt2_jax.errors import Damaged, UserError
-from gpt2_jax.model.shape import EMBEDDINGS
 from gpt2_jax.run.backups import Backups
-from gpt2_jax.runtime import GIB, return_freed_memory
-from gpt2_jax.step.state import Recipe, State, abstract_state
+from gpt2_jax.runtime import return_freed_memory
+from gpt2_jax.step.state import Recipe, State, saved_tensors
 from gpt2_jax.storage import atomic, checkpoint, files, lineage, orbax_io
 from gpt2_jax.storage.checkpoint import Manifest
 from gpt2_jax.storage.run_folder import RunFolder
@@ -25,31 +21,6 @@ from gpt2_jax.storage.run_folder import RunFolder
 Items = dict[str, dict[str, jax.Array]]
 
 _ROOM_FOR_COPIES = 2.5  # one being written, one waiting, and a margin
-
-
-def check_room(run: RunFolder, recipe: Recipe, copies: int, advice: str) -> None:
-    """`copies` is the most checkpoints that the folder will hold at once."""
-    if files.is_remote(run.path):
-        return
-    tensors = jax.tree.leaves(
-        jax.eval_shape(functools.partial(_items, recipe), abstract_state(recipe))
-    )
-    size = sum(x.size * x.dtype.itemsize for x in tensors)
-    with atomic.writing(run.path):
-        need, free = size * max(1, copies - len(run.steps())), shutil.disk_usage(run.path).free
-    if free < need:
-        raise UserError(
-            f"{run.path} has {free / GIB:.3g} GiB free, but the checkpoints need {need / GIB:.3g} "
-            f"more, at {size / GIB:.3g} each. Free some room, or {advice}."
-        )
-
-
-def _items(recipe: Recipe, state: State) -> Items:
-    """The tensors that a checkpoint holds. With adapters, only those that are trained."""
-    weights, rows = dict(state.weights), slice(recipe.added.start, recipe.added.stop)
-    if recipe.setup.shape.lora_rank:
-        weights = {n: weights[n][rows] if n in EMBEDDINGS else weights[n] for n in recipe.trained}
-    return {"weights": weights, "optimizer": flatten_dict(state.optimizer, sep="/")}
 
 
 def _bytes_on_a_device(items: Items) -> int:
@@ -90,7 +61,7 @@ class Saver:
         `only_best` says that nothing but a new best asks for this save. Given room for a copy on
         the devices, it then waits neither for the transfer to the host nor for an earlier save.
         """
-        step, items = int(state.step), _items(recipe, state)
+        step, items = int(state.step), saved_tensors(recipe, state)
         facts = facts | {
             "step": step,
             "loss_scale": float(state.loss_scale),

@@ -12,6 +12,7 @@ from gpt2_jax.run.record import PLACES, stored
 from gpt2_jax.storage.run_folder import RunFolder
 
 _LONGEST_NAME, _MOST_NAMES = 40, 4
+_NAMING = ("model.source", "data.train")
 
 
 def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
@@ -32,13 +33,28 @@ def _is_there(path: str | tuple[str, ...]) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
+def folder_of(config: ConfigDict) -> str:
+    """Returns the folder for a config that comes without a name.
+
+    That is the default one, unless `runs/MODEL` holds the run, as it does after `--config=MODEL`.
+    """
+    own, short = (
+        default_workdir(config),
+        f"runs/{PurePath(config.model.source or 'scratch').name.lower()}",
+    )
+    if RunFolder(own).exists() or not RunFolder(short).exists():
+        return own
+    begun = stored(RunFolder(short).record(), "asked")
+    return short if all(begun[key] == config[key] for key in _NAMING) else own
+
+
 def default_workdir(config: ConfigDict) -> str:
-    """`runs/MODEL-DATA` for an automatic config, as in `runs/124m-poems`; else `runs/MODEL`."""
+    """Returns `runs/MODEL-DATA`, as in `runs/124m-poems`."""
     source = PurePath(os.fspath(config.model.source) or "scratch")
-    if not config_lib.is_automatic(config):
-        return f"runs/{source.name.lower()}"
-    if source.name == "best" or source.parent.name == "checkpoints":
-        source = source.parent if source.name == "best" else source.parent.parent
+    if source.parent.name == "checkpoints":
+        source = source.parent.parent
+    elif source.name in ("best", "last"):
+        source = source.parent
     data = map(_data_name, config_lib.sources(config.data)[:_MOST_NAMES])
     return "runs/" + "-".join(filter(None, (_plain(source.name) or "model", *data)))
 

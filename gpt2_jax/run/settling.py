@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
 from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
@@ -12,7 +13,7 @@ from gpt2_jax import hosts
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.errors import DoesNotFit, UserError, notice
 from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import adapters, auto, candidates, fit, starting_point
+from gpt2_jax.planning import adapters, advice, auto, candidates, fit, sizing, starting_point
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -41,7 +42,7 @@ def settle(
     """Reads the tokenizer and the data, and loads no weight onto a device."""
     if record:
         continuity.check_model(asked, run, record)
-        config = continuity.with_recorded_choices(asked, record, target.name)
+        config = continuity.with_recorded_choices(asked, record, record["devices"] == target.name)
         source = _run_source(asked, run, record)
         dataset = _run_dataset(config, source, target, record, allow_changes)
     else:
@@ -52,9 +53,9 @@ def settle(
     config = auto.completed(config, source.shape, target, dataset)
     config = continuity.with_optimizer_settings(config, record)
     config.data.packing &= dataset.train.examples  # full rows have nothing to pack
-    config.train.steps = auto.length(config, dataset.train.sequences)
-    config.optimizer.decay_steps = config.optimizer.decay_steps or config.train.steps
-    changes = bool(record and continuity.check_changes(config, dataset, run, record, allow_changes))
+    changes = bool(
+        record and continuity.check_changes(asked, config, dataset, run, record, allow_changes)
+    )
     return Settled(dataset.teaching(source), dataset, config, changes)
 
 
@@ -99,13 +100,18 @@ def _run_dataset(
 def refuse_misfit(asked: ConfigDict, target: Target) -> None:
     """Before any download or tokenizing, where the config says enough to know."""
     shape = starting_point.expected_shape(asked)
-    if not config_lib.is_automatic(asked):
-        config = continuity.with_optimizer_settings(asked, None)
-        candidates.candidates(config, shape, target)  # refuses a bad mesh or length
-        # The data may turn out to be short examples, which are packed into short rows.
-        rows = min(config.data.seq_len, _SHORT_ROW) if config.data.packing else config.data.seq_len
-        if not make_plan(config_lib.changed(config, {"data.seq_len": rows}), shape, target, 0).fits:
-            _checked(config, make_plan(config, shape, target, tries=1))
+    # The data may turn out to be one update of short examples, which are packed into short rows.
+    least = config_lib.filled(
+        asked, {"data.seq_len": min(shape.n_ctx, _SHORT_ROW), "train.batch_size": 1}
+    )
+    least.train.steps = least.train.steps or 1
+    least = auto.completed(least, shape, target, None)
+    candidates.candidates(least, shape, target)  # refuses a bad mesh or length
+    rows = min(least.data.seq_len, _SHORT_ROW) if least.data.packing else least.data.seq_len
+    plan = make_plan(config_lib.changed(least, {"data.seq_len": rows}), shape, target, 0)
+    if not plan.fits:
+        config = auto.completed(asked, shape, target, None)  # the advice is for any data
+        _checked(config, make_plan(config, shape, target, tries=0 if plan.fits_memory else 1))
 
 
 def planned(asked: ConfigDict, settled: Settled, target: Target, record: Record | None) -> Plan:
@@ -116,9 +122,29 @@ def planned(asked: ConfigDict, settled: Settled, target: Target, record: Record 
         notice("Planning and compiling; a first time can take a few minutes.")
     earlier = continuity.earlier_choices(asked, record, target.name) if record else {}
     plan = make_plan(config_lib.changed(config, earlier), shape, target, workload=workload)
-    if earlier and not plan.fits:
+    if earlier and not plan.fits_memory:
         plan = make_plan(config, shape, target, workload=workload)
     return _checked(config, plan)
+
+
+def leaner(
+    asked: ConfigDict, config: ConfigDict, failed: Plan, last: bool
+) -> tuple[ConfigDict, Plan]:
+    """Returns the next settings and their plan, after `failed` ran out of memory on the devices.
+
+    Raises:
+        DoesNotFit: the user's own settings leave nothing leaner, or there are several hosts.
+    """
+    choices = sizing.leaner(asked, config, failed, last)
+    if choices is None:
+        raise DoesNotFit(f"The memory ran out. {advice.WHEN_OUT_OF_MEMORY}")
+    flags = " ".join(f"--config.{key}={x}" for key, x in choices.items() if config[key] != x)
+    # The other hosts may still wait inside the update, where no agreement can reach them.
+    if jax.process_count() > 1:
+        raise DoesNotFit(f"The memory ran out. Start every host again with:\n  {flags}")
+    notice(f"The memory ran out before the first update ended. Trying again with:\n  {flags}")
+    config, shape = config_lib.changed(config, choices), failed.recipe.setup.shape
+    return config, _checked(config, make_plan(config, shape, failed.target, 1, failed.workload))
 
 
 def _checked(config: ConfigDict, plan: Plan) -> Plan:

@@ -1,7 +1,9 @@
 """Starts or resumes a run: every check, then the weights, then the loop."""
 
 import contextlib
+import dataclasses
 import functools
+import gc
 import os
 import time
 import traceback
@@ -15,7 +17,7 @@ from gpt2_jax.data import memory
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.planning import advice, auto, candidates, targets
+from gpt2_jax.planning import advice, auto, candidates, disk, targets
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.run import (
     continuity,
@@ -38,6 +40,8 @@ from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.source import Source
+
+_MOST_TRIES = 5  # at the first update
 
 
 def train(
@@ -77,16 +81,15 @@ def train(
     check_paths(asked.data)
     hosts.join()
     runtime.start(cache_folder("programs"))
-    run, mirror = folders.named(
-        asked, settings.default_workdir(asked) if workdir is None else workdir
-    )
+    run, mirror = folders.named(asked, settings.folder_of(asked) if workdir is None else workdir)
     with (
         _forgetting_locals(),
         folders.claimed(run, mirror, restart),
         runtime.memory_advice(advice.WHEN_OUT_OF_MEMORY),
     ):
         record = None if restart else hosts.together(lambda: _earlier_record(run, mirror))
-        target = targets.present()
+        done = restoring.newest_step(run, mirror) if record else 0
+        target = dataclasses.replace(targets.present(), disk=disk.found(run, mirror, done, restart))
         if not record:
             settling.refuse_misfit(asked, target)
         settled = settling.settle(asked, target, run, record, allow_changes)
@@ -95,21 +98,63 @@ def train(
             job = planned_job(
                 settled, settling.planned(asked, settled, target, record), run, mirror
             )
-            done = restoring.newest_step(run, mirror) if record else 0
             hosts.on_leader(lambda: messages.announce(job, asked, done))
-            hosts.on_leader(lambda: first_state.check_room(job, done))
-            if record:
-                job = job.prepared(functools.partial(_loaded_again, job, record))
-                state, record_changes = first_state.resumed(job, asked, record, settled.changes)
-            else:
-                state, record_changes = first_state.begun(job, asked, restart), None
-                job = job.prepared(state.weights.copy)
-            loop = Loop(
-                job, state, began, Hooks(on_update, callbacks, make_model), abort, record_changes
-            )
-            del state  # the loop owns it
-            loop.run()
+            start = _Start(asked, record, restart, settled.changes, began, abort)
+            _run_what_fits(job, start, on_update, callbacks, make_model)
     return native.read(str(run.path), asked.model.base)
+
+
+@dataclasses.dataclass
+class _Start:
+    """What every try at a run's first update begins from."""
+
+    asked: ConfigDict
+    record: Record | None  # of the run to resume
+    restart: bool  # whether earlier checkpoints are still to be set aside
+    changes: bool  # whether a resumed run's mathematics changes
+    began: float
+    abort: signals.Abort | None
+
+
+def _run_what_fits(
+    job: Job,
+    start: _Start,
+    on_update: Callable[[Row], object] | None,
+    callbacks: Sequence[Callback],
+    make_model: MakeModel | None,
+) -> None:
+    """Runs the job, with ever leaner settings while the memory runs out before an update ends."""
+    has_updated = False
+
+    def updated(row: Row) -> object:
+        nonlocal has_updated
+        has_updated = True
+        return on_update(row) if on_update else None
+
+    for tries_left in reversed(range(_MOST_TRIES)):
+        try:
+            _run(job, start, Hooks(updated, callbacks, make_model))
+            return
+        except (MemoryError, RuntimeError, ValueError) as error:
+            if has_updated or not tries_left or not runtime.is_out_of_memory(error):
+                raise
+        gc.collect()  # the error's frames may hold arrays
+        config, plan = settling.leaner(start.asked, job.config, job.plan, last=tries_left == 1)
+        job = dataclasses.replace(job, config=config, plan=plan)
+
+
+def _run(job: Job, start: _Start, hooks: Hooks) -> None:
+    """Loads the state, and runs the loop."""
+    if record := start.record:
+        job = job.prepared(functools.partial(_loaded_again, job, record))
+        state, record_changes = first_state.resumed(job, start.asked, record, start.changes)
+    else:
+        state, record_changes = first_state.begun(job, start.asked, start.restart), None
+        start.restart = False
+        job = job.prepared(state.weights.copy)
+    loop = Loop(job, state, start.began, hooks, start.abort, record_changes)
+    del state  # the loop owns it
+    loop.run()
 
 
 def _loaded_again(job: Job, record: Record) -> Weights:

@@ -14,15 +14,22 @@ from gpt2_jax.step.optimizers import Optimizer, Schedule, Slots, for_tensor
 Select = Callable[[int, int], Selection]  # from the blocks and the vocabulary of the tree
 
 
-def chain(settings: Optimizer, schedule: Schedule, select: Select) -> optax.GradientTransformation:
-    """For `GPT2`'s tree of parameters. What is frozen gets an update of zero."""
+def chain(
+    settings: Optimizer, shares: Schedule, rate: Callable[[int], float], select: Select
+) -> optax.GradientTransformation:
+    """Returns the optimizer for `GPT2`'s tree of parameters. What is frozen gets updates of zero.
+
+    An update's learning rate is `rate` of the model's width, times its share in `shares`.
+    """
     return optax.chain(
-        _directions(settings, select),
-        optax.scale_by_learning_rate(lambda count: schedule.rate_with(jnp, count + 1)),
+        _directions(settings, rate, select),
+        optax.scale_by_learning_rate(lambda count: shares.rate_with(jnp, count + 1)),
     )
 
 
-def _directions(settings: Optimizer, select: Select) -> optax.GradientTransformation:
+def _directions(
+    settings: Optimizer, rate: Callable[[int], float], select: Select
+) -> optax.GradientTransformation:
     def trained(tree: optax.Params) -> dict[str, slice]:
         flat = flatten_dict(tree, sep="/")
         layers = max((len(x) for name, x in flat.items() if is_stacked(name)), default=0)
@@ -51,12 +58,22 @@ def _directions(settings: Optimizer, select: Select) -> optax.GradientTransforma
             own = optax.clip_by_global_norm(settings.clip_norm).update(own, optax.EmptyState())[0]
         new = {name: rule(name, x).update(own[name], state[name], x) for name, x in weights.items()}
 
+        peak = rate(_width(params))
+
         def whole(path: jax.tree_util.KeyPath, grad: jax.Array) -> jax.Array:
             name, still = "/".join(key.key for key in path), jnp.zeros_like(grad)
             return (
-                still.at[rows[name]].set(new[name][0].astype(grad.dtype)) if name in new else still
+                still.at[rows[name]].set((peak * new[name][0]).astype(grad.dtype))
+                if name in new
+                else still
             )
 
         return jax.tree.map_with_path(whole, grads), {name: new[name][1] for name in new}
 
     return optax.GradientTransformation(init, update)
+
+
+def _width(params: optax.Params) -> int:
+    """Returns the model's width, or 1 for a part of a model that does not show it."""
+    flat = flatten_dict(params, sep="/")
+    return next((x.shape[-1] for name, x in flat.items() if name.startswith(("wte", "ln_f"))), 1)

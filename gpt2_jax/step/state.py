@@ -6,12 +6,13 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from gpt2_jax import sharding
 from gpt2_jax.model import tensors
 from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import is_stacked
+from gpt2_jax.model.shape import EMBEDDINGS, is_stacked
 from gpt2_jax.model.tensors import Selection, Tensor, Weights
 from gpt2_jax.objectives.base import Objective
 from gpt2_jax.objectives.batches import Layout
@@ -98,6 +99,14 @@ def abstract_state(recipe: Recipe) -> State:
         loss_scale=placed("", (), jnp.float32),
         steady_steps=placed("", (), jnp.int32),
     )
+
+
+def saved_tensors(recipe: Recipe, state: State) -> dict[str, dict[str, jax.Array]]:
+    """Returns what a checkpoint holds. With adapters, that is only the weights that are trained."""
+    weights, rows = dict(state.weights), slice(recipe.added.start, recipe.added.stop)
+    if recipe.setup.shape.lora_rank:
+        weights = {n: weights[n][rows] if n in EMBEDDINGS else weights[n] for n in recipe.trained}
+    return {"weights": weights, "optimizer": flatten_dict(state.optimizer, sep="/")}
 
 
 def shardings(abstract: Tree) -> Tree:

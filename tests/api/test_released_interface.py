@@ -167,6 +167,10 @@ def test_flags_and_their_defaults(command):
 
 def test_keys_and_their_defaults_and_choices():
     usual = config.default_config()
-    assert {group: {key: usual[group][key] for key in keys} for group, keys in KEYS.items()} == KEYS
+    for group, keys in KEYS.items():
+        for key, released in keys.items():
+            name = f"{group}.{key}"
+            assert usual[name] == (None if name in config.AUTOMATIC else released)
+            assert config.check_value(name, released) == released
     for name, choices in CHOICES.items():
         assert [config.check_value(name, x) for x in choices.split()] == choices.split()

@@ -32,6 +32,12 @@ def byte_tokenizer(size=257):
 
 
 def data_config(**keys):
+    keys = {
+        "seq_len": 1024,
+        "examples": False,
+        "holdout": "end",
+        "validation_fraction": 0.05,
+    } | keys
     changes = {f"data.{name}": value for name, value in keys.items()}
     return config.checked(config.changed(config.default_config(), changes)).data
 

@@ -7,15 +7,13 @@ import re
 import jax
 import pytest
 
-import gpt2_jax
-from gpt2_jax import config as config_lib
 from gpt2_jax import sharding
 from gpt2_jax.inference import decoding, layers
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, estimate, gpus, measure, targets
 from gpt2_jax.weights.placement import abstract_weights
-from tests import support
+from tests import support, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compiler", "optimized")]
 
@@ -32,7 +30,7 @@ def compiler():
 @functools.cache
 def compiled(device, step):
     changes = {"data.seq_len": 512, "memory.step": step, "train.micro_batch_size": 2}
-    config = config_lib.changed(gpt2_jax.get_config("124m"), changes)
+    config = tiny.fixed_config("124m", changes)
     target = targets.absent_gpu(device)
     recipe = candidates.candidates(config, SHAPE, target)[0]
     need, program = measure.step(recipe, target.limit)
@@ -73,7 +71,7 @@ def test_decoding_neither_transposes_nor_gathers_the_cache(device, own_rows):
 
 def test_plan_writes_a_t4s_step_in_which_bfloat16_is_only_stored(tmp_path):
     flags = ["--config=scratch", "--config.model.n_layer=2", "--config.memory.step=layerwise"]
-    flags += ["--config.train.eval_every=0", "--config.train.batch_size=2"]
+    flags += ["--config.train.eval_every=0", "--batch_size=2", "--name=adafactor"]
     flags += ["--config.precision.weights=bfloat16", "--config.train.sample_every=0"]
     file = tmp_path / "step.txt"
     fields = json.loads(

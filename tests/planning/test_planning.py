@@ -9,6 +9,7 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import (
     advice,
+    auto,
     candidates,
     estimate,
     fit,
@@ -16,10 +17,11 @@ from gpt2_jax.planning import (
     host_memory,
     measure,
     plans,
+    starting_point,
     targets,
 )
 from gpt2_jax.runtime import GIB
-from tests import support
+from tests import support, tiny
 
 SHAPE = Shape(n_layer=9, n_head=2, n_embd=128, n_ctx=256, n_vocab=1000)
 
@@ -32,7 +34,12 @@ def config(**changes):
         "train.eval_every": 0,
         "train.sample_every": 0,
     }
-    return config_lib.changed(gpt2_jax.get_config("124m"), basis | changes)
+    return tiny.fixed_config("124m", basis | changes)
+
+
+def planned(asked, target):
+    shape = starting_point.expected_shape(asked)
+    return plans.make_plan(auto.completed(asked, shape, target, None), shape, target)
 
 
 def with_limit(limit):
@@ -47,7 +54,7 @@ def test_takes_the_largest_micro_batch_that_fits(one_device, monkeypatch, step):
     need = sum(plan.resident.values()) + plan.passing["update"]
     compiled, compile_step = [], measure.step
     monkeypatch.setattr(measure, "step", lambda *args: compiled.append(1) or compile_step(*args))
-    chosen = plans.make_plan(config(**fixed), SHAPE, with_limit(need / 0.95 + 4e6))
+    chosen = plans.make_plan(config(**fixed), SHAPE, with_limit(need / (1 - plans.SPARE) + 4e6))
     assert chosen.recipe.micro_batch_size == 4 and chosen.fits and len(compiled) <= 4
 
 
@@ -88,7 +95,7 @@ def test_without_the_gpu_compiler_it_estimates_and_says_so(monkeypatch, capsys, 
     fields = gpt2_jax.check_fit(gpt2_jax.get_config("1558m"), device="T4-2")
     assert (fields["fits"], fields["method"], fields["compute"]) == (True, "estimate", "float16")
     assert "install the `cuda` extra" in capsys.readouterr().err
-    half = 1_557_611_200 * 2 / 2 / GIB  # bfloat16, over two cards
+    half = 1_557_611_200 * 2 / GIB  # bfloat16, and whole on each card
     assert fields["resident_gib"]["weights"] == pytest.approx(half, rel=0.01)
     assert half + 0.5 < fields["peak_gib"] < fields["limit_gib"] == pytest.approx(13.57, abs=0.01)
     with pytest.raises(gpt2_jax.UserError, match="--hlo needs it"):
@@ -98,9 +105,8 @@ def test_without_the_gpu_compiler_it_estimates_and_says_so(monkeypatch, capsys, 
 @pytest.mark.parametrize("preset, name", [("774m", "t4"), ("1558m", "t4"), ("124m", "h100")])
 def test_the_presets_fit_by_the_estimate(preset, name):
     asked = gpt2_jax.get_config(preset)
-    shape = fit.starting_point.expected_shape(asked)
-    assert plans.make_plan(asked, shape, targets.estimated_gpu(name)).fits
-    assert not plans.make_plan(asked, shape, targets.estimated_gpu(name, gib=0.9)).fits
+    assert planned(asked, targets.estimated_gpu(name)).fits
+    assert not planned(asked, targets.estimated_gpu(name, gib=0.5)).fits
 
 
 @pytest.mark.slow
@@ -140,7 +146,7 @@ def test_the_presets_fit_a_v5e_without_splash_by_the_estimate(preset):
     asked = config_lib.changed(gpt2_jax.get_config(preset), {"model.attention": "xla"})
     v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
     target = dataclasses.replace(targets.estimated_gpu("t4", 15.75), hardware=v5e)
-    plan = plans.make_plan(asked, fit.starting_point.expected_shape(asked), target)
+    plan = planned(asked, target)
     assert plan.fits and plan.recipe.setup.kernel == "xla"
 
 

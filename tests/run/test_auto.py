@@ -45,13 +45,30 @@ def test_any_corpus_gets_a_sensible_run(small, tmp_path):
     draw = random.Random(0)
     for count in (1, 20, 300, 3000):
         config, dataset, steps = chosen(small, table(tmp_path, count, draw.randint(1, 60)))
-        assert not config_lib.is_automatic(config) and config.data.examples
+        assert None not in [config[key] for key in config_lib.AUTOMATIC] and config.data.examples
         assert dataset.train.seq_len == config.data.seq_len and config.data.seq_len % 128 == 0
         assert not dataset.train.shortened and config.train.batch_size <= dataset.train.sequences
         assert config.optimizer.warmup_steps <= steps / 10 and config.train.eval_every <= steps
         assert count < 300 or (steps >= 50 and config.train.batch_size >= 16)
     config, _, steps = chosen(small, small.corpus)
     assert (config.data.examples, config.data.seq_len) == (False, 256) and 50 <= steps < 100
+
+
+def test_no_example_that_fits_the_context_is_cut(small, tmp_path):
+    rows = [{"prompt": f"{i}:", "completion": "x" * (900 if i == 7 else 5)} for i in range(300)]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config, dataset, _ = chosen(small, file)
+    assert config.data.seq_len > 900 and not dataset.train.shortened
+
+
+def test_a_named_preset_makes_a_sensible_run_of_few_rows(small, tmp_path):
+    asked = config_lib.changed(gpt2_jax.get_config("774m"), {"data.train": table(tmp_path, 300, 9)})
+    dataset = auto.opened(asked, shape := SIZES["774M"][1], t4(), small.tokenizer)
+    config = auto.completed(asked, shape, t4(), dataset)
+    assert config.train.steps >= max(50, 10 * config.optimizer.warmup_steps)
+    assert (config.data.holdout, config.optimizer.schedule) == ("random", "cosine")
+    asked.task.kind = "prefer"
+    assert auto.completed(asked, shape, t4(), None).optimizer.learning_rate == 6e-6
 
 
 @pytest.mark.parametrize("seconds", [20, 200])
@@ -78,8 +95,8 @@ def test_what_the_user_gives_wins_and_the_rest_follows(small):
     "size, gib, expected",
     [
         ("124M", 13.5, ("standard", "float32", 1e-4)),
-        ("1558M", 13.5, ("standard", "float32", 4.8e-5)),
-        ("1558M", 10, ("layerwise", "float32", 4.8e-5)),
+        ("1558M", 16, ("standard", "float32", 4.8e-5)),
+        ("1558M", 13.5, ("layerwise", "float32", 4.8e-5)),
         ("1558M", 6, ("layerwise", "bfloat16", 4.8e-5)),
     ],
 )

@@ -54,7 +54,11 @@ def test_its_runs_resume_with_the_same_losses(small, tmp_path):
     # Adafactor turns the key bias's rounding noise into whole updates. SGD shows the batches alone.
     kinds["prompts"] |= {"name": "sgd", "learning_rate": 0.1}
     kinds = {name: own | {"keep_checkpoints": 9} for name, own in kinds.items()}
-    jobs = [[small.settings(own), tmp_path / name] for name, own in kinds.items()]
+    later = ("data.examples", "data.holdout")  # keys that it did not have
+    jobs = [
+        [{key: x for key, x in small.settings(own).items() if key not in later}, tmp_path / name]
+        for name, own in kinds.items()
+    ]
     released_runs(tmp_path / "code", jobs)
 
     for name, own in kinds.items():

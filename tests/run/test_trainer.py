@@ -10,6 +10,7 @@ import gpt2_jax
 from gpt2_jax import UserError
 from gpt2_jax.data.dataset import Split
 from gpt2_jax.run import rehearsal
+from gpt2_jax.step.schedule import Schedule
 from tests import runs, tiny
 from tests.support import oracle
 
@@ -99,14 +100,21 @@ def test_another_model_is_always_refused(small, tmp_path):
     small.finetune(run, source=model)  # the run folder is enough
 
 
-def test_epochs_set_the_length_and_the_first_start_fixes_the_decay(small, tmp_path, capsys):
+def test_epochs_set_the_length_and_the_schedule_stretches_to_it(small, tmp_path, capsys):
     (corpus := tmp_path / "short.txt").write_text("x" * 128)
     changes = {"corpus": corpus, "steps": 0, "schedule": "cosine", "warmup_steps": 0}
     small.finetune(tmp_path / "run", epochs=2, **changes)
     assert "too small to hold out" in capsys.readouterr().err
     small.finetune(tmp_path / "run", epochs=3, **changes)
     rates = [row["learning_rate"] for row in runs.rows(tmp_path / "run")]
-    assert rates[3] > rates[4] and rates[4:] == [pytest.approx(3e-4)] * 2
+    assert rates[4:] == [Schedule(3e-3, "cosine", 0, 6).rate(step) for step in (5, 6)]
+    with pytest.raises(UserError, match="decay_steps was 6, now 2"):
+        small.finetune(tmp_path / "run", epochs=4, decay_steps=2, **changes)
+    small.finetune(tmp_path / "run", None, True, epochs=4, decay_steps=2, **changes)
+    small.finetune(tmp_path / "run", epochs=5, **changes)
+    assert [row["learning_rate"] for row in runs.rows(tmp_path / "run")][6:] == [
+        pytest.approx(3e-4)
+    ] * 4
 
     corpus.write_text("tiny")
     small.finetune(tmp_path / "repeats", corpus=corpus, steps=1)

@@ -39,6 +39,7 @@ def table(folder, kind, count=120):
 
 def opened(file, kind, tokenizer, start=None, **keys):
     changes = {"task.kind": kind, "data.train": str(file), "data.seq_len": 32}
+    changes |= {"data.examples": False, "data.holdout": "end", "data.validation_fraction": 0.05}
     changes |= {f"data.{name}": value for name, value in keys.items()}
     config = config_lib.checked(config_lib.changed(config_lib.default_config(), changes))
     return open_labelled(config, tokenizer, start)
