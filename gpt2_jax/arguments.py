@@ -4,6 +4,7 @@ import numbers
 import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -103,6 +104,11 @@ def data(name: str, value: object) -> object:
             name, value, "a path, a list of texts or dicts, a DataFrame or an Arrow table"
         )
     return value
+
+
+def named_data(paths: list[str]) -> object:
+    """Returns the values of a repeated `--data` as the library takes them: always as paths."""
+    return list(map(Path, paths)) if paths[1:] else "".join(paths)
 
 
 def path(name: str, value: object) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import flags
 
-from gpt2_jax import cli
+from gpt2_jax import arguments, cli
 from gpt2_jax.errors import notice
 
 _TASKS = "perplexity, lambada, dialogue, hellaswag or exact_match. A head has its own task."
@@ -30,7 +30,7 @@ def define_flags() -> cli.Flags:
         (flags.DEFINE_string, "compute", "float32", "auto, float32, bfloat16 or float16."),
     ]:
         define(name, default, text, flag_values=values)  # type: ignore[operator]
-    cli.define_path(values, "output", None, "A .csv or .jsonl, for a row on each example.")
+    cli.define_path(values, "output", None, "A table or JSON file, for a row on each example.")
     cli.define_distributed(values)
     return values
 
@@ -41,7 +41,9 @@ def main(values: cli.Flags) -> None:
     options = {name: values[name].value for name in ("stride", "limit", "output")}
     options["task"] = values.task if values["task"].present else None
     model = Model(cli.source(values), values.compute)
-    result = model.evaluate(values.data, **options, **cli.reading_options(values))
+    result = model.evaluate(
+        arguments.named_data(values.data), **options, **cli.reading_options(values)
+    )
     if "classes" in result:
         notice(_table(result["classes"]))
     print(json.dumps(result))

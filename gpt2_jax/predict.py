@@ -5,7 +5,7 @@ gpt2-jax predict --model=runs/124m-reviews/best --data=new.csv --output=labelled
 
 from absl import flags
 
-from gpt2_jax import cli
+from gpt2_jax import arguments, cli
 from gpt2_jax.errors import UserError
 
 
@@ -13,7 +13,9 @@ def define_flags() -> cli.Flags:
     values = cli.Flags()
     cli.define_model(values)
     cli.define_data(values, "Rows as in training, or a text with one on each line.")
-    cli.define_path(values, "output", "", "A .csv or .jsonl. Without it, JSON Lines are printed.")
+    cli.define_path(
+        values, "output", "", "A .csv, .tsv, .jsonl or .json. Else JSON Lines are printed."
+    )
     text = "auto, float32, bfloat16 or float16."
     flags.DEFINE_string("compute", "float32", text, flag_values=values)
     cli.define_distributed(values)
@@ -26,7 +28,8 @@ def main(values: cli.Flags) -> None:
     from gpt2_jax.api import Model
 
     model = Model(cli.source(values), values.compute)
-    model._write_predicted(values.data, values.output, cli.reading_options(values))
+    data = arguments.named_data(values.data)
+    model._write_predicted(data, values.output, cli.reading_options(values))
 
 
 if __name__ == "__main__":

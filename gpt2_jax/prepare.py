@@ -5,7 +5,7 @@ gpt2-jax prepare --data=poems.txt --output=tokens.bin
 
 from pathlib import Path
 
-from gpt2_jax import cli, reading
+from gpt2_jax import arguments, cli, reading
 from gpt2_jax.errors import UserError
 
 
@@ -18,12 +18,14 @@ def define_flags() -> cli.Flags:
 
 
 def main(values: cli.Flags) -> None:
-    from gpt2_jax.data import dataset, export
+    from gpt2_jax.data import dataset, export, memory
     from gpt2_jax.weights.resolve import resolve_tokenizer
 
     if not values.data:
         raise UserError("Give the corpus as --data=FILE. A folder, a glob or tfds:NAME works too.")
-    data = reading.data_config(cli.reading_options(values), train=values.data)
+    how = cli.reading_options(values)
+    path = memory.stored(arguments.named_data(values.data), reading.data_config(how))
+    data = reading.data_config(how, train=path)
     output, vocabulary = Path(values.output), values.tokenizer or values.model
     dataset.check_paths(data)
     export.check_output(output)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from gpt2_jax import cli
+from gpt2_jax import arguments, cli
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.inference.options import Options, from_keywords
 
@@ -26,12 +26,13 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 def define_flags() -> cli.Flags:
     values, usual = cli.Flags(), Options()
     cli.define_model(values)
-    flags.DEFINE_string("prompt", "", "The text to continue.", flag_values=values)
+    flags.DEFINE_string("prompt", "", "The text to continue, or to answer.", flag_values=values)
     cli.define_path(values, "prompts_file", "", "A UTF-8 file with one prompt a line.")
+    default: object
     for define, name, default, text in [
         (flags.DEFINE_integer, "max_new_tokens", usual.max_new_tokens, "The most tokens a sample."),
         (flags.DEFINE_integer, "min_new_tokens", 0, "No sample ends or stops before so many."),
-        (flags.DEFINE_float, "temperature", usual.temperature, "0 is greedy."),
+        (flags.DEFINE_float, "temperature", None, "0 is greedy. Default: 1, or 0 for --data."),
         (flags.DEFINE_integer, "top_k", usual.top_k, "Draw among the k likeliest; 0 is off."),
         (flags.DEFINE_float, "top_p", usual.top_p, "Draw among the likeliest up to this mass."),
         (flags.DEFINE_float, "repetition_penalty", usual.repetition_penalty, "1 is off."),
@@ -39,12 +40,13 @@ def define_flags() -> cli.Flags:
         (flags.DEFINE_integer, "num_samples", usual.num_samples, "Samples for each prompt."),
         (flags.DEFINE_integer, "seed", None, "Repeats the text; without it, each call differs."),
         (flags.DEFINE_bool, "include_prompt", usual.include_prompt, "Start with the prompt."),
+        (flags.DEFINE_bool, "raw", False, "Continue the prompt as given, with no template."),
         (flags.DEFINE_string, "compute", "auto", "auto, float32, bfloat16 or float16."),
         (flags.DEFINE_bool, "chat", False, "Answer each line of the standard input."),
         (flags.DEFINE_multi_string, "persona", [], "A sentence about the bot, for --chat."),
     ]:
         define(name, default, text, flag_values=values)  # type: ignore[operator]
-    cli.define_path(values, "output", "", "A file to write; .jsonl holds one sample a line.")
+    cli.define_path(values, "output", "", "A file to write: text, .csv, .tsv, .jsonl or .json.")
     cli.define_path(values, "corpus", "", "Report how much of each sample is copied from it.")
     cli.define_data(values, "Rows that fill the model's template. Each is written with its answer.")
     cli.define_distributed(values)
@@ -63,9 +65,14 @@ def _options(values: cli.Flags) -> Options:
         raise UserError(f"Give {given[0]} or {given[1]}, not both.")
     if values.chat and (values.output or values.corpus):
         raise UserError("--chat reads and writes the terminal. Leave --output and --corpus out.")
+    if values.chat and values.raw:
+        raise UserError("A chat always has a template. Leave out --raw or --chat.")
     if (reading := cli.reading_options(values)) and not (values.data or values.corpus):
         raise UserError(f"--{min(reading)} says how to read --data or --corpus. Name one of them.")
     chosen = {field.name: values[field.name].value for field in dataclasses.fields(Options)}
+    if values.temperature is None:
+        draws = values.num_samples > 1 or values["top_k"].present or values["top_p"].present
+        chosen["temperature"] = 0 if values.data and not draws else Options.temperature
     return from_keywords(chosen | {"stop": with_escapes(values.stop)})
 
 
@@ -73,15 +80,15 @@ def main(values: cli.Flags) -> None:
     options, reading = _options(values), cli.reading_options(values)
     from gpt2_jax.api import Model
     from gpt2_jax.data import records
-    from gpt2_jax.inference import copying, generation, row_files, sample_files
+    from gpt2_jax.inference import copying, generation, sample_files
     from gpt2_jax.inference.text import without_markers
 
     file = values.prompts_file
-    prompts = sample_files.read_prompts(Path(file)) if file else [values.prompt]
-    read = [x for name in (values.data, values.corpus) if name for x in records.input_files(name)]
+    texts = sample_files.read_prompts(Path(file)) if file else [values.prompt]
+    read = [x for name in (*values.data, values.corpus) if name for x in records.input_files(name)]
     source = cli.source(values)
     inputs = [values.model, values.tokenizer, *source.inputs, file, *read]
-    row_files.check_output(values.output, inputs)
+    sample_files.check_output(values.output, inputs)
     model = Model(source, values.compute)
     if values.chat:
         _chat(model, values.persona, options)
@@ -89,24 +96,26 @@ def main(values: cli.Flags) -> None:
     corpus_reading = {} if values.data else reading
     if values.corpus:  # a bad corpus is refused before the weights load
         model.copied("", values.corpus, **corpus_reading)
-    kind, each = Path(values.output).suffix.lower()[1:], options.num_samples
     if values.data:
-        rows, ids = model._row_prompts(values.data, options, reading)
-        prompts, pieces = [""] * len(rows), sample_files.as_answers(model._pieces(ids, options, 16))
-        field, kind = "answer", "csv" if kind == "csv" else "jsonl"
+        prompts = model._row_prompts(arguments.named_data(values.data), options, reading)
+        options = dataclasses.replace(options, include_prompt=False)
+        pieces = sample_files.as_answers(model._text_pieces(prompts, options, 16))
+        rows, field = [prompt.cells for prompt in prompts], "answer"
     else:
-        rows, pieces = [{"prompt": p} for p in prompts], model._text_pieces(prompts, options, 4)
-        field, kind = "text", "jsonl" if kind == "jsonl" else "text"
-    texts = sample_files.write(generation.in_order(pieces), rows, field, each, values.output, kind)
+        prompts = model._prompts(texts, options)
+        pieces = model._text_pieces(prompts, options, 4)
+        rows, field = [{"prompt": text} for text in texts], "text"
+    each, in_order = options.num_samples, generation.in_order(pieces)
+    texts = sample_files.write(in_order, rows, field, each, values.output, bool(values.data))
     if values.corpus:
-        starts = [len(without_markers(p)) * options.include_prompt for p in prompts]
+        starts = [len(without_markers(x.text)) * options.include_prompt for x in prompts]
         own = [text[starts[number // each] :] for number, text in enumerate(texts)]
         for number, share in enumerate(model.copied(own, values.corpus, **corpus_reading), 1):
             notice(f"Sample {number}: {copying.describe(share)}")
 
 
 def _chat(model: "Model", persona: list[str], options: Options) -> None:
-    model._check_chat()
+    model._language.check_chat()
     notice("Type a message and press Enter. End with Ctrl-D.")
     turns: list[str] = []
     for line in _typed_lines():

@@ -18,7 +18,7 @@ COMMANDS = [
     "prepare",
 ]
 LAYERS = ["notebook", "__main__", *COMMANDS, "__init__", "cli", "serving", "api", "run", "planning"]
-LAYERS += ["step", "inference", "objectives", "data", "weights", "storage", "model"]
+LAYERS += ["step", "inference", "objectives", "tasks", "data", "weights", "storage", "model"]
 FILES = sorted((ROOT / "gpt2_jax").rglob("*.py"))
 
 

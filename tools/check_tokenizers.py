@@ -12,7 +12,7 @@ from pathlib import Path
 import transformers
 
 from gpt2_jax import tokenizer
-from gpt2_jax.data import chat
+from gpt2_jax.data import chat, dialogue
 from gpt2_jax.storage import hub
 from gpt2_jax.tokenizer import END_OF_TEXT, loading
 from tests.tokenizer.folders import awkward_texts
@@ -50,7 +50,7 @@ def differences(ours: tokenizer.Tokenizer, folder: Path) -> int:
     if theirs.chat_template:
         talk = chat.messages(["Tea?", "Yes.", "Milk?"], ["I sing."])
         ids = theirs.apply_chat_template(talk, add_generation_prompt=True, return_dict=False)
-        count += chat.prompt(None, ours, talk, 1024) != ids
+        count += chat.prompt(None, ours, dialogue.from_messages(talk, "A chat"), 1024) != ids
     return count
 
 

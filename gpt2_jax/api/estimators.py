@@ -1,8 +1,6 @@
 """Fine-tuning for a task, by scikit-learn's conventions."""
 
-import tempfile
 from collections.abc import Iterable, Mapping, Set
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,11 +13,12 @@ from sklearn.utils import Tags
 from gpt2_jax import arguments
 from gpt2_jax import config as config_lib
 from gpt2_jax.api import fitting, functions, labels
-from gpt2_jax.api.labels import Inputs
 from gpt2_jax.api.model import Model
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.errors import UserError
+from gpt2_jax.tasks.base import Inputs, as_rows
+from gpt2_jax.tasks.head import Head, fields_of
 
 # The arguments that stand for a config key. None leaves it to the preset `auto`.
 _KEYS = {
@@ -81,7 +80,7 @@ class _Estimator(BaseEstimator):
         config = self._config(kind)
         workdir = None if self.workdir is None else arguments.path("workdir", self.workdir)
         rows = _labelled(
-            labels.as_rows("X", X, config.data.template), targets, config.data.label_column
+            as_rows("X", X, fields_of(config.data.template)), targets, config.data.label_column
         )
         self.__dict__.pop("model_", None)  # or the devices would hold two models
         self.model_ = fitting.best_model(config, rows, workdir)
@@ -126,7 +125,7 @@ class _Estimator(BaseEstimator):
                 f"{source} was trained with task.kind={task.kind}, so it is no {cls.__name__}. "
                 "Use gpt2_jax.load."
             )
-        estimator = cls(source, template=task.template if model._fields[1:] else None)
+        estimator = cls(source, template=task.template or None)
         estimator.model_ = model
         return estimator
 
@@ -134,19 +133,12 @@ class _Estimator(BaseEstimator):
         """Pickled, the model is the files of its export, which later versions can read."""
         state = dict(super().__getstate__())
         if "model_" in state:
-            with tempfile.TemporaryDirectory() as folder:
-                self.save(folder)
-                files = filter(Path.is_file, Path(folder).rglob("*"))
-                state["model_"] = {x.relative_to(folder).as_posix(): x.read_bytes() for x in files}
+            state["model_"] = self.model_._as_files()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "model_" in state:
-            with tempfile.TemporaryDirectory() as folder:
-                for name, content in state["model_"].items():
-                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                    Path(folder, name).write_bytes(content)
-                state = state | {"model_": fitting.detached(Path(folder))}
+            state = state | {"model_": Model._from_files(state["model_"])}
         super().__setstate__(state)
 
 
@@ -250,7 +242,7 @@ class Tagger(_Estimator):
 
 
 def _rows(model: Model, X: Inputs) -> list[Cells]:
-    return labels.as_rows("X", X, labels.task_of(model._source).template)
+    return as_rows("X", X, Head.of(model._source).fields)
 
 
 def _targets(y: Any) -> list[Any]:

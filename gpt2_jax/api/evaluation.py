@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +11,14 @@ from gpt2_jax.api import labels
 from gpt2_jax.api.resident import Resident, memory_advice
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.data import notices, records
+from gpt2_jax.data.options import reading_options
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import answers, hellaswag, results, row_files, tasks
 from gpt2_jax.inference.generation import Generator
 from gpt2_jax.inference.options import MOST_SAMPLES
 from gpt2_jax.inference.row_files import Write
+from gpt2_jax.tasks.head import Head
+from gpt2_jax.tasks.language import Language
 from gpt2_jax.weights.source import Source
 
 Result = dict[str, Any]
@@ -50,9 +52,7 @@ def evaluate(
     with writer as write, memory_advice():
         if task in protocols:
             return protocols[task](resident, data, how, limit, write)
-        ready = tasks.prepare(
-            data, source.tokenizer(), source.shape.n_ctx, task, stride, limit, **how
-        )
+        ready = tasks.prepare(data, source, task, stride, limit, **how)
         return tasks.run(resident.setup("float32"), resident.weights(), ready, write)
 
 
@@ -63,10 +63,12 @@ def inputs(source: Source, data: object) -> list[str | Path]:
 
 def _own_task(source: Source, data: object, how: Reading) -> str:
     """A model that chooses also writes, so on a file without candidates it is a language model."""
-    if source.task and source.task.kind == "choose" and isinstance(data, str | os.PathLike):
+    if source.task and source.task.kind == "choose" and records.input_files(data):
         config = reading.data_config(how | {"documents": "lines"}, "choose")
         with notices.kept(shown=False):
-            _, cells = next(records.rows(data, config), ("", {}))
+            _, cells = next(
+                records.open_rows(data, reading_options(config, held_out=True)), ("", {})
+            )
         if not {"candidates", "utterances"} & {name.strip().casefold() for name in cells}:
             return "perplexity"
     return source.task.kind if source.task else "perplexity"
@@ -75,8 +77,8 @@ def _own_task(source: Source, data: object, how: Reading) -> str:
 def _head(
     resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Result:
-    task = labels.task_of(resident.source)
-    items = itertools.islice(labels.read(resident.source, data, how, labels_needed=True), limit)
+    head = Head.of(resident.source)
+    task, items = head.record, itertools.islice(head.read(data, how, labelled=True), limit)
     figures = results.scored(task, labels.with_progress(labels.predicted(resident, items)), write)
     return figures | {"compute": resident.setup("float32").compute, "task": task.kind}
 
@@ -93,12 +95,9 @@ def _hellaswag(
 def _exact_match(
     resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Result:
-    source, tokenizer = resident.source, resident.source.tokenizer()
-    context = source.shape.n_ctx
-    config = reading.data_config(how, seq_len=context)
-    prompts = _some(records.prompts(data, config, source.template, tokenizer, context), limit)
-    answers.check(prompts)
-    generator = Generator(resident.setup("float32"), resident.weights(), tokenizer)
+    task = Language.of(resident.source)
+    prompts = _some(task.read(data, how, labelled=True), limit)
+    generator = Generator(resident.setup("float32"), resident.weights(), task.tokenizer)
     return answers.run(generator, prompts, write)
 
 

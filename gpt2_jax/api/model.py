@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 import itertools
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpt2_jax import arguments, reading, sharding
+from gpt2_jax import arguments, sharding
 from gpt2_jax import config as config_lib
+from gpt2_jax import reading as reading_lib
 from gpt2_jax.api import evaluation, labels
-from gpt2_jax.api.labels import Inputs
 from gpt2_jax.api.resident import Resident, memory_advice
 from gpt2_jax.arguments import PathLike
-from gpt2_jax.data import chat, records
+from gpt2_jax.data import chat
 from gpt2_jax.data.dataset import open_corpus
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import copying, results, row_files, scoring, tasks, text_scores
+from gpt2_jax.inference import copying, results, row_files, scoring, text_scores
 from gpt2_jax.inference.decoding import MOST_STEPS
 from gpt2_jax.inference.generation import Generator
 from gpt2_jax.inference.options import MOST_SAMPLES, Options, from_keywords
@@ -26,7 +27,11 @@ from gpt2_jax.inference.requests import Piece
 from gpt2_jax.inference.text import without_markers
 from gpt2_jax.model import gpt2
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.weights import export, placement
+from gpt2_jax.tasks.base import Inputs
+from gpt2_jax.tasks.head import Head
+from gpt2_jax.tasks.language import Language, Prompt
+from gpt2_jax.weights import card, export, placement
+from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 from gpt2_jax.weights.task import Value
 
@@ -41,7 +46,10 @@ class Model:
             raise UserError("A Model is not made from its source by hand. Call gpt2_jax.load.")
         if compute is not None:
             arguments.choice("compute", compute, config_lib.COMPUTE_TYPES)
-        self._source, self._tokenizer = source, source.tokenizer()
+        plain = source.tokenizer()  # read now, while the source is as it was found
+        self._source = source = dataclasses.replace(source, tokenizer=lambda: plain)
+        self._language = Language.of(source)
+        self._tokenizer = self._language.tokenizer
         self._resident = Resident(source, compute)
 
     @classmethod
@@ -54,6 +62,37 @@ class Model:
         """Reads the weights now, while the source is as it was found."""
         self._resident.weights()
         return self
+
+    @classmethod
+    def _detached(cls, folder: Path, compute: str | None = None, name: str = "") -> "Model":
+        """Returns the model in `folder`, which may then be deleted."""
+        source = resolve(folder)
+        training = source.training()
+        source = dataclasses.replace(
+            source, name=name or source.name, training=lambda: training, unmerged=None
+        )
+        return cls(source, compute)._loaded()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickled model is the files of its export, which later versions can read."""
+        name = card.public_name(self._source.name)
+        return Model._from_files, (self._as_files(), self._resident.compute, name)
+
+    def _as_files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(folder, "orbax")
+            files = filter(Path.is_file, Path(folder).rglob("*"))
+            return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+    @classmethod
+    def _from_files(
+        cls, files: Mapping[str, bytes], compute: str | None = None, name: str = ""
+    ) -> "Model":
+        with tempfile.TemporaryDirectory() as folder:
+            for path, content in files.items():
+                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, path).write_bytes(content)
+            return cls._detached(Path(folder), compute, name)
 
     def __repr__(self) -> str:
         return f"<gpt2_jax model {self._source.name}: {self._source.shape}>"
@@ -123,7 +162,7 @@ class Model:
     def generate(self, prompt: Texts = "", **options: Any) -> list[str]:
         """`num_samples` texts for each prompt, prompt by prompt. Keywords as `sample`'s flags."""
         prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
-        pieces = self._text_pieces(prompts, settings, MOST_STEPS)
+        pieces = self._text_pieces(self._prompts(prompts, settings), settings, MOST_STEPS)
         parts: list[list[str]] = [[] for _ in range(len(prompts) * settings.num_samples)]
         for piece in pieces:
             parts[piece.sample].append(piece.text)
@@ -134,23 +173,24 @@ class Model:
         prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
         if len(prompts) != 1 or settings.num_samples != 1:
             raise UserError("A stream has one prompt and num_samples=1. For more, use generate.")
-        return (piece.text for piece in self._text_pieces(prompts, settings, 2) if piece.text)
+        pieces = self._text_pieces(self._prompts(prompts, settings), settings, 2)
+        return (piece.text for piece in pieces if piece.text)
 
     def reply(self, turns: Sequence[str], persona: Texts = (), **options: Any) -> str:
         """A chat model's answer. `turns` alternate, and end with the user's."""
         talk = chat.messages(arguments.texts("turns", turns), arguments.texts("persona", persona))
         settings = dataclasses.replace(from_keywords(options), num_samples=1)
-        self._check_chat()
-        ids = chat.prompt(self._source.template, self._tokenizer, talk, self._room(settings))
+        ids = self._asking(settings).chat(talk).ids
         return "".join(piece.text for piece in self._pieces([ids], settings, MOST_STEPS)).strip()
 
-    def _check_chat(self) -> None:
-        chat.check(self._source.name, self._source.template, self._tokenizer)
-
-    def _room(self, options: Options) -> int:
-        """For a dialogue's prompt, so that the reply need not slide the window."""
+    def _asking(self, options: Options) -> Language:
+        """Its dialogues leave room for the reply, so that the window need not slide."""
         context = self._source.shape.n_ctx
-        return context - min(options.max_new_tokens, context // 2)
+        return self._language.within(context - min(options.max_new_tokens, context // 2))
+
+    def _prompts(self, texts: list[str], options: Options) -> list[Prompt]:
+        task = self._asking(options)
+        return [task.prompt(text, options.raw) for text in texts]
 
     @property
     def _generator(self) -> Generator:
@@ -169,10 +209,9 @@ class Model:
 
         return drawn()
 
-    def _text_pieces(self, prompts: list[str], options: Options, steps: int) -> Iterator[Piece]:
-        ids = list(map(self._tokenizer.prompt, self._tokenizer.encode_batch(prompts)))
-        shown = list(map(without_markers, prompts)) if options.include_prompt else []
-        pieces = self._pieces(ids, options, steps)
+    def _text_pieces(self, prompts: list[Prompt], options: Options, steps: int) -> Iterator[Piece]:
+        shown = [without_markers(x.text) for x in prompts] if options.include_prompt else []
+        pieces = self._pieces([prompt.ids for prompt in prompts], options, steps)
 
         def with_prompts() -> Iterator[Piece]:
             self._resident.for_generating()  # so that a model that cannot load prints no prompt
@@ -184,13 +223,10 @@ class Model:
 
     def _row_prompts(
         self, data: object, options: Options, how: Mapping[str, object]
-    ) -> tuple[list[Mapping[str, object]], list[list[int]]]:
-        """Each row of `data`, and the ids that training has before its answer."""
-        config = reading.data_config(how, seq_len=self._source.shape.n_ctx)
-        template, room = self._source.template, self._room(options)
-        prompts = records.prompts(data, config, template, self._tokenizer, room)
-        found = list(itertools.islice(prompts, MOST_SAMPLES + 1))
-        return [prompt.cells for prompt in found], [list(prompt.ids) for prompt in found]
+    ) -> list[Prompt]:
+        task = self._asking(options)
+        task = dataclasses.replace(task, template=None) if options.raw else task
+        return list(itertools.islice(task.read(data, how, labelled=False), MOST_SAMPLES + 1))
 
     def evaluate(self, data: object, **options: Any) -> dict[str, Any]:
         """What `evaluate` prints, for a path or data in memory. Keywords as its flags."""
@@ -199,7 +235,7 @@ class Model:
     @property
     def labels(self) -> list[Value]:
         """A classifier's, in the order of `predict_proba`, or those of a tagger's spans."""
-        return results.labels(self._source.task) if self._source.task else []
+        return Head.of(self._source).labels if self._source.task else []
 
     def predict(self, texts: Inputs) -> list[Any]:
         """For each text: a label, a list of labels, a number, spans, or a candidate's index.
@@ -214,29 +250,25 @@ class Model:
         found = labels.for_inputs(self._resident, "texts", texts)
         return results.probabilities(labels.task_of(self._source), found)
 
-    @property
-    def _fields(self) -> list[str]:
-        """Those of a row that the head reads."""
-        names = labels.fields(self._source.task.template if self._source.task else "")
-        return names if names[1:] else ["text"]
-
     def _predicted(self, inputs: Inputs) -> Iterator[dict[str, object]]:
         """`predict`'s rows."""
         task = labels.task_of(self._source)
         return (results.row(task, *x) for x in labels.for_inputs(self._resident, "inputs", inputs))
 
-    def _write_predicted(self, data: str, output: str, how: Mapping[str, object]) -> None:
+    def _write_predicted(self, data: object, output: str, how: Mapping[str, object]) -> None:
         task = labels.task_of(self._source)
         with row_files.writer(output, evaluation.inputs(self._source, data)) as write:
-            found = labels.predicted(self._resident, labels.read(self._source, data, how))
+            items = Head.of(self._source).read(data, how, labelled=False)
+            found = labels.predicted(self._resident, items)
             for result in labels.with_progress(found):
                 write(results.row(task, *result))
 
     def copied(self, texts: Texts, corpus: object, **reading: Any) -> list[float]:
         """For each text, the share that stands word for word in the corpus."""
         ids = self._tokenizer.encode_batch(arguments.texts("texts", texts))
-        data = tasks.reading_config(self._source.shape.n_ctx, reading)
-        found = open_corpus(arguments.data("corpus", corpus), self._tokenizer, data, held_out=False)
+        data = reading_lib.data_config(reading, seq_len=self._source.shape.n_ctx)
+        corpus = arguments.data("corpus", corpus)
+        found = open_corpus(corpus, self._source.tokenizer(), data, held_out=False)
         return copying.copied_shares(ids, found.stream())
 
     def save(
@@ -259,11 +291,7 @@ class Model:
         if dtype is not None:
             arguments.choice("dtype", dtype, export.DTYPES)
         read = placement.reader(self._resident.weights())
-        source = dataclasses.replace(
-            self._source,
-            tokenizer=lambda: self._tokenizer,
-            open=lambda: contextlib.nullcontext(read),
-        )
+        source = dataclasses.replace(self._source, open=lambda: contextlib.nullcontext(read))
         export.export(source, folder, format, dtype, arguments.switch("overwrite", overwrite))
 
 

@@ -2,10 +2,15 @@
 
 import abc
 import hashlib
+import itertools
+import math
 import struct
+from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
+from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
 
@@ -18,6 +23,9 @@ class Examples(abc.ABC):
     examples: bool = True  # each stands alone, so several may share a row
     masked: bool = True  # whether some tokens are left out of the language loss
     shortened: int = 0  # those that lose context to fit
+    # With `data.weights`: each source's weight, and where each begins and the last ends.
+    weights: tuple[float, ...] = ()
+    starts: Sequence[int] = ()
 
     @abc.abstractmethod
     def with_seq_len(self, seq_len: int) -> "Examples": ...
@@ -41,12 +49,45 @@ class Examples(abc.ABC):
     def drawn(self, step: int, batch_size: int, seed: int) -> list[int]:
         """The indices of a step's batch. Steps count from 1."""
         first = (int(step) - 1) * batch_size
-        places = (divmod(first + row, self.sequences) for row in range(batch_size))
-        return [shuffled(place, self.sequences, seed, epoch) for epoch, place in places]
+        return [self._at(first + row, seed) for row in range(batch_size)]
+
+    def _at(self, place: int, seed: int) -> int:
+        start, stop = 0, self.sequences
+        if self.weights:
+            source, place = _turn(place, self.weights)
+            start, stop = self.starts[source : source + 2]
+        epoch, place = divmod(place, stop - start)
+        return start + shuffled(place, stop - start, seed, epoch)
 
     def spread(self, most: int) -> list[int]:
         """The indices to validate on."""
         return spread(self.sequences, most)
+
+
+def checked_weights(
+    weights: Sequence[float], counts: Sequence[int]
+) -> tuple[tuple[float, ...], list[int]]:
+    """Returns `Examples.weights` and `starts` for sources of `counts` training examples."""
+    if weights and 0 in counts:
+        raise UserError(
+            f"Source {counts.index(0) + 1} of the data is so small that all of it is held out, so "
+            "data.weights cannot apply. Add rows to it, or give data.validation."
+        )
+    return tuple(weights), [0, *itertools.accumulate(counts)]
+
+
+def _turn(place: int, weights: Sequence[float]) -> tuple[int, int]:
+    """Returns the source whose turn it is at a place, and how many turns it has had before.
+
+    Each source takes its share of the places that the sources before it leave, evenly spaced.
+    """
+    exact = list(map(Fraction, weights))
+    for source, weight in enumerate(exact):
+        share = weight / sum(exact[source:])
+        if (had := math.floor(place * share)) < math.floor((place + 1) * share):
+            break
+        place -= had
+    return source, had
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,19 +14,6 @@ Message = Mapping[str, Any]  # with a "role" and a "content"
 _ROLES = {"persona": "system", "user": "user", "reply": "assistant"}
 
 
-def can_chat(template: Mapping[str, str] | None, tokenizer: Tokenizer) -> bool:
-    return chat_template.is_dialogue(template) or bool(tokenizer.settings.chat_template)
-
-
-def check(name: str, template: Mapping[str, str] | None, tokenizer: Tokenizer) -> None:
-    """Refuses the model `name` if it cannot chat. It needs no weights."""
-    if not can_chat(template, tokenizer):
-        raise UserError(
-            f"{name} was not tuned on dialogue and has no chat_template, so it cannot chat. "
-            "Fine-tune it on PersonaChat JSON or on JSON Lines of messages first."
-        )
-
-
 def messages(turns: Sequence[str], persona: Sequence[str] = ()) -> list[Message]:
     """`turns` alternate, and end with the user's."""
     roles = ["system"] * len(persona)
@@ -38,25 +24,24 @@ def messages(turns: Sequence[str], persona: Sequence[str] = ()) -> list[Message]
 def prompt(
     template: Mapping[str, str] | None,
     tokenizer: Tokenizer,
-    messages: Sequence[Message],
+    turns: Sequence[dialogue.Turn],
     max_tokens: int,
 ) -> list[int]:
-    """The ids that the assistant's next reply follows.
+    """Returns the ids that the assistant's next reply follows.
 
     Args:
         template: what the model was tuned with here, if anything. A dialogue's template counts
-            before the tokenizer's `chat_template`, which is older than that tuning.
+            before the tokenizer's `chat_template`, which is older than that tuning. A model with
+            neither gets the dialogue as training would give it.
         tokenizer: the model's.
-        messages: the chat so far.
+        turns: the chat so far.
         max_tokens: a longer prompt loses its oldest exchanges, and then its start.
     """
-    check("This model", template, tokenizer)
-    turns = dialogue.from_messages(list(messages), "The chat")
-    if not chat_template.is_dialogue(template):
+    if template and chat_template.is_dialogue(template):
+        return dialogue.prompt(template, tokenizer, turns, max_tokens)
+    if tokenizer.settings.chat_template:
         return _by_chat_template(tokenizer, turns, max_tokens)
-    # As the readers of training data do.
-    turns = [turn._replace(text=re.sub(r"\r\n?", "\n", turn.text)) for turn in turns]
-    return dialogue.prompt(template or {}, tokenizer, turns, max_tokens)
+    return dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, turns, max_tokens)
 
 
 def _by_chat_template(

@@ -1,15 +1,19 @@
 """What training and evaluation open: a corpus as training and held-out sequences."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
+import json
 import os
 import random
 from collections.abc import Iterator
+from typing import cast
 
 from ml_collections import ConfigDict
 
-from gpt2_jax.config import default_config
+from gpt2_jax import config as config_lib
+from gpt2_jax import reading as reading_lib
 from gpt2_jax.data import contents, files, holdout, memory, notices, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.base import Examples
@@ -17,9 +21,11 @@ from gpt2_jax.data.cache import Cached
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.files import Entry
+from gpt2_jax.data.layouts import tuned
+from gpt2_jax.data.mixture import Mixture, each_source, with_keys
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import cache_root, reading_options
-from gpt2_jax.data.parts import NEWEST, Then
+from gpt2_jax.data.parts import LEARNED, NEWEST, Then
 from gpt2_jax.data.readers import tfds
 from gpt2_jax.data.split import Batch, Split
 from gpt2_jax.errors import UserError
@@ -59,9 +65,19 @@ class Dataset:
 
     def teaching(self, source: Source) -> Source:
         """Returns the model with the record of how this data is read, for every later use."""
-        template = self.template or source.template
+        template, tokenizer = self.template, source.tokenizer
+        if self.task and self.task.kind == "choose":  # it may go on writing replies
+            template = source.template
+        elif not (template or self.task) and (chat := tokenizer().chat_template(source.template)):
+            # Its prompts are plain text now, but it can still chat as it learned to before.
+            settings = dataclasses.replace(tokenizer().settings, chat_template=chat)
+            tokenizer = functools.cache(lambda: source.tokenizer().with_settings(settings))
         return dataclasses.replace(
-            source, template=template, start_token=self.start_token, task=self.task
+            source,
+            tokenizer=tokenizer,
+            template=template,
+            start_token=self.start_token,
+            task=self.task,
         )
 
     def with_seq_len(self, seq_len: int) -> "Dataset":
@@ -77,7 +93,8 @@ def check_paths(data: ConfigDict) -> None:
     """Refuses bad reading keys, and missing and empty files, without reading any."""
     reading_options(data)
     cache_root(data)
-    for path, held_out in ((os.fspath(data.train), False), (os.fspath(data.validation), True)):
+    named = [(os.fspath(path), False) for path in config_lib.sources(data)]
+    for path, held_out in (*named, (os.fspath(data.validation), True)):
         if path and not path.startswith(tfds.PREFIX):
             found = files.find(path, held_out=held_out)
             if not any(file.stat().st_size for file in found.files):
@@ -95,8 +112,33 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
     check_paths(data)
     if not data.train:
         notice("No data.train is given, so this trains on Python's reference text.")
-    if data.examples is None:
-        data = ConfigDict({**data, "examples": holds_rows(data)}, type_safe=False)
+    sources = each_source(data)
+    if len(sources) == 1:
+        examples = holds_rows(data) if data.examples is None else data.examples
+        return _open_source(with_keys(data, examples=examples), tokenizer, reading)
+    # Beside rows, running text stays running text.
+    sources = [with_keys(x, examples=data.examples is not False and holds_rows(x)) for x in sources]
+    return _mixed([_open_source(one, tokenizer, reading) for one in sources], data)
+
+
+def _mixed(each: list[Dataset], data: ConfigDict) -> Dataset:
+    """The model's template is that of the first source that has one."""
+    lead = next((one for one in each if one.template), None)
+    held_out = [cast(Split, one.validation) for one in each if one.validation]
+    return Dataset(
+        Mixture([cast(Split, one.train) for one in each], data.weights),
+        Mixture(held_out[: 1 if data.validation else None]) if held_out else None,
+        hashlib.sha256(" ".join(one.fingerprint for one in each).encode()).hexdigest(),
+        sum(one.files for one in each),
+        sum(one.documents for one in each),
+        lead.template if lead else None,
+        each[0].reading,
+        examples=data.examples is not False,
+        start_token=lead.start_token if lead else any(one.start_token for one in each),
+    )
+
+
+def _open_source(data: ConfigDict, tokenizer: Tokenizer, reading: int) -> Dataset:
     root, (corpus, *held_out) = cache_root(data), corpora_of(data, reading)
     cached = corpora.tokenized(corpus, tokenizer, root)
     template = dict(DEFAULT_TEMPLATE) if cached.is_dialogue else cached.facts.get("template")
@@ -109,9 +151,9 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
                 "other text, or leave it empty to hold out a part of data.train."
             )
         validation = _split(other, slice(None), data, tokenizer)
-    elif fraction := _fraction(data):
+    elif fraction := data.validation_fraction:
         if data.holdout == "random":
-            drawn = holdout.at_random(cached, fraction, tokenizer, root)
+            drawn = holdout.at_random(cached, fraction, tokenizer, root, reading)
         if drawn:
             cached, cut = drawn
         elif data.holdout != "random" or cached.flags is None:
@@ -129,20 +171,48 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
         template,
         reading=reading,
         examples=bool(data.examples),
+        start_token=_has_start_token(cached, template, tokenizer),
     )
 
 
-def _fraction(data: ConfigDict) -> float:
-    given = data.validation_fraction
-    return default_config().data.validation_fraction if given is None else given
+def _has_start_token(
+    cached: Cached, template: templates.Record | None, tokenizer: Tokenizer
+) -> bool:
+    """Examples without a prompt have one, so that their first token is learned too."""
+    if cached.flags is None or templates.is_dialogue(template):
+        return False
+    if template:
+        return templates.from_record(template).spans[0].learned
+    return bool(cached.ids[0] == tokenizer.start_id and cached.flags[1] & LEARNED)
 
 
 def open_corpus(
-    source: object, tokenizer: Tokenizer, data: ConfigDict | None = None, held_out: bool = True
+    source: object,
+    tokenizer: Tokenizer,
+    data: ConfigDict | None = None,
+    held_out: bool = True,
+    tuned_on: templates.Record | None = None,
+    rows_as_examples: bool = False,
 ) -> Split:
-    """All of a path, or of data in memory. Of one with splits, the held-out or the training one."""
-    data = default_config().data if data is None else data
-    corpus = corpora.locate(memory.stored(source, data), reading_options(data, held_out))
+    """Returns all of a path, or of data in memory, as sequences.
+
+    Args:
+        source, tokenizer, data: what to read, and how.
+        held_out: of a source with splits, whether to take the held-out or the training one.
+        tuned_on: a model's template, which applies wherever the rows can fill it.
+        rows_as_examples: whether rows and short texts each follow a start token.
+    """
+    data = reading_lib.data_config({}) if data is None else data
+    data = with_keys(data, train=memory.stored(source, data))
+    if rows_as_examples:
+        data = with_keys(data, examples=holds_rows(data))
+    corpus = corpora.locate(data.train, reading_options(data, held_out))
+    if tuned_on:
+        corpus = dataclasses.replace(
+            corpus,
+            layout=functools.partial(tuned.for_scoring, tuned_on),
+            identity=json.dumps(["tuned", tuned_on, corpus.identity], sort_keys=True),
+        )
     cached = corpora.tokenized(corpus, tokenizer, cache_root(data))
     return _split(cached, slice(None), data, tokenizer)
 
@@ -168,7 +238,8 @@ def holds_rows(data: ConfigDict) -> bool:
 
 def training_texts(data: ConfigDict) -> Iterator[str]:
     """An even sample of the corpus, of at most 20 million characters, the same every time."""
-    parts = (part for _, parts in corpora.sources(corpora_of(data)[0], None) for part in parts)
+    each = (corpora.sources(corpora_of(one)[0], None) for one in each_source(data))
+    parts = (part for named in each for _, parts in named for part in parts)
     texts = (part.content for part in parts if isinstance(part.content, str))
     sample: list[str] = []
     draw = random.Random(0).random  # the one method whose values Python promises to keep
@@ -228,7 +299,7 @@ def _split(cached: Cached, part: slice, data: ConfigDict, tokenizer: Tokenizer) 
 
 
 def _announced(train: Examples) -> Examples:
-    if isinstance(train, Split) and train.shortened:
+    if isinstance(train, Split | Mixture) and train.shortened:
         notice(
             f"{train.shortened:,} example(s) are longer than data.seq_len={train.seq_len}, and "
             "lose their oldest turns or the start of their prompt."

@@ -1,11 +1,13 @@
 """Dialogues as text with a loss mask, the same in training and in a chat."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt2_jax.data import rows
+from gpt2_jax.data.encode import at_once
 from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, NEWEST, Part, Then
 from gpt2_jax.data.rows import BadRow
 from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
@@ -93,7 +95,10 @@ def _alternating(texts: Sequence[str], last: str) -> list[Turn]:
 
 
 def _spoken(turns: Sequence[Turn]) -> list[Turn]:
-    tidy = (turn._replace(text=turn.text.replace(END_OF_TEXT, "").strip()) for turn in turns)
+    tidy = (
+        turn._replace(text=re.sub(r"\r\n?", "\n", turn.text).replace(END_OF_TEXT, "").strip())
+        for turn in turns
+    )
     return [turn for turn in tidy if turn.text]
 
 
@@ -104,7 +109,7 @@ def _rendered(template: Mapping[str, str], turns: Sequence[Turn]) -> Iterator[Pa
         if speaker != "persona":
             flags |= EXCHANGE_START if answered else 0
             answered = speaker == "reply"
-        text = template[speaker].format(text=text)
+        text = template[speaker].replace("{text}", text)
         if speaker == "reply":
             yield Part(template["before_reply"], Then.NEXT, flags)
             yield Part(text, Then.END, LEARNED if learned else 0)
@@ -140,16 +145,14 @@ def kept(flags: np.ndarray, limit: int) -> tuple[int, int]:
     return max(0, limit - (size - start)) if head else 0, start
 
 
-def chat_prompt(
-    template: Mapping[str, str],
-    tokenizer: Tokenizer,
-    persona: Sequence[str],
-    turns: Sequence[str],
-    max_tokens: int,
-) -> list[int]:
-    """As `prompt`, for `turns` that alternate and end with the user's."""
-    talk = [*(Turn("persona", line) for line in persona), *_alternating(turns, "user")]
-    return prompt(template, tokenizer, talk, max_tokens)
+def as_question(turns: Sequence[Turn]) -> str:
+    """Returns a chat as one prompt, for a model that has learned to answer single prompts.
+
+    That is the system's messages and the user's last. The model has never seen earlier turns.
+    """
+    spoken = _spoken(turns)
+    asked = [turn for turn in spoken if turn.speaker == "user"][-1:]
+    return "\n\n".join(x.text for x in [*(t for t in spoken if t.speaker == "persona"), *asked])
 
 
 def prompt(
@@ -157,11 +160,8 @@ def prompt(
 ) -> list[int]:
     """The tokens that training has before the reply to `turns`, cut as training cuts them."""
     *given, _ = _rendered(template, [*_spoken(turns), Turn("reply", "")])
-    ids = list(tokenizer.prefix)
-    flags = [0] * len(ids)
-    for part in given:
-        new = tokenizer.encode(str(part.content)) + [tokenizer.eot_id] * (part.then is Then.END)
-        ids += new
-        flags += [(part.flags or 0) & EXCHANGE_START if i == 0 else 0 for i in range(len(new))]
-    head, start = kept(np.array(flags, np.uint8), max_tokens)
-    return ids[:head] + ids[start:]
+    start_part = Part(np.array(tokenizer.prefix, np.uint32), Then.NEXT, 0)
+    ids, flags = at_once([start_part] * bool(tokenizer.prefix) + given, tokenizer)
+    assert flags is not None
+    head, start = kept(flags & EXCHANGE_START, max_tokens)
+    return [*ids[:head].tolist(), *ids[start:].tolist()]

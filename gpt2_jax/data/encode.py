@@ -45,6 +45,11 @@ def encode(sources: Iterable[tuple[str, Iterable[Part]]], tokenizer: Tokenizer) 
         yield from (future.result() for future in running)
 
 
+def at_once(parts: Iterable[Part], tokenizer: Tokenizer) -> Tokens:
+    """Returns the tokens of one prompt or example, as `encode` gives them."""
+    return _encode_batch([(part, 0) for part in parts], tokenizer)
+
+
 def _chunks(name: str, parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[_Chunk]:
     """Cuts long texts where no token crosses.
 

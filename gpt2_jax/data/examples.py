@@ -1,11 +1,20 @@
-"""How documents begin: as examples of their own, and with the ids that a model starts from."""
+"""Examples, and how documents begin: on their own, and with the ids that a model starts from."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Part, Then
 from gpt2_jax.tokenizer import Tokenizer
+
+
+class Example(NamedTuple):
+    """What a row becomes, whatever its file and its task."""
+
+    ids: np.ndarray
+    labels: object = None  # the row's own label or answer, if it has one
+    offsets: np.ndarray | None = None  # [ids, 2]: each token's word in the user's own text
 
 
 def separate(parts: Iterable[Part], eot_id: int) -> Iterator[Part]:

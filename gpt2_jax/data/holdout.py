@@ -1,7 +1,7 @@
 """Which part of a corpus is held out. Resumed runs depend on these exact choices."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +9,13 @@ import numpy as np
 from gpt2_jax.data import cache
 from gpt2_jax.data.cache import Cached
 from gpt2_jax.data.encode import Tokens
-from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import LEARNED
 from gpt2_jax.data.split import document_ends, document_starts
 from gpt2_jax.tokenizer import Tokenizer
 
 MIN_HELD_OUT = 32  # tokens
+# Prompts are conditions from this many examples each: 2 for up to 20 prompts, 20 for 200 or more.
+_CONDITION_ROWS = (2, 20)
 _BLOCK = 1 << 20
 
 
@@ -63,27 +64,44 @@ def draw(
     return None
 
 
+def by_prompt(
+    prompts: np.ndarray, contents: Callable[[], np.ndarray], sizes: np.ndarray, wanted: float
+) -> np.ndarray | None:
+    """Returns bool [examples] as `draw` does, from the keys of their prompts and their contents.
+
+    All examples of one prompt stay on one side. But prompts that are few and shared by many
+    examples, such as authors, are conditions: then training keeps some examples of each.
+    """
+    _, first = np.unique(prompts, return_index=True)
+    are_conditions = len(prompts) >= len(first) * np.clip(len(first) / 10, *_CONDITION_ROWS)
+    # A prompt whose examples are many times what is wanted is never drawn, but one long example is.
+    largest = min(sizes.max(), sizes.sum() / 3)
+    if not are_conditions and (held := draw(prompts, sizes, wanted, largest)) is not None:
+        return held
+    keys = contents()
+    free = ~np.isin(keys, keys[first])  # the first example of each prompt is always learned
+    if not free.any() or (some := draw(keys[free], sizes[free], wanted, sizes.sum() / 3)) is None:
+        return None
+    held = np.zeros(len(keys), bool)
+    held[free] = some
+    return held
+
+
 def at_random(
-    cached: Cached, fraction: float, tokenizer: Tokenizer, root: Path
+    cached: Cached, fraction: float, tokenizer: Tokenizer, root: Path, reading: int
 ) -> tuple[Cached, int] | None:
     """The corpus with its drawn documents moved to the end, and where those begin.
 
     Gives None if its documents are too few or too uneven for a draw.
     """
-    name = f"random 1 {cached.folder.name} {cached.digest} {fraction!r}"
+    name = f"random {max(reading - 1, 1)} {cached.folder.name} {cached.digest} {fraction!r}"
     folder = root / hashlib.sha256(name.encode()).hexdigest()[:32]
     if not (moved := cache.read(folder)):
         edges = _edges(cached, tokenizer.eot_id)
-        held, by_prompt = _drawn(cached, edges, fraction, tokenizer)
-        if held is None:
+        if (held := _drawn(cached, edges, fraction, tokenizer, reading)) is None:
             return None
-        facts = {"cut": int(np.diff(edges)[~held].sum()), "by_prompt": by_prompt}
+        facts = {"cut": int(np.diff(edges)[~held].sum())}
         moved = cache.obtain(folder, lambda: _reordered(cached, edges, held), tokenizer, facts)
-    if not moved.facts["by_prompt"]:
-        notice(
-            "The examples have too few different prompts to hold some out whole, so the held-out "
-            "part shares its prompts with the training part. Duplicates stay on one side."
-        )
     return moved, moved.facts["cut"]
 
 
@@ -98,21 +116,24 @@ def _edges(cached: Cached, eot_id: int) -> np.ndarray:
 
 
 def _drawn(
-    cached: Cached, edges: np.ndarray, fraction: float, tokenizer: Tokenizer
-) -> tuple[np.ndarray | None, bool]:
-    """The held-out documents, and whether all of one prompt are on one side."""
+    cached: Cached, edges: np.ndarray, fraction: float, tokenizer: Tokenizer, reading: int
+) -> np.ndarray | None:
+    """bool [documents]: those that are held out."""
     size, sizes = len(cached.ids), np.diff(edges)
     wanted = max(size * fraction, MIN_HELD_OUT)
     if size < 4 * MIN_HELD_OUT:
-        return None, True
-    largest = 0.0  # running text can be cut anywhere instead
-    if cached.flags is not None:
-        largest = size / 3
-        held = draw(group_keys(_prompts(cached, edges, tokenizer)), sizes, wanted, largest)
-        if held is not None:
-            return held, True
-    documents = (cached.ids[a:b].tobytes() for a, b in _ranges(edges))
-    return draw(group_keys(documents), sizes, wanted, largest), cached.flags is None
+        return None
+
+    def contents() -> np.ndarray:
+        return group_keys(cached.ids[a:b].tobytes() for a, b in _ranges(edges))
+
+    if cached.flags is None:  # running text can be cut anywhere instead
+        return draw(contents(), sizes, wanted)
+    prompts = group_keys(_prompts(cached, edges, tokenizer))
+    if reading > 2:
+        return by_prompt(prompts, contents, sizes, wanted)
+    held = draw(prompts, sizes, wanted, size / 3)
+    return draw(contents(), sizes, wanted, size / 3) if held is None else held
 
 
 def _ranges(edges: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -13,7 +13,7 @@ DOCUMENT_START = 4
 
 # The version of the reading. A run records its own and resumes with it, so whatever changes the
 # tokens of a file that an earlier version reads belongs to a new one.
-NEWEST = 2
+NEWEST = 3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What `train --check_dataset` prints."""
 
 from gpt2_jax.data.dataset import Dataset, Split
+from gpt2_jax.data.mixture import Mixture
 from gpt2_jax.tokenizer import Tokenizer
 
 
@@ -19,13 +20,13 @@ def describe(
         "",
         f"The batch of step {step:,}, in pass {(step - 1) * batch_size // train.sequences + 1:,}.",
     ]
-    if isinstance(train, Split) and train.masked:
+    if isinstance(train, Split | Mixture) and train.masked:
         lines.append("Text inside [[ ]] does not count in the loss.")
     if dataset.task and dataset.task.labels:
         lines.append(f"Labels: {', '.join(map(str, dataset.task.labels))}")
     for row, index in enumerate(train.drawn(step, batch_size, seed), 1):
         counted = ""
-        if isinstance(train, Split):
+        if isinstance(train, Split | Mixture):
             counted = f": {train.sequence(index, fill=True)[1][1:].sum():,} tokens count"
         lines += ["", f"--- Row {row}{counted} ---", train.shown(index, tokenizer)]
     return "\n".join(lines)

@@ -46,6 +46,9 @@ class Split(Examples):
     def stream(self) -> np.ndarray:
         return self._ids
 
+    def streams(self) -> list[np.ndarray]:
+        return [self._ids]
+
     def mask(self) -> np.ndarray | None:
         """For each token of `stream`, whether predicting it counts."""
         return None if self._flags is None else (self._flags & LEARNED).view(bool)

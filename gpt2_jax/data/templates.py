@@ -1,43 +1,22 @@
-"""Templates, which make a row into text, and the record of one that travels with a model.
-
-In "[[{author}:]] {text}", {author} is a field and what stands inside [[ ]] is not learned.
-"""
+"""Fills a template with a row. `tokenizer/row_template` reads a template's text."""
 
 import dataclasses
 import functools
 import re
-import string
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpt2_jax.data import rows
-from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.parts import Options
 from gpt2_jax.data.rows import MISSING, Cells
-from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer import END_OF_TEXT
+from gpt2_jax.tokenizer import END_OF_TEXT, row_template
+from gpt2_jax.tokenizer.chat_template import is_dialogue as is_dialogue
+from gpt2_jax.tokenizer.row_template import ROW as ROW
+from gpt2_jax.tokenizer.row_template import SHORT_ROW, Field, Span
+from gpt2_jax.tokenizer.row_template import field as field
 
 # A dialogue's has the keys of DEFAULT_TEMPLATE. A row's has ROW, and perhaps SHORT_ROW.
 Record = dict[str, str]
-ROW, SHORT_ROW = "row", "short_row"
-
-_ESCAPES = {r"\n": "\n", r"\t": "\t", "{{": "{", "}}": "}"} | {f"\\{c}": c for c in "\\[]{}"}
-_TOKEN = re.compile(
-    r"\\[nt\\\[\]{}]|\{\{|\}\}|\{(?P<field>(?:\\.|[^{}\\])+)\}|\[\[|\]\](?!\])|.", re.DOTALL
-)
-
-
-class Field(NamedTuple):
-    name: str
-
-
-class Span(NamedTuple):
-    learned: bool
-    pieces: tuple[str | Field, ...]
-
-    @property
-    def fields(self) -> list[str]:
-        return [piece.name for piece in self.pieces if isinstance(piece, Field)]
 
 
 class Filled(NamedTuple):
@@ -64,6 +43,20 @@ class Template:
     def masked(self) -> bool:
         return not all(span.learned for span in self.spans)
 
+    @functools.cached_property
+    def given(self) -> list[str]:
+        """The fields that come before the answer. Without [[ ]], the last field is the answer."""
+        if not self.masked:
+            return self.fields[:-1]
+        return [name for name in self.fields if name not in self.answers]
+
+    def words_stand_in(self, text: str) -> bool:
+        """Returns whether `text` has the words that stand before the last given field."""
+        pieces = [piece for span in self.spans for piece in span.pieces]
+        before = pieces[: pieces.index(Field(self.given[-1]))]
+        words = (re.escape(piece.strip() or piece) for piece in before if isinstance(piece, str))
+        return re.match("".join(f"(?>.*?{word})" for word in words), text, re.DOTALL) is not None
+
     def record(self) -> Record:
         return {ROW: self.text} | ({SHORT_ROW: self.short.text} if self.short else {})
 
@@ -77,7 +70,7 @@ class Template:
     def fill(self, cells: Cells, where: str, move_spaces: bool = True) -> list[Filled]:
         """A row's texts, to be encoded one by one. There are none if its answers are empty."""
         own = self.for_row(cells)
-        answers = [_value(cells, name, where).removesuffix(END_OF_TEXT) for name in own.answers]
+        answers = [value(cells, name, where).removesuffix(END_OF_TEXT) for name in own.answers]
         if answers and not "".join(answers).strip():
             return []
         filled = [Filled(span.learned, _joined(span.pieces, cells, where)) for span in own.spans]
@@ -97,7 +90,11 @@ class Template:
         before = [Filled(span.learned, _joined(span.pieces, cells, where)) for span in spans[:cut]]
         *prompt, start = _tidy([*before, Filled(True, "?")], move_spaces=True)
         answer = None
-        if cut < len(spans) and all(_is_given(cells, name) for name in spans[cut].fields):
+        if (
+            cut < len(spans)
+            and spans[cut].pieces
+            and all(_is_given(cells, name) for name in spans[cut].fields)
+        ):
             answer = _joined(spans[cut].pieces, cells, where).removesuffix(END_OF_TEXT)
             answer = start.text[:-1] + answer
         return [part.text for part in prompt], answer
@@ -108,21 +105,24 @@ class Template:
         places = {i: piece.name for i, piece in enumerate(pieces) if isinstance(piece, Field)}
         cut = next((i for i, name in places.items() if not _is_given(cells, name)), max(places))
         if cut == min(places):  # some field must be in the prompt
-            cut = len(pieces) if len(places) == 1 else sorted(places)[1]
-        return Span(False, pieces[:cut]), Span(cut < len(pieces), pieces[cut:])
+            cut = cut + 1 if len(places) == 1 else sorted(places)[1]
+        return Span(False, pieces[:cut]), Span(
+            True, pieces[cut:] if places.keys() - range(cut) else ()
+        )
 
 
 def _is_given(cells: Cells, name: str) -> bool:
     return rows.find(cells, name) not in (MISSING, None, "")
 
 
-def _value(cells: Cells, name: str, where: str) -> str:
-    value = rows.cell(cells, name, where, "data.template")
-    return str(value).lower() if isinstance(value, bool) else rows.text(value, where)
+def value(cells: Cells, name: str, where: str) -> str:
+    """Returns a field of the row as the text that fills its place."""
+    cell = rows.cell(cells, name, where, "data.template")
+    return str(cell).lower() if isinstance(cell, bool) else rows.text(cell, where)
 
 
 def _joined(pieces: tuple[str | Field, ...], cells: Cells, where: str) -> str:
-    return "".join(_value(cells, p.name, where) if isinstance(p, Field) else p for p in pieces)
+    return "".join(value(cells, p.name, where) if isinstance(p, Field) else p for p in pieces)
 
 
 def _tidy(filled: list[Filled], move_spaces: bool) -> list[Filled]:
@@ -139,39 +139,7 @@ def _tidy(filled: list[Filled], move_spaces: bool) -> list[Filled]:
 @functools.lru_cache(64)
 def parse(text: str, name: str = "data.template") -> Template:
     """`name` is what a message calls it."""
-
-    def refuse(fault: str) -> UserError:
-        return UserError(
-            f"{name} {fault}: {text[:200]!r}. Write it like '[[{{author}}:]] {{text}}', with a "
-            "backslash before a brace or bracket that is meant as text."
-        )
-
-    spans: list[tuple[bool, list[str | Field]]] = [(True, [])]
-    for match in _TOKEN.finditer(text):
-        token, (learned, pieces) = match[0], spans[-1]
-        if token in ("[[", "]]"):
-            if learned != (token == "[["):
-                raise refuse(f"has a {token} too many")
-            spans.append((not learned, []))
-        elif token in "{}":
-            raise refuse(f"has a {token} that belongs to no field")
-        elif match["field"]:
-            pieces.append(Field(re.sub(r"(?s)\\(.)", r"\1", match["field"])))
-        elif pieces and isinstance(pieces[-1], str):
-            pieces[-1] += _ESCAPES.get(token, token)
-        else:
-            pieces.append(_ESCAPES.get(token, token))
-    if not spans[-1][0]:
-        raise refuse("opens [[ and does not close it")
-    template = Template(text, tuple(Span(own, tuple(pieces)) for own, pieces in spans if pieces))
-    if not template.fields:
-        raise refuse("names no field")
-    return template
-
-
-def field(name: str) -> str:
-    """How a template spells the field `name`."""
-    return "{" + re.sub(r"([\\{}])", r"\\\1", name) + "}"
+    return Template(text, row_template.spans(text, name))
 
 
 def named_fields(options: Options) -> list[str]:
@@ -181,32 +149,6 @@ def named_fields(options: Options) -> list[str]:
     return [name for name in (options.column, options.prompt_column) if name]
 
 
-def is_dialogue(record: Mapping[str, str] | None) -> bool:
-    return record is not None and "reply" in record
-
-
 def from_record(record: Mapping[str, str], name: str = "The model's template") -> Template:
     short = parse(record[SHORT_ROW], name) if SHORT_ROW in record else None
     return dataclasses.replace(parse(record[ROW], name), short=short)
-
-
-def checked(record: object, where: str) -> Record | None:
-    """The template of a model's folder, if it is whole. `where` names the model."""
-    name = f"The template of {where}"
-    if record is None:
-        return None
-    if not isinstance(record, dict) or not all(isinstance(v, str) for v in record.values()):
-        raise UserError(f"{name} must be an object of strings. Correct or remove it.")
-    if ROW in record:
-        from_record(record, name)
-        return record
-    if lacking := [key for key in DEFAULT_TEMPLATE if key not in record]:
-        raise UserError(f"{name} lacks {', '.join(lacking)}. Complete or remove it.")
-    for key in ("persona", "user", "reply"):
-        try:
-            slots = {slot[1:] for slot in string.Formatter().parse(record[key])}
-        except ValueError:
-            slots = set()
-        if slots - {(None, None, None)} != {("text", "", None)}:
-            raise UserError(f"{name} needs {{text}}, and no other field, in {key!r}. Correct it.")
-    return record

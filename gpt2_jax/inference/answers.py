@@ -5,20 +5,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from gpt2_jax.data.records import Prompt
-from gpt2_jax.errors import UserError
 from gpt2_jax.inference import generation, row_files
 from gpt2_jax.inference.options import Options
+from gpt2_jax.tasks.language import Prompt
 
 _SPARE_TOKENS = 16  # so that a wrong answer can be read, and a right one that goes on is seen to
-
-
-def check(prompts: Sequence[Prompt]) -> None:
-    if bare := next((prompt for prompt in prompts if prompt.answer is None), None):
-        raise UserError(
-            f"{bare.where} has no answer, which the task exact_match compares with. Name the "
-            "columns with prompt_column and column, or give a template."
-        )
 
 
 def run(

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from gpt2_jax.data import records
 from gpt2_jax.data.labelled.items import key
+from gpt2_jax.data.options import reading_options
 from gpt2_jax.data.rows import Cells, Row
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import continuations
@@ -34,7 +35,7 @@ class Item(NamedTuple):
 
 def read(source: object, data: ConfigDict) -> Iterator[Item]:
     """`data` must make a text's lines its rows."""
-    rows = records.rows(source, data)
+    rows = records.open_rows(source, reading_options(data, held_out=True))
     for where, cells in rows:
         if list(cells) == ["text"]:
             yield _from_lines([(where, cells), *itertools.islice(rows, 5)])

@@ -25,6 +25,7 @@ class Options:
     seed: int | None = None
     include_prompt: bool = True
     min_new_tokens: int = 0
+    raw: bool = False
 
     def __post_init__(self) -> None:
         arguments.whole("max_new_tokens", self.max_new_tokens, 0, MOST_TOKENS)
@@ -35,6 +36,7 @@ class Options:
         arguments.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         arguments.whole("num_samples", self.num_samples, 1, MOST_SAMPLES)
         arguments.switch("include_prompt", self.include_prompt)
+        arguments.switch("raw", self.raw)
         if self.seed is not None:
             arguments.whole("seed", self.seed, 0, 2**32 - 1)
         if self.min_new_tokens > self.max_new_tokens:

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpt2_jax.data import rows
-from gpt2_jax.data.labelled import words
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import row_files
 from gpt2_jax.objectives import metrics
 from gpt2_jax.objectives.metrics import Prediction
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.weights.task import Task
 
 _TOGETHER, _MOST_CHARACTERS = 1024, 1 << 22  # of the items that are held at once
 _BY_LABEL = ("classify", "multilabel")  # which give a probability for each label
@@ -49,15 +48,10 @@ def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
 def value(task: Task, item: Item, found: Prediction) -> Any:
     """In what JSON can hold. A span is a dict of `start`, `end`, `label` and `text`."""
     if task.kind == "tag":
-        return [span._asdict() | {"text": item.text[span.start : span.end]} for span in found.value]
+        return [
+            span._asdict() | {"text": item.own_text[span.start : span.end]} for span in found.value
+        ]
     return found.value
-
-
-def labels(task: Task) -> list[Value]:
-    """The user's own. A tagger has two outputs for each, and one for no span."""
-    if task.kind != "tag":
-        return list(task.labels)
-    return list(dict.fromkeys(x for _, x in map(words.parse, map(str, task.labels)) if x))
 
 
 def probabilities(task: Task, results: Iterable[Result]) -> np.ndarray | list[np.ndarray]:

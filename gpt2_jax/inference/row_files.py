@@ -1,7 +1,8 @@
-"""Rows with their results, written as CSV or JSON Lines in memory that does not grow."""
+"""Rows with their results, written as a table or as JSON in memory that does not grow."""
 
 import contextlib
 import csv
+import itertools
 import json
 import re
 import sys
@@ -14,7 +15,12 @@ from gpt2_jax import hosts
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.storage import atomic, outputs
 
-SUFFIXES = (".csv", ".jsonl")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+SUFFIXES = (*_DELIMITERS, ".jsonl", ".json")
+# A spreadsheet computes nothing from a number, or from signs without an operand.
+_NO_FORMULA = re.compile(
+    r" *(?:[+-]?(?:\d[\d,]*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?%?|[-+/]+|[=@]) *"
+)
 MOST_COLUMNS = 16384  # a spreadsheet's
 
 Write = Callable[[Mapping[str, object]], object]
@@ -54,20 +60,39 @@ def opened(output: str) -> Iterator[TextIO]:
 @contextlib.contextmanager
 def writer(output: str, inputs: Iterable[str | Path]) -> Iterator[Write]:
     """Takes rows for `output`, which may be none of `inputs`. Without one, they go to stdout."""
-    suffix = Path(output).suffix.lower()
     check_output(output, inputs)
-    if output and suffix not in SUFFIXES:
-        raise UserError(f"The output {output[-200:]} must end in {' or '.join(SUFFIXES)}.")
-    with opened(output) as file:
-        if suffix == ".csv" and hosts.is_leader():
-            with _table(file, Path(output).parent) as write:
-                yield write
-        else:
-            yield lambda row: print(json.dumps(row), file=file)
+    if output:
+        check_suffix(output)
+    with table_writer(output) as write:
+        yield write
+
+
+def check_suffix(output: str) -> None:
+    if Path(output).suffix.lower() not in SUFFIXES:
+        raise UserError(
+            f"The output {output[-200:]} must end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}."
+        )
 
 
 @contextlib.contextmanager
-def _table(file: TextIO, folder: Path) -> Iterator[Write]:
+def table_writer(output: str) -> Iterator[Write]:
+    """Takes rows for the format that the extension names, or else for JSON Lines."""
+    suffix = Path(output).suffix.lower() if hosts.is_leader() else ""
+    with opened(output) as file:
+        if suffix in _DELIMITERS:
+            with _table(file, Path(output).parent, _DELIMITERS[suffix]) as write:
+                yield write
+        elif suffix == ".json":
+            commas = itertools.chain([""], itertools.repeat(","))
+            file.write("[")
+            yield lambda row: file.write(f"{next(commas)}\n{json.dumps(row)}")
+            file.write("\n]\n")
+        else:
+            yield lambda row: print(json.dumps(row), file=file, flush=not output)
+
+
+@contextlib.contextmanager
+def _table(file: TextIO, folder: Path, delimiter: str) -> Iterator[Write]:
     """The last row may bring a new column, so the rows wait on the disk for their header."""
     names: dict[str, object] = {}
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as waiting:
@@ -80,7 +105,7 @@ def _table(file: TextIO, folder: Path) -> Iterator[Write]:
 
         yield write
         waiting.seek(0)
-        table = csv.writer(file)
+        table = csv.writer(file, delimiter=delimiter)
         table.writerow(map(cell, names))
         for row in map(json.loads, waiting):
             table.writerow(cell(row.get(name)) for name in names)
@@ -90,5 +115,5 @@ def cell(value: object) -> str:
     """A text that a spreadsheet would take for a formula gets the apostrophe that prevents it."""
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
-    is_number = re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", value)
-    return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) and not is_number else value
+    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", value) and not _NO_FORMULA.fullmatch(value)
+    return f"'{value}" if is_formula else value

@@ -1,15 +1,18 @@
 """Prompts from a file, and samples to a file or the terminal."""
 
-import csv
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tqdm import tqdm
+
+from gpt2_jax.data import files
 from gpt2_jax.errors import UserError
 from gpt2_jax.inference import row_files
 from gpt2_jax.inference.requests import Piece
 
 MOST_PROMPT_BYTES = 2**28
+_QUIET_SECONDS, _LOG_SECONDS = 2, 15  # before progress is shown, and between its lines in a log
 
 Row = Mapping[str, object]
 
@@ -39,33 +42,56 @@ def as_answers(pieces: Iterator[Piece]) -> Iterator[Piece]:
             begun.add(piece.sample)
 
 
+def check_output(output: str, inputs: Iterable[str | Path]) -> None:
+    """Refuses a file whose name promises a format that is not written, or that is an input."""
+    if files.format_of(output) not in (None, "text"):
+        row_files.check_suffix(output)
+    row_files.check_output(output, inputs)
+
+
 def write(
-    pieces: Iterator[Piece], rows: Sequence[Row], field: str, each: int, output: str, kind: str
+    pieces: Iterator[Piece], rows: Sequence[Row], field: str, each: int, output: str, as_rows: bool
 ) -> list[str]:
     """Writes pieces that are in order, `each` samples for a row, and returns the samples.
 
-    `kind` is "text" for the samples alone, or "jsonl" or "csv" for each as `field` of its row.
+    In a table, each sample is the `field` of its row. The extension of `output` decides between a
+    table and plain text, and without a known one `as_rows` does.
     """
+    count, suffix = len(rows) * each, Path(output).suffix.lower()
+    if suffix in row_files.SUFFIXES or (as_rows and files.format_of(output) != "text"):
+        names = {name: None for row in rows for name in row}
+        *_, field = row_files.joined(names, {field: None})
+        with row_files.table_writer(output) as write_row:
+            return _collected(
+                pieces, count, output, lambda i, text: write_row({**rows[i // each], field: text})
+            )
+    with row_files.opened(output) as file:
+
+        def streamed() -> Iterator[Piece]:
+            for piece in pieces:
+                end = "\n" if piece.sample == count - 1 else "\n\n"
+                print(piece.text, end=end * piece.last, file=file, flush=True)
+                yield piece
+
+        return _collected(streamed(), count, output, lambda *_: None)
+
+
+def _collected(
+    pieces: Iterator[Piece], count: int, output: str, finished: Callable[[int, str], object]
+) -> list[str]:
+    """Shows the progress, unless the samples themselves appear on the terminal."""
     texts: list[str] = []
     parts: list[str] = []
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    while field in names:
-        field = f"model_{field}"
-    with row_files.opened(output) as file:
-        table = csv.writer(file)
-        if kind == "csv":
-            table.writerow(map(row_files.cell, [*names, field]))
+    hidden = count == 1 or (not output and sys.stdout.isatty())
+    pause = 0.2 if sys.stderr.isatty() else _LOG_SECONDS
+    with tqdm(
+        None, "Answering", count, disable=hidden, delay=_QUIET_SECONDS, mininterval=pause
+    ) as bar:
         for piece in pieces:
             parts.append(piece.text)
-            if kind == "text":
-                end = "\n" if piece.sample == len(rows) * each - 1 else "\n\n"
-                print(piece.text, end=end * piece.last, file=file, flush=True)
-            if not piece.last:
-                continue
-            texts.append("".join(parts))
-            parts, row = [], {**rows[piece.sample // each], field: texts[-1]}
-            if kind == "jsonl":
-                print(json.dumps(row), file=file, flush=True)
-            elif kind == "csv":
-                table.writerow(row_files.cell(row.get(name)) for name in [*names, field])
+            if piece.last:
+                texts.append("".join(parts))
+                parts = []
+                finished(piece.sample, texts[-1])
+                bar.update()
     return texts

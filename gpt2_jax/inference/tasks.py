@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from gpt2_jax import arguments
@@ -21,6 +20,7 @@ from gpt2_jax.inference.scoring import Example
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
 
 TASKS = ("perplexity", "lambada", "dialogue")
 
@@ -34,15 +34,9 @@ class Task:
     has_answers: bool
 
 
-def reading_config(context: int, reading: dict[str, Any]) -> ConfigDict:
-    """`config.data` with the options that say how to read a corpus."""
-    return reading_lib.data_config(reading, seq_len=context)
-
-
 def prepare(
     data: object,
-    tokenizer: Tokenizer,
-    context: int,
+    source: Source,
     /,
     task: str = "perplexity",
     stride: int | None = None,
@@ -50,11 +44,15 @@ def prepare(
     **reading: Any,
 ) -> Task:
     """Reads the data for one of TASKS. Needs no weights."""
+    tokenizer, context = source.tokenizer(), source.shape.n_ctx
     stride = max(1, context // 2) if stride is None else stride
     stride = arguments.whole("stride", stride, 1, context)
-    if task == "lambada":
-        reading = {"documents": "lines"} | reading
-    split = open_corpus(data, tokenizer, reading_config(context, reading))
+    if task == "lambada":  # a benchmark reads the same for every model
+        config = reading_lib.data_config({"documents": "lines"} | reading, seq_len=context)
+        split = open_corpus(data, tokenizer, config)
+    else:
+        config = reading_lib.data_config(reading, seq_len=context)
+        split = open_corpus(data, tokenizer, config, True, source.template, source.start_token)
     if task != "perplexity" and split.masked != (task == "dialogue"):
         raise UserError(
             f"The data holds {'dialogue' if split.masked else 'no dialogue'}, so the task {task} "

@@ -23,11 +23,11 @@ def show(model: Model, text: str, sampling: Mapping[str, object]) -> None:
         return
     options = from_keywords(sampling)
     if source.template:
-        _, ids = model._row_prompts([_row(text)], options, {})
-        pieces = sample_files.as_answers(model._pieces(ids, options, 4))
+        prompts = model._row_prompts([_row(text)], options, {})
+        pieces = sample_files.as_answers(model._pieces([x.ids for x in prompts], options, 4))
     else:
-        pieces = model._text_pieces([text], options, 4)
-    sample_files.write(generation.in_order(pieces), [{}], "text", options.num_samples, "", "text")
+        pieces = model._text_pieces(model._prompts([text], options), options, 4)
+    sample_files.write(generation.in_order(pieces), [{}], "text", options.num_samples, "", False)
 
 
 def _row(text: str) -> dict[str, object]:

@@ -132,7 +132,7 @@ class TextHead(Head):
     def encode(self, split: Labelled, index: int, training: bool) -> Example:
         assert isinstance(split, Texts)
         item = split.windows[index].item
-        label = split.items[item].label
+        label = split.encoded[item].labels
         truth, weight = (0, 0.0) if label is None else self.target(split, label)
         return (self.at_end(split.sequence(index), truth, weight / len(split.examples_of(item))),)
 

@@ -31,9 +31,9 @@ class Tag(Head):
         assert isinstance(split, Words)
         windows = zip(split.examples_of(item), predicted, strict=True)
         outputs = np.concatenate([found[_own_part(split, index)] for index, (found,) in windows])
-        last = {word: token for token, word in enumerate(split.word_of[item].tolist()) if word >= 0}
-        extents, names = split.extents(item), [str(name) for name in split.task.labels]
-        logits, extents = outputs[list(last.values())], [extents[word] for word in last]
+        (extents, word_of), names = split.words(item), [str(name) for name in split.task.labels]
+        last = {word: token for token, word in enumerate(word_of.tolist()) if word >= 0}
+        logits = outputs[list(last.values())]
         path = _likeliest(logits, names)
         spans = words.to_spans(extents, [names[i] for i in path])
         # A span's probability is the mean of its words' tags'.

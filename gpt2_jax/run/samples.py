@@ -6,13 +6,14 @@ from typing import NamedTuple, Protocol, cast
 import numpy as np
 from ml_collections import ConfigDict
 
-from gpt2_jax.data import dialogue, templates
+from gpt2_jax.data import templates
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.inference import copying, generation
 from gpt2_jax.inference.options import from_keywords
 from gpt2_jax.inference.text import without_markers
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tasks.language import Language
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
 
@@ -22,7 +23,7 @@ class Prompted(Protocol):
 
     masked: bool
 
-    def stream(self) -> np.ndarray: ...
+    def streams(self) -> list[np.ndarray]: ...
 
     def spread(self, most: int) -> list[int]: ...
 
@@ -50,7 +51,8 @@ def draw(
         )
         pieces = generation.Generator(setup, weights, tokenizer).pieces([prompt], settings)
         text = "".join(piece.text for piece in pieces)
-        (share,) = copying.copied_shares([tokenizer.encode(text)], corpus.stream())
+        ids = tokenizer.encode(text)
+        share = max(copying.copied_shares([ids], stream)[0] for stream in corpus.streams())
         return text, copying.describe(share)
 
     if not train.sample_prompt and (example := _example(dataset, len(tokenizer.prompt([])))):
@@ -64,12 +66,10 @@ def draw(
         }
         shown = (f"--- {title} ---\n{without_markers(x).strip()}" for title, x in parts.items())
         return Sample("\n".join(shown), copied)
-    start, prompt = train.sample_prompt, tokenizer.encode(train.sample_prompt)
-    if dataset.template and templates.is_dialogue(dataset.template):
-        prompt = dialogue.chat_prompt(dataset.template, tokenizer, [], [start or "Hello!"], context)
-        start = tokenizer.decode(prompt)
-    text, copied = continued(prompt)
-    return Sample(without_markers(start) + text, copied)
+    usual = "Hello!" * templates.is_dialogue(source.template)
+    start = Language.of(source).prompt(train.sample_prompt or usual)
+    text, copied = continued(start.ids)
+    return Sample(without_markers(start.text) + text, copied)
 
 
 def _turns(tokenizer: Tokenizer, prompt: list[int]) -> str:

@@ -10,20 +10,23 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.inference import results, scoring
 from gpt2_jax.serving import limits
 from gpt2_jax.serving.limits import Json, Refusal
+from gpt2_jax.tasks.base import as_rows
+from gpt2_jax.tasks.head import Head
 
 AT_ONCE = 8
 
 
 def items(model: Model, inputs: Sequence[str | Json]) -> list[Item]:
     """Reads all inputs, so that a bad one is refused before any is predicted."""
-    rows = labels.as_rows("inputs", inputs, labels.task_of(model._source).template)
+    head = Head.of(model._source)
+    rows = as_rows("inputs", inputs, head.fields)
     try:
         with notices.kept(shown=False):
-            found = list(labels.read(model._source, rows, {}))
+            found = list(head.read(rows, {}, labelled=False))
     except UserError as error:
         # The reader's advice names config keys, which a client cannot set.
         cause = re.split(r"(?<=[.?]) (?=[A-Z])", str(error))[0].replace(memory.NAME, "inputs")
-        message = f"{cause} This model reads {', '.join(model._fields)}."
+        message = f"{cause} This model reads {', '.join(head.fields)}."
         raise Refusal(400, message, "inputs") from None
     for item in found:
         size = sum(len(item.text) + len(other) for other in item.candidates or [""])
@@ -44,7 +47,7 @@ def rows(model: Model, some: Sequence[Item]) -> list[Json]:
 
 def compile(model: Model) -> None:
     """A pass has a power of two as its length and as its rows. This runs one of each size."""
-    setup, fields = model._resident.setup("auto"), model._fields
+    setup, fields = model._resident.setup("auto"), Head.of(model._source).fields
     most = max(setup.shape.n_ctx, scoring.PASS_TOKENS[setup.platform])
     tokens_a_word = len(model.encode(" a" * 16)) / 16
     for length in sorted({min(128 << power, setup.shape.n_ctx) for power in range(8)}):

@@ -96,6 +96,7 @@ class Sampling(_OpenAI):
 class Completion(Sampling):
     prompt: Texts | None = None
     row: dict[str, str] | None = Field(None, description="Fills the model's template.")
+    raw: bool | None = Field(False, description="Continues the prompt as given, with no template.")
     max_tokens: NewTokens | None = 16
     logprobs: Alternatives | None = None
     echo: bool | None = False

@@ -22,7 +22,7 @@ async def complete(served: Served, ticket: Ticket, body: protocol.Completion) ->
     served.check_writes()
     ticket.reserve(1)
     if body.row is None:
-        prompts = await asyncio.to_thread(served.prompts, body.prompt or "", "prompt")
+        prompts = await asyncio.to_thread(served.prompts, body.prompt or "", "prompt", body.raw)
     elif body.prompt is None:
         prompts = [await asyncio.to_thread(served.row_prompt, body.row)]
     else:
@@ -92,8 +92,14 @@ async def embed(served: Served, ticket: Ticket, body: protocol.Embedding) -> Jso
     if body.dimensions not in (None, served.width):
         message = f"This model's embeddings have {served.width} dimensions. Leave dimensions out."
         raise Refusal(400, message, "dimensions", "unsupported_parameter")
+    if not isinstance(body.input[0] if body.input else "", str):
+        message = (
+            "input holds token ids, which clients take from OpenAI's vocabulary and not from this "
+            "model's. Send the text. In LangChain, set check_embedding_ctx_length=False."
+        )
+        raise Refusal(400, message, "input")
     ticket.reserve(1)
-    prompts, data = await asyncio.to_thread(served.prompts, body.input, "input"), []
+    prompts, data = await asyncio.to_thread(served.prompts, body.input, "input", True), []
     for index, prompt in enumerate(prompts):
         hidden = await ticket.call(functools.partial(served.reader.hidden, prompt.ids))
         vector = hidden.mean(0) if body.pooling == "mean" else hidden[-1]

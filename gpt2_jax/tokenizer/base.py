@@ -105,12 +105,10 @@ class Tokenizer(abc.ABC):
             assumed["unk_token"] = END_OF_TEXT
         return assumed | self.settings.names
 
-    def chat_template(self, dialogue: Mapping[str, str] | None = None) -> str | None:
-        """The Jinja template for an export: of the `dialogue` tuned on, or else the model's own."""
-        if dialogue is None or not chat_template.is_dialogue(dialogue):
-            return self.settings.chat_template
-        prefix = "".join(map(self.token, self.prefix))
-        return chat_template.from_dialogue(dialogue, self.encode, prefix, self.token(self.eot_id))
+    def chat_template(self, tuned: Mapping[str, str] | None = None) -> str | None:
+        """Returns the Jinja for an export: of the template `tuned` on, or else the model's own."""
+        prefix, end = "".join(map(self.token, self.prefix)), self.token(self.eot_id)
+        return chat_template.written(tuned, self.encode, prefix, end) or self.settings.chat_template
 
     def byte_pairs(self, format: str) -> BytePairs:
         """Refuses any other kind of vocabulary, in the name of `format`."""

@@ -29,6 +29,7 @@ class Task:
     label_column: str = "label"
     columns: str = ""  # of a training file without a header
     lookahead: int = 0  # the following tokens that a tagger sees
+    padding: int = -1  # the id that a head for whole texts passes over at a text's end
 
     def shaped(self, shape: Shape) -> Shape:
         """`shape` with this task's head."""

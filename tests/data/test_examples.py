@@ -81,19 +81,26 @@ def test_the_draw_never_changes(tmp_path):
     assert opened(file, **DRAW).fingerprint == opened(file, **DRAW, seq_len=3).fingerprint
 
 
-@pytest.mark.parametrize("prompts", [5, 40])
-def test_rows_of_one_prompt_stay_on_one_side(tmp_path, prompts):
-    rows = [{"prompt": f"{i % prompts:02}?", "completion": f"{i:03}"} for i in range(200)]
+def test_rows_of_one_prompt_stay_on_one_side(tmp_path):
+    rows = [{"prompt": f"{i % 100:02}?", "completion": f"{i:03}"} for i in range(300)]
     train, held_out = sides(write(tmp_path / "a.jsonl", json_lines(rows)))
-    assert len(held_out) == max(20, 200 // prompts)
+    assert len(held_out) == 30
     assert not {text[:5] for text in train} & {text[:5] for text in held_out}
 
 
-def test_one_prompt_for_all_still_leaves_a_held_out_part(tmp_path, capsys):
+@pytest.mark.parametrize("counts", [[40] * 5, [5] * 40, [150, 30, 12, 5, 2, 1], [25] * 300])
+def test_few_prompts_with_many_rows_are_conditions_and_each_is_learned(tmp_path, counts):
+    rows = [{"by": f"{i:03}", "text": f"{j:03}"} for i, n in enumerate(counts) for j in range(n)]
+    file = write(tmp_path / "a.jsonl", json_lines(rows))
+    train, held_out = sides(file, template="[[{by}:]] {text}")
+    assert len({text[:5] for text in train}) == len(counts)
+    assert len(held_out) == len(rows) // 10 and not set(train) & set(held_out)
+
+
+def test_one_prompt_for_all_still_leaves_a_held_out_part(tmp_path):
     file = write(tmp_path / "a.jsonl", json_lines(f"{i % 100:02}" for i in range(200)))
     train, held_out = sides(file, template="[[Joke:]] {text}")
     assert (len(held_out), set(train) & set(held_out)) == (20, set())
-    assert "too few different prompts" in capsys.readouterr().err
 
 
 def test_one_long_text_holds_out_its_end(tmp_path):

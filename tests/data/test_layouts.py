@@ -242,21 +242,3 @@ def test_labels_beside_ids_are_their_mask(tmp_path):
     assert (split.stream().tolist(), split.mask().tolist()) == ([1, 2, 3, 256], [0, 0, 1, 1])
     with pytest.raises(UserError, match="line 1 holds the id 300, outside the vocabulary"):
         opened(write(file, '{"input_ids": [1, 300]}'))
-
-
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        ({"user": "{text}"}, "lacks persona, before_reply, reply"),
-        (DEFAULT_TEMPLATE | {"user": "{text.__class__}"}, "no other field, in 'user'"),
-        (DEFAULT_TEMPLATE | {"reply": "{text:>999999999}"}, "in 'reply'"),
-        (DEFAULT_TEMPLATE | {"reply": "{"}, "in 'reply'"),
-        ({"row": "[[{a}"}, "does not close"),
-        (["{a}"], "object of strings"),
-    ],
-)
-def test_a_models_template_is_checked(record, message):
-    with pytest.raises(UserError, match=f"template of here.*{message}"):
-        templates.checked(record, "here")
-    for good in (None, DEFAULT_TEMPLATE, {"row": "{a}"}):
-        assert templates.checked(good, "here") == good

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_jax.data import dialogue
+from gpt2_jax.data import chat, dialogue
 from gpt2_jax.data.dataset import open_corpus, open_dataset
-from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE, Turn, chat_prompt
+from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE, Turn
 from gpt2_jax.data.encode import encode
 from gpt2_jax.data.preview import describe
 from gpt2_jax.data.split import Split
@@ -67,7 +67,7 @@ def test_a_completion_and_its_end_count_and_padding_does_not(tmp_path):
     assert rows_shown(file, prompt_column="q") == [f"[[2+2=]]4{EOT}", f"[[{EOT}]]alone{EOT}"]
     dataset = open_dataset(data_config(train=file, prompt_column="q", seq_len=7), byte_tokenizer())
     assert dataset.train.ordered([0]).weights.tolist() == [[0, 0, 0, 1, 1, 0, 0]]
-    assert dataset.template is None
+    assert dataset.template == {"row": "[[{q}]]{a}"}
 
 
 def test_whole_examples_are_held_out(tmp_path):
@@ -97,19 +97,24 @@ def test_at_any_length_the_last_reply_is_learned_whole_and_no_prompt_is(persona,
     assert learned in ["".join(replies[i:]) for i in range(len(replies))]
 
 
+def chat_prompt(tok, persona, turns, limit):
+    talk = dialogue.from_messages(chat.messages(turns, persona), "The chat")
+    return dialogue.prompt(DEFAULT_TEMPLATE, tok, talk, limit)
+
+
 @given(persona=st.lists(texts, max_size=2), talk=exchanges, limit=st.integers(1, 60))
 def test_a_chat_prompt_is_what_training_has_before_the_reply(gpt2, persona, talk, limit):
     split = split_of(gpt2, persona, talk, 1024)
     before = split.stream()[: np.flatnonzero(~split.mask())[-1] + 1].tolist()
     turns = [text for both in talk for text in both][:-1]
-    assert chat_prompt(DEFAULT_TEMPLATE, gpt2, persona, turns, 1024) == before
-    short = chat_prompt(DEFAULT_TEMPLATE, gpt2, persona, turns, limit)
+    assert chat_prompt(gpt2, persona, turns, 1024) == before
+    short = chat_prompt(gpt2, persona, turns, limit)
     assert len(short) <= limit
     assert short[-1] == before[-1]
 
 
 def test_a_long_chat_keeps_its_persona():
-    ids = chat_prompt(DEFAULT_TEMPLATE, byte_tokenizer(), ["I sing"], TURNS[:3], 40)
+    ids = chat_prompt(byte_tokenizer(), ["I sing"], TURNS[:3], 40)
     assert byte_tokenizer().decode(ids) == "Persona: I sing\nUser: Tea?\nBot:"
 
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import row_files
+from gpt2_jax.inference import row_files, sample_files
+from gpt2_jax.inference.requests import Piece
 
 TEXTS = st.text("=+-@\t\r\n \"',1aé", max_size=5)
 ROWS = st.lists(st.dictionaries(TEXTS, TEXTS, min_size=1, max_size=3), min_size=1, max_size=4)
@@ -27,7 +28,34 @@ def test_rows_come_back_in_order_and_no_cell_is_a_formula(tmp_path_factory, rows
     expected = [names, *([row.get(name, "") for name in names] for row in rows)]
     for cell, text in zip(sum(found, []), sum(expected, []), strict=True):
         assert cell in (text, f"'{text}")
-        assert re.fullmatch("[+-]1+", cell) or not cell.lstrip().startswith(tuple("=+-@"))
+        assert re.fullmatch(" *([+-][1,]*|[+-]+|[=@]) *", cell) or not cell.lstrip().startswith(
+            tuple("=+-@")
+        )
+
+
+def test_numbers_and_lone_signs_stay_as_they_are():
+    kept = ["+", "-", "++", "+/-", "=", "-1", "-.5", "+1e-3", "-1,000", "-5%"]
+    assert list(map(row_files.cell, kept)) == kept
+    assert all(row_files.cell(text) == f"'{text}" for text in ["=1", "+A1", "-1+1", "@SUM(A1)"])
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("s.csv", 'prompt,text\r\na,"x,y"\r\n'),
+        ("s.TSV", "prompt\ttext\r\na\tx,y\r\n"),
+        ("s.jsonl", '{"prompt": "a", "text": "x,y"}\n'),
+        ("s.json", '[\n{"prompt": "a", "text": "x,y"}\n]\n'),
+        ("s.txt", "x,y\n"),
+    ],
+)
+def test_the_extension_decides_how_samples_are_written(tmp_path, name, expected, as_rows):
+    pieces, file = iter([Piece(0, "x,"), Piece(0, "y", "end")]), tmp_path / name
+    assert sample_files.write(pieces, [{"prompt": "a"}], "text", 1, str(file), as_rows) == ["x,y"]
+    assert file.read_bytes() == expected.encode()
+    with pytest.raises(UserError, match="must end in"):
+        sample_files.check_output(str(tmp_path / "s.xlsx"), [])
 
 
 def test_a_result_replaces_no_cell():

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import gpt2_jax
 from gpt2_jax.inference import tasks
+from gpt2_jax.weights.source import Source
 from tests import runs, support
 
 
@@ -16,7 +18,10 @@ from tests import runs, support
 @given(st.integers(1, 200), st.integers(2, 20), st.integers(1, 20))
 def test_each_token_is_scored_once(small, tmp_path_factory, size, context, stride):
     (file := tmp_path_factory.mktemp("text") / "a.txt").write_text(text := runs.words(size)[:size])
-    task = tasks.prepare(file, small.tokenizer, context, stride=min(stride, context))
+    source = Source(
+        "tiny", dataclasses.replace(runs.SHAPE, n_ctx=context), lambda: small.tokenizer, None
+    )
+    task = tasks.prepare(file, source, stride=min(stride, context))
     examples = list(task.examples)
     assert [i for e in examples for i in e.ids[1:][e.counts]] == small.tokenizer.encode(text)[1:]
     assert all(len(e.counts) <= context for e in examples)

@@ -12,6 +12,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import cli, train
+from gpt2_jax.weights.resolve import resolve
 from tests import runs
 from tests.support import ROOT
 
@@ -53,3 +54,8 @@ def test_the_command_that_began_a_run_resumes_it_as_if_never_stopped(stored, nam
     train.main(values)
     assert f"Resuming from step {expected['step']}" in capsys.readouterr().err
     np.testing.assert_allclose(runs.losses(stored / "runs" / name), expected["losses"], atol=1e-4)
+
+
+def test_prompts_get_a_start_token_where_the_record_shows_that_examples_had_one(stored):
+    started = [name for name in EXPECTED if resolve(f"runs/{name}").prompt_tokenizer().prefix]
+    assert started == ["rows", "lora"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpt2_jax import reading
-from gpt2_jax.data.labelled import splits, words
+from gpt2_jax.data.labelled import encoding, splits, words
 from gpt2_jax.data.labelled.items import Item, Span
 from gpt2_jax.data.labelled.reading import read_items
 from gpt2_jax.errors import UserError
@@ -125,8 +125,8 @@ def test_the_hold_out_goes_by_class_and_keeps_duplicates_together(opened):
 
 def test_predicting_reads_no_label_and_caches_nothing(tmp_path):
     data = reading.data_config({"cache_dir": str(tmp_path)})
-    found = read_items([{"text": "", "label": "?"}, "b"], Task("regress", template="{s}"), data)
-    assert [item[:2] for item in found] == [("", None), ("b", None)]
+    found = read_items([{"text": "a", "label": "?"}, "b"], Task("regress", template="{s}"), data)
+    assert [item[:2] for item in found] == [("a", None), ("b", None)]
     assert not list(tmp_path.iterdir())
 
 
@@ -136,13 +136,14 @@ def test_spans_come_back_exactly_through_tokens_and_windows(tokenizer):
     for _ in range(200):
         text = "".join(rng.choices(alphabet, k=rng.randint(0, 40)))
         assert "".join(words.pieces(text)) == text
-        extents = words.extents(words.pieces(text))
+        offsets = encoding.offsets_of(Item(text), words.pieces(text)).tolist()
+        extents = [(start, end) for start, end in offsets if start < end]
         spans = words.to_spans(extents, rng.choices(task.labels, k=len(extents)))
         split = splits.split_of([Item(text, tuple(spans))], task, tokenizer, rng.randint(2, 30))
         objective = objective_for(task, split)
         labels = [objective.encode(split, i, False)[0].labels for i in range(split.sequences)]
         assert split.lengths().max() <= split.seq_len
-        assert sum(own[WEIGHT].sum() for own in labels) == (split.word_of[0] >= 0).sum()
+        assert sum(own[WEIGHT].sum() for own in labels) == (split.words(0)[1] >= 0).sum()
         perfect = [[np.eye(5)[own[TRUTH]] * own[WEIGHT][:, None]] for own in labels]
         assert objective.decode(split, 0, perfect).value == spans
 
@@ -201,3 +202,21 @@ def test_metrics_are_those_of_scikit_learn_and_scipy():
     assert ours(Task("tag"), [(right, Span(3, 6, "p")), (right,)], [[right, wrong], []]) == {
         "span_f1": pytest.approx(2 / 5)
     }
+
+
+def test_spans_count_in_the_users_text_and_a_templates_words_get_no_tag(tokenizer):
+    task = Task("tag", words.tag_names("p"), template="Names in ({text})!", lookahead=4)
+    row = {"text": "Ann met Bob.", "spans": [[0, 3, "p"], [8, 12, "p"]]}
+    split = splits.split_of(read_items([row], task, labels_needed=True), task, tokenizer, 64)
+    objective = objective_for(task, split)
+    ((ids, labels),) = objective.encode(split, 0, False)
+    assert tokenizer.decode(ids[labels[TRUTH] > 0]) == "Ann Bob.)!"  # its last word is ".)!"
+    assert tokenizer.decode(ids[labels[WEIGHT] == 0]).endswith("Names in (")
+    perfect = [[np.eye(3)[labels[TRUTH]]]]
+    assert objective.decode(split, 0, perfect).value == [(0, 3, "p"), (8, 12, "p")]
+
+
+def test_a_table_without_text_is_not_learned_by_its_id(tmp_path, tokenizer):
+    file = rows.written(tmp_path / "a.jsonl", [{"id": f"a{i}", "label": i % 2} for i in range(9)])
+    with pytest.raises(UserError, match="which column holds the text"):
+        rows.opened(file, "classify", tokenizer)

@@ -8,7 +8,7 @@ import pytest
 
 from gpt2_jax import tokenizer
 from gpt2_jax.data import chat
-from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
+from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE, from_messages
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import sandbox
 from tests.data.helpers import EOT, byte_tokenizer, json_lines, tokens_of, write
@@ -50,6 +50,10 @@ def with_template(source):
     return tok.with_settings(dataclasses.replace(tok.settings, chat_template=source))
 
 
+def prompt(template, tok, messages, limit):
+    return chat.prompt(template, tok, from_messages(messages, "The chat"), limit)
+
+
 def applied(theirs, messages, **options):
     return theirs.apply_chat_template(messages, return_dict=False, **options)
 
@@ -62,7 +66,7 @@ def test_a_models_template_gives_transformers_ids(source, tmp_path):
     theirs = oracle("transformers").AutoTokenizer.from_pretrained(tmp_path)
     for *messages, _ in chats():
         expected = applied(theirs, messages, add_generation_prompt=True)
-        assert chat.prompt(None, ours, messages, 10_000) == expected
+        assert prompt(None, ours, messages, 10_000) == expected
 
 
 @pytest.mark.slow
@@ -82,16 +86,14 @@ def test_an_exports_template_gives_the_ids_of_training(kind, tmp_path, capsys):
     assert [i for m in chats() for i in applied(theirs, m)] == tokens_of(data, ours)
     for *messages, _ in chats():
         expected = applied(theirs, messages, add_generation_prompt=True)
-        assert chat.prompt(DEFAULT_TEMPLATE, ours, messages, 10_000) == expected
+        assert prompt(DEFAULT_TEMPLATE, ours, messages, 10_000) == expected
 
 
 def test_tuning_here_replaces_a_models_template():
     tok, messages = with_template(DIALOGPT), chat.messages(["Tea?"])
-    assert tok.decode(chat.prompt(None, tok, messages, 99)) == f"Tea?{EOT}"
-    assert tok.decode(chat.prompt(DEFAULT_TEMPLATE, tok, messages, 99)) == "User: Tea?\nBot:"
+    assert tok.decode(prompt(None, tok, messages, 99)) == f"Tea?{EOT}"
+    assert tok.decode(prompt(DEFAULT_TEMPLATE, tok, messages, 99)) == "User: Tea?\nBot:"
     assert tok.chat_template({"row": "{text}"}) == DIALOGPT != tok.chat_template(DEFAULT_TEMPLATE)
-    with pytest.raises(UserError, match=r"poems .* cannot chat"):
-        chat.check("poems", {"row": "{text}"}, byte_tokenizer())
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_tuning_here_replaces_a_models_template():
 )
 def test_a_long_chat_loses_its_oldest_exchanges(limit, kept):
     tok, messages = with_template(DIALOGPT), chat.messages(["a", "b", "c", "d", "eee"], ["S"])
-    assert tok.decode(chat.prompt(None, tok, messages, limit)) == kept.replace("|", EOT)
+    assert tok.decode(prompt(None, tok, messages, limit)) == kept.replace("|", EOT)
 
 
 @pytest.mark.slow
@@ -124,7 +126,7 @@ def test_a_template_that_goes_wrong_is_stopped_and_the_next_works(source, messag
     with monkeypatch.context() as patch, pytest.raises(UserError, match=message):
         if "finish" in message:
             patch.setattr(sandbox, "MAX_SECONDS", 0.2)
-        chat.prompt(None, with_template(source), chat.messages(["Tea?"]), 99)
+        prompt(None, with_template(source), chat.messages(["Tea?"]), 99)
     assert sandbox.render("{{ a }}", {"a": "é\n"}) == "é\n"
 
 

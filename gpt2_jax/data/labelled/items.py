@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpt2_jax.data import rows
@@ -34,6 +34,11 @@ class Item(NamedTuple):
     turns: tuple[Turn, ...] = ()  # the context, where it is a dialogue
     where: str = ""
     cells: Cells = {}  # the row as it was read
+    own: slice = slice(None)  # the user's text among a template's words; spans count in it
+
+    @property
+    def own_text(self) -> str:
+        return self.text[self.own]
 
 
 def key(label: Value) -> str:
@@ -42,6 +47,18 @@ def key(label: Value) -> str:
     if text.lower() in ("true", "false"):
         return text.lower()
     return text.partition(".")[0] if _WHOLE.fullmatch(text) else text
+
+
+def classes_of(item: Item, kind: str) -> Sequence[Value]:
+    if kind == "tag":
+        return [span.label for span in item.label]
+    return {"classify": [item.label], "multilabel": item.label}.get(kind, ())
+
+
+def quoted(labels: Sequence[Value]) -> str:
+    """Returns the first few labels as a message lists them."""
+    shown = ", ".join(repr(x[:40] if isinstance(x, str) else x) for x in labels[:12])
+    return shown + ", ..." * (len(labels) > 12)
 
 
 def is_empty(cell: Any) -> bool:

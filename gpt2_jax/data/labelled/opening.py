@@ -13,14 +13,16 @@ from ml_collections import ConfigDict
 from gpt2_jax.data import holdout
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dataset import Dataset, check_paths, corpora_of
-from gpt2_jax.data.labelled import reading, splits, words
-from gpt2_jax.data.labelled.items import Item, key
+from gpt2_jax.data.labelled import encoding, reading, splits, words
+from gpt2_jax.data.labelled.items import Item, classes_of, key, quoted
+from gpt2_jax.data.mixture import each_source
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.formats.huggingface_heads import padding
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.weights.task import HEADS, Task, Value
 
 LOOKAHEAD = 4  # tokens
 MOST_LABELS = 10_000
@@ -43,13 +45,22 @@ def open_labelled(
     if not data.train:
         raise UserError(f"task.kind={task.kind} needs rows with labels. Give them as --data.")
     check_paths(data)
-    corpus, *others = corpora_of(data, version)
+    found = [corpora_of(one, version) for one in each_source(data)]
+    corpus = found[0][0]
+    others = [x for _, *own in found[: 1 if data.validation else None] for x in own]
     known = start.task if start and start.task and start.task.kind == task.kind else None
-    hint = known.template if known else ""
-    train, template = reading.labelled_items(corpus, dataclasses.replace(task, template=hint))
+    each, template = [], ""
+    for own, *_ in found:  # the first source decides the model's template
+        hint = template or (known.template if known else "")
+        items, used = reading.labelled_items(own, dataclasses.replace(task, template=hint))
+        each.append(items)
+        template = template or used
+    train = [item for items in each for item in items]
     task = dataclasses.replace(task, template=template)
+    if HEADS[task.kind] == "sequence" and (pad := padding(task, tokenizer)) is not None:
+        task = dataclasses.replace(task, padding=pad)
     if others:
-        held = reading.labelled_items(others[0], task)[0]
+        held = [x for one in others for x in reading.labelled_items(one, task, is_first=False)[0]]
     else:
         train, held = _held_out(train, task.kind, data.validation_fraction, data.holdout)
         if data.validation_fraction and not held:
@@ -62,13 +73,16 @@ def open_labelled(
         )
     task = _with_labels(task, train, held, corpus, known)
     first, second = _splits(train, held, task, tokenizer, data)
+    if data.weights:
+        kept = set(map(id, train))
+        first = first.weighted(data.weights, [sum(id(x) in kept for x in own) for own in each])
     return Dataset(
         first,
         second,
         hashlib.sha256(
             repr((task.kind, content[0], None if others else len(held))).encode()
         ).hexdigest(),
-        len(corpus.entries),
+        sum(len(own.entries) for own, *_ in found),
         len(train) + len(held) * (not others),
         None,
         reading=NEWEST,
@@ -94,12 +108,6 @@ def _splits(
         choices.with_width(width, shared).with_seq_len(data.seq_len),
         other and other.with_width(width, shared).with_seq_len(data.seq_len),
     )
-
-
-def classes_of(item: Item, kind: str) -> Sequence[Value]:
-    if kind == "tag":
-        return [span.label for span in item.label]
-    return {"classify": [item.label], "multilabel": item.label}.get(kind, ())
 
 
 def _held_out(
@@ -163,12 +171,12 @@ def _with_labels(
         own = known.labels
     else:
         _check_count(labels, len(train), task, corpus.name)
-    names = {words.parse(str(tag))[1] for tag in own} if task.kind == "tag" else set(map(key, own))
+    names = set(map(key, words.span_labels(own) if task.kind == "tag" else own))
     for item in held:
         if new := [label for label in classes_of(item, task.kind) if key(label) not in names]:
             raise UserError(
-                f"{item.where} has the label {_listed(new[:1])}, which no training row has, so it "
-                f"cannot be learned. Correct it, or add such rows. Training has {_listed(labels)}."
+                f"{item.where} has the label {quoted(new[:1])}, which no training row has, so it "
+                f"cannot be learned. Correct it, or add such rows. Training has {quoted(labels)}."
             )
     if task.kind == "tag":
         _announce_widened(train)
@@ -185,7 +193,7 @@ def _ordered(labels: list[Value], corpus: Corpus, kind: str) -> tuple[Value, ...
 
 def _check_count(labels: Sequence[Value], rows: int, task: Task, name: str) -> None:
     if len(labels) < (2 if task.kind == "classify" else 1):
-        has = f"only the label {_listed(labels)}" if labels else "no labels"
+        has = f"only the label {quoted(labels)}" if labels else "no labels"
         raise UserError(
             f"{name} has {has}, so there is nothing to tell apart. Add rows of another class, or "
             "check data.label_column."
@@ -194,20 +202,20 @@ def _check_count(labels: Sequence[Value], rows: int, task: Task, name: str) -> N
     if nearly_all or len(labels) > MOST_LABELS:
         raise UserError(
             f"{name} has {len(labels):,} different labels in {rows:,} rows, such as "
-            f"{_listed(labels[:3])}. Check data.label_column; for a number to predict, set "
+            f"{quoted(labels[:3])}. Check data.label_column; for a number to predict, set "
             f"task.kind=regress. There may be at most {MOST_LABELS:,}."
         )
     alike = collections.defaultdict(list)
     for label in labels:
         alike[unicodedata.normalize("NFKC", key(label)).casefold().rstrip(".")].append(label)
     if close := [label for group in alike.values() if len(group) > 1 for label in group]:
-        notice(f"These labels are spelled nearly alike, and count as different: {_listed(close)}.")
+        notice(f"These labels are spelled nearly alike, and count as different: {quoted(close)}.")
 
 
 def _announce_widened(items: list[Item]) -> None:
     widened = []
     for item in items:
-        extents = words.extents(words.pieces(item.text)) if item.label else []
+        extents = encoding.offsets_of(item, words.pieces(item.text)).tolist() if item.label else []
         starts, ends = {start for start, _ in extents}, {end for _, end in extents}
         widened += [item.where for s in item.label if s.start not in starts or s.end not in ends]
     if widened:
@@ -215,8 +223,3 @@ def _announce_widened(items: list[Item]) -> None:
             f"{len(widened):,} span(s) begin or end inside a word, and are learned with all of "
             f"it. The first is in {widened[0]}."
         )
-
-
-def _listed(labels: Sequence[Value]) -> str:
-    shown = ", ".join(repr(x[:40] if isinstance(x, str) else x) for x in labels[:12])
-    return shown + ", ..." * (len(labels) > 12)

@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from gpt2_jax.config import default_config
-from gpt2_jax.data import contents, dialogue, memory, notices, rows, tables, templates
+from gpt2_jax import reading
+from gpt2_jax.data import contents, dialogue, notices, records, rows, tables, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.labelled import conll, items, words
@@ -22,11 +21,13 @@ from gpt2_jax.data.parts import Options
 from gpt2_jax.data.readers.table import READERS
 from gpt2_jax.data.rows import MISSING, BadRow, Cells, Row, UnderHeader, Unreadable
 from gpt2_jax.errors import UserError
+from gpt2_jax.tokenizer import row_template
 from gpt2_jax.weights.task import Task
 
 _TEXTS = ("text", "sentence", "context", "prompt", "question", "content", "review")
 _WORDS, _TAGS = ("tokens", "words"), ("tags", "ner_tags")
 _CONLL = re.compile(r"\.conll(\.\w+)?$", re.IGNORECASE)
+_ID = re.compile(r"(?i:(?:^|[ _-])(?:id|idx|index|uuid|guid))$|[a-z]I[dD]$")
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -41,21 +42,23 @@ def each_item(
         data: A `config.data`, for the keys that say how to read.
         labels_needed: Reads each row's label, and refuses a row without one.
     """
-    data = default_config().data if data is None else data
+    data = reading.data_config({}) if data is None else data
     options = reading_options(data, held_out=True)
     if data.label_column != Task.label_column:
         task = dataclasses.replace(task, label_column=data.label_column)
-    if isinstance(source, str | os.PathLike) or memory.as_paths(source):
-        corpus = _with_columns(corpora.locate(memory.stored(source, data), options), task)
-    else:
-        corpus = Corpus(memory.NAME, options, [], rows=lambda: memory.rows(source, options))
-    return (item for item, _ in _read(corpus, task, labels_needed))
+    for corpus in records.corpora(source, options):
+        found = _read(_with_columns(corpus, task), task, labels_needed, is_first=False)
+        yield from (item for item, _ in found)
 
 
 def _with_columns(corpus: Corpus, task: Task) -> Corpus:
     """A file without a header, like the one that the model learned from, gets that one's names."""
     given = corpus.options
-    if not (task.columns and task.template) or given.columns or templates.named_fields(given):
+    if (
+        not (task.columns and task.template and corpus.is_files)
+        or given.columns
+        or templates.named_fields(given)
+    ):
         return corpus
     with notices.kept(shown=False):
         _, cells = next((row for table in _tables(corpus, task) for row in table), ("", {}))
@@ -74,19 +77,23 @@ def read_items(
     return list(each_item(source, task, data, labels_needed))
 
 
-def labelled_items(corpus: Corpus, task: Task) -> tuple[list[Item], str]:
-    """Without their cells, and the template that made the first into text."""
-    found = [(item._replace(cells={}), template) for item, template in _read(corpus, task, True)]
+def labelled_items(corpus: Corpus, task: Task, is_first: bool = True) -> tuple[list[Item], str]:
+    """Returns the items without their cells, and the template that made the first into text.
+
+    Unless the corpus `is_first`, and so decides what the model reads, it must fit `task.template`.
+    """
+    found = [(x._replace(cells={}), used) for x, used in _read(corpus, task, True, is_first)]
     return [item for item, _ in found], found[0][1]
 
 
-def _read(corpus: Corpus, task: Task, needed: bool) -> Iterator[tuple[Item, str]]:
+def _read(corpus: Corpus, task: Task, needed: bool, is_first: bool) -> Iterator[tuple[Item, str]]:
     count = 0
     for table in _tables(corpus, task):
         first = list(itertools.islice(table, 50))
         good = [row for row in first if not isinstance(row[1], Unreadable)]
-        template = _template(good, task, corpus.options) if good else ""
-        work = functools.partial(_items, task, template, needed)
+        template = _template(good, task, corpus.options, is_first) if good else ""
+        own = dataclasses.replace(task, template="") if is_first else task
+        work = functools.partial(_items, own, template, needed)
         for _, _, some in tables.each(itertools.chain(first, table), corpus.options, work):
             count += len(some)
             yield from ((item, template) for item in some)
@@ -110,35 +117,51 @@ def _tables(corpus: Corpus, task: Task) -> Iterator[Iterator[Row]]:
             yield contents.rows(source, reader)
 
 
-def _template(sample: list[Row], task: Task, options: Options) -> str:
-    """The user's, else the model's, else that of the column with the text."""
-    where, cells = sample[0]
+def _template(sample: list[Row], task: Task, options: Options, is_first: bool) -> str:
+    """The user's, or else the model's with the names that these rows have for its fields."""
+    cells, own = sample[0][1], task.template or "{text}"
+    fields = templates.parse(own).fields
     if options.template:
         return options.template
     if named := [name for name in (options.prompt_column, options.column) if name]:
+        if len(named) == len(fields):
+            return row_template.renamed(own, dict(zip(fields, named, strict=True)))
         return "\\n".join(map(templates.field, named))
     if _is_personachat(cells) or (task.kind == "tag" and _listed_words(cells) is not None):
         return ""
-    if task.template:
-        fields = templates.parse(task.template).fields
-        if len(fields) > 1 or rows.find(cells, fields[0]) is not MISSING:
-            return task.template
+    if task.template and (len(fields) > 1 or rows.find(cells, fields[0]) is not MISSING):
+        return own
+    return row_template.renamed(own, {fields[0]: _text_column(sample, task, fields[0], is_first)})
+
+
+def _text_column(sample: list[Row], task: Task, field: str, is_first: bool) -> str:
+    """A trained model takes another column for its `field` only if the name shows a text."""
+    where, cells = sample[0]
     taken = {_label_name(cells, task), rows.first_of(cells, ["candidates"])}
-    others = [name for name in cells if name.strip() and name not in taken]
+    others = [name for name in cells if name.strip() and name not in taken and not _ID.search(name)]
     texts = [name for name in others if any(_is_prose(row.get(name)) for _, row in sample)]
+    usual = [name for text in _TEXTS if (name := rows.first_of(dict.fromkeys(texts), [text]))]
     name = rows.first_of(dict.fromkeys(others), _TEXTS[:1])
-    name = name or next((names[0] for names in (others, texts) if len(names) == 1), "")
-    if not (name := name or rows.first_of(dict.fromkeys(texts), _TEXTS)):
+    if is_first:
+        name = name or next(iter(texts if len(texts) == 1 else usual), "")
+    elif not name and len(usual) == 1:
+        name = usual[0]
+    if not name:
         pair = "\\n".join(map(templates.field, texts[:2])) if len(texts) > 1 else "{a}\\n{b}"
+        problem = f" has no column {field!r}, which the model reads. Add it"
+        if is_first:
+            problem = (
+                f": which column holds the text? For a pair, write a data.template such as "
+                f"'{pair[:80]}'"
+            )
         raise UserError(
-            f"{getattr(cells, 'header', where)}: which column holds the text? For a pair, write a "
-            f"data.template such as '{pair[:80]}'. Or set data.column (--column) to one of: "
-            f"{rows.offered(cells)}"
+            f"{getattr(cells, 'header', where)}{problem}. Or set data.column (--column) to one "
+            f"of: {rows.offered(cells)}"
         )
     if unused := [repr(other[:40]) for other in texts if other != name][:20]:
         said = f"Reading {name[:40]!r}. Not used, though they hold text: {', '.join(unused)}."
         notice(f"{said} data.template can take them in.")
-    return templates.field(name)
+    return name
 
 
 def _is_prose(cell: Any) -> bool:
@@ -157,28 +180,35 @@ def _items(task: Task, template: str, needed: bool, cells: Cells, where: str) ->
         return _personachat(cells, where)
     if task.kind == "tag" and not template:
         return [_from_words(task, needed, cells, where)]
-    text = _text(template or "{text}", cells, where, exact=task.kind == "tag")
     candidates = _candidates(cells, where) if task.kind == "choose" else ()
-    label = None
-    if needed:
-        if not (text.strip() or candidates):
-            raise BadRow(f"{where} has no text. Fill it in.")
-        cell = rows.cell(cells, _label_name(cells, task), where, "data.label_column")
-        label = items.label(task.kind, cell, text, candidates, where)
-    return [Item(text, label, candidates, where=where, cells=cells)]
+    item = _filled(template or "{text}", cells, where, task.kind)._replace(candidates=candidates)
+    if not needed:
+        return [item]
+    cell = rows.cell(cells, _label_name(cells, task), where, "data.label_column")
+    return [item._replace(label=items.label(task.kind, cell, item.own_text, candidates, where))]
 
 
-def _text(template: str, cells: Cells, where: str, exact: bool) -> str:
-    """With `exact`, line ends stay as they are, since spans count them."""
-    found = []
-    for piece in (piece for span in templates.parse(template).spans for piece in span.pieces):
-        if isinstance(piece, str):
-            found.append(piece)
-            continue
-        cell = rows.cell(cells, piece.name, where, "data.template")
-        text = rows.text(str(cell).lower() if isinstance(cell, bool) else cell, where)
-        found.append(str(cell) if exact and isinstance(cell, str) else text)
-    return "".join(found)
+def _filled(template: str, cells: Cells, where: str, kind: str) -> Item:
+    """The line ends of a tagger's text stay as they are, since spans count them."""
+    parsed, text, own = templates.parse(template), "", slice(None)
+    values = {name: templates.value(cells, name, where) for name in parsed.fields}
+    if kind != "choose" and not "".join(values.values()).strip():
+        raise BadRow(f"{where} has no text in {' or '.join(map(repr, values))[:200]}. Fill it in.")
+    tagged = _tagged_field(template) if kind == "tag" else None
+    if tagged and isinstance(cell := rows.find(cells, tagged), str):
+        values[tagged] = str(cell)
+    for piece in (piece for span in parsed.spans for piece in span.pieces):
+        new = piece if isinstance(piece, str) else values[piece.name]
+        if piece == (tagged,):
+            own = slice(len(text), len(text) + len(new))
+        text += new
+    return Item(text, where=where, cells=cells, own=own)
+
+
+@functools.lru_cache(16)
+def _tagged_field(template: str) -> str:
+    fields = templates.parse(template).fields
+    return rows.first_of(dict.fromkeys(fields), ["text"]) or fields[-1]
 
 
 def _candidates(cells: Cells, where: str) -> tuple[str, ...]:
@@ -203,7 +233,9 @@ def _from_words(task: Task, needed: bool, cells: Cells, where: str) -> Item:
         raise BadRow(f"{where} has numbers as tags. Give their names, such as O and B-person.")
     text, spans = words.joined([rows.text(word, where) for word in given], tags)
     label = None if spans is None else items.spans(list(map(list, spans)), text, where)
-    return Item(text, label, where=where, cells=cells)
+    template = task.template or "{text}"
+    row = {**cells, _tagged_field(template): text}
+    return _filled(template, row, where, task.kind)._replace(label=label, cells=cells)
 
 
 def _is_personachat(cells: Cells) -> bool:

@@ -10,8 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpt2_jax.data import dialogue
-from gpt2_jax.data.base import Examples, spread
-from gpt2_jax.data.labelled import words
+from gpt2_jax.data.base import Examples, checked_weights, spread
+from gpt2_jax.data.examples import Example
+from gpt2_jax.data.labelled import encoding, words
 from gpt2_jax.data.labelled.items import Item, key
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
@@ -20,7 +21,6 @@ from gpt2_jax.weights.task import Task
 MOST_CANDIDATES = 5  # in one example of a run, since they share a pass
 MOST_SHARING = 512  # tokens of the candidates after one context; attention pays for their square
 _OVERLAP = 0.25  # of a window, at least
-_TOGETHER = 4096  # texts that are encoded at once
 
 
 class Labelled(Examples):
@@ -30,14 +30,22 @@ class Labelled(Examples):
 
     def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
         self.items, self.task, self.tokenizer = items, task, tokenizer
+        self._first_items = [0, len(items)]  # of each source
         self.outputs = {key(label): i for i, label in enumerate(task.labels)}
 
     def with_seq_len(self, seq_len: int) -> Self:
         other = copy.copy(self)
         other.seq_len = seq_len
         other._first = np.cumsum([0, *other._cut()])
+        other.starts = other._first[self._first_items].tolist()
         other.sequences, other.tokens = int(other._first[-1]), int(other.sizes().sum())
         return other
+
+    def weighted(self, weights: Sequence[float], counts: Sequence[int]) -> Self:
+        """Returns these examples with a weight for each source, which has `counts` of the items."""
+        other = copy.copy(self)
+        other.weights, other._first_items = checked_weights(weights, counts)
+        return other.with_seq_len(self.seq_len)
 
     @abc.abstractmethod
     def _cut(self) -> Iterable[int]:
@@ -73,23 +81,23 @@ class Texts(Labelled):
     def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
         super().__init__(items, task, tokenizer)
         self.prefix = np.array(tokenizer.prefix, np.int32)
-        self.ids = [ids if len(ids) else np.array([tokenizer.start_id]) for ids in self._encoded()]
+        self.encoded = list(self._encode())
 
-    def _encoded(self) -> Iterable[np.ndarray]:
-        return _encoded(self.tokenizer, (item.text for item in self.items))
+    def _encode(self) -> Iterable[Example]:
+        return encoding.of_texts(self.items, self.tokenizer, self.task.padding)
 
     def _cut(self) -> Iterable[int]:
         size = self.seq_len - len(self.prefix)
         if size < 1:
             raise UserError(f"data.seq_len={self.seq_len} leaves no room for a text. Raise it.")
-        each = [list(_windows(i, len(ids), size)) for i, ids in enumerate(self.ids)]
+        each = [list(_windows(i, len(x.ids), size)) for i, x in enumerate(self.encoded)]
         self.windows = list(itertools.chain.from_iterable(each))
         self.windowed = sum(len(own) > 1 for own in each)
         return map(len, each)
 
     def sequence(self, index: int) -> np.ndarray:
         item, start, stop, _ = self.windows[index]
-        return np.concatenate([self.prefix, self.ids[item][start:stop]])
+        return np.concatenate([self.prefix, self.encoded[item].ids[start:stop]])
 
     def lengths(self) -> np.ndarray:
         return np.array([stop - start for _, start, stop, _ in self.windows]) + len(self.prefix)
@@ -103,34 +111,29 @@ class Words(Texts):
     """Texts whose tokens are known by their words."""
 
     def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
-        self.word_of: list[np.ndarray] = []  # for each token of an item; -1 for a blank one
         super().__init__(items, task, tokenizer)
         if task.lookahead and not len(self.prefix):
             # GPT-2 uses its first position as a sink for attention, and says little there.
             self.prefix = np.array([tokenizer.start_id], np.int32)
 
-    def _encoded(self) -> Iterator[np.ndarray]:
-        known: dict[str, list[int]] = {}
-        for first in range(0, len(self.items), _TOGETHER):
-            texts = [words.pieces(item.text) for item in self.items[first : first + _TOGETHER]]
-            new = list({piece for pieces in texts for piece in pieces if piece not in known})
-            known.update(zip(new, self.tokenizer.encode_batch(new), strict=True))
-            for pieces in texts:
-                is_word = np.array([not piece.isspace() for piece in pieces], bool)
-                numbers = np.where(is_word, np.cumsum(is_word) - 1, -1)
-                word_of = np.repeat(numbers, np.array([len(known[p]) for p in pieces], int))
-                self.word_of.append(word_of if len(word_of) else np.array([-1]))
-                yield np.array([i for piece in pieces for i in known[piece]], np.int32)
+    def _encode(self) -> Iterable[Example]:
+        return encoding.of_words(self.items, self.tokenizer)
 
-    def extents(self, item: int) -> list[words.Extent]:
-        return words.extents(words.pieces(self.items[item].text))
+    def words(self, item: int) -> tuple[list[words.Extent], np.ndarray]:
+        """Returns an item's words, and the word of each token, which is -1 for a blank one."""
+        offsets = self.encoded[item].offsets
+        assert offsets is not None
+        is_word, word_of = offsets[:, 0] < offsets[:, 1], np.full(len(offsets), -1)
+        _, first, word_of[is_word] = np.unique(offsets[is_word, 0], True, True)
+        return [(start, end) for start, end in offsets[is_word][first].tolist()], word_of
 
     def tags(self, item: int) -> np.ndarray:
         """The output that is right at each token: its word's. It is -1 where there is none."""
         if item not in (known := vars(self).setdefault("_tags", {})):
-            names = words.to_tags(self.extents(item), self.items[item].label or ())
+            extents, word_of = self.words(item)
+            names = words.to_tags(extents, self.items[item].label or ())
             by_word = [self.outputs.get(name, -1) for name in names]
-            known[item] = np.array([*by_word, -1], np.int32)[self.word_of[item]]
+            known[item] = np.array([*by_word, -1], np.int32)[word_of]
         return known[item]
 
 
@@ -149,7 +152,7 @@ class Choices(Labelled):
             _right_first(item)[: MOST_CANDIDATES if training else None] for item in items
         ]
         self.width = min(MOST_CANDIDATES, max(map(len, self._order)))  # candidates in an example
-        replies = _encoded(
+        replies = encoding.encoded(
             tokenizer,
             (
                 " " * (bool(item.text) or bool(item.turns)) + item.candidates[i].strip()
@@ -271,13 +274,8 @@ def spelled(item: Item, label: object) -> str:
         return item.candidates[label]
     if not isinstance(label, list | tuple):
         return f"{label:.4g}" if isinstance(label, float) else str(label)
-    each = (f"{item.text[x[0] : x[1]]} ({x[2]})" if isinstance(x, tuple) else x for x in label)
+    each = (f"{item.own_text[x[0] : x[1]]} ({x[2]})" if isinstance(x, tuple) else x for x in label)
     return ", ".join(map(str, each)) or "(none)"
-
-
-def _encoded(tokenizer: Tokenizer, texts: Iterator[str]) -> Iterator[np.ndarray]:
-    while some := list(itertools.islice(texts, _TOGETHER)):
-        yield from (np.array(ids, np.int32) for ids in tokenizer.encode_batch(some))
 
 
 def _right_first(item: Item) -> list[int]:

@@ -25,16 +25,6 @@ def pieces(text: str) -> list[str]:
     return _PIECE.findall(text)
 
 
-def extents(parts: Sequence[str]) -> list[Extent]:
-    """Of the pieces that are words."""
-    found, end = [], 0
-    for piece in parts:
-        end += len(piece)
-        if word := piece.lstrip():
-            found.append((end - len(word), end))
-    return found
-
-
 def tag_names(labels: Sequence[str]) -> tuple[str, ...]:
     return (OUTSIDE, *(f"{place}-{label}" for label in labels for place in "BI"))
 
@@ -43,6 +33,11 @@ def parse(tag: str) -> tuple[str, str]:
     """A tag's place in its span, or "" if it names none, and its label, or "" outside."""
     match = _TAG.fullmatch(tag)
     return (match[1], match[2]) if match else ("", "" if tag == OUTSIDE else tag)
+
+
+def span_labels(tags: Sequence[object]) -> list[str]:
+    """Returns the labels of the spans that these tags mark."""
+    return list(dict.fromkeys(label for _, label in map(parse, map(str, tags)) if label))
 
 
 def to_tags(words: Sequence[Extent], spans: Sequence[Span]) -> list[str]:

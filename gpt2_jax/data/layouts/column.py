@@ -64,8 +64,11 @@ def chosen(sample: Sample, names: Sequence[str], usual: Sequence[str] = _USUAL) 
 def refuse(sample: Sample, names: Sequence[str]) -> NoReturn:
     cells = sample.cells
     offered = type(cells)({name: cells[name] for name in names})  # type: ignore[call-arg]
+    pair = ""
+    if len(names) > 1 and not sample.options.prompt_column:
+        pair = "If one is a prompt and another its answer, set data.prompt_column to the prompt. "
     raise BadRow(
-        f"{getattr(cells, 'header', sample.where)}: which column holds the text? Write a "
+        f"{getattr(cells, 'header', sample.where)}: which column holds the text? {pair}Write a "
         f"data.template, or set data.column (--column) to one of: {rows.offered(offered)}"
     )
 

@@ -42,7 +42,7 @@ def choose(tuned: templates.Record | None, sample: Sample) -> Layout:
         return _by_turns("") if chats_already and is_transcript else _by_shared_beginning()
     own = templates.from_record(tuned) if tuned and not chats_already else None
     own = own if own and _has_one_answer(own) else None
-    needed = _given(own.short or own) if own else []
+    needed = (own.short or own).given if own else []
     is_whole = all(rows.find(cells, name) is not MISSING for name in needed)
     if own and needed and is_whole and not options.prompt_column:
         return _by_template(own)
@@ -90,10 +90,6 @@ def _texts(document: list[Part]) -> list[str]:
     return [part.content for part in document if isinstance(part.content, str)]
 
 
-def _given(template: Template) -> list[str]:
-    return [name for name in template.fields if name not in template.answers]
-
-
 def _has_one_answer(template: Template) -> bool:
     return template.masked and len(template.answers) == 1
 
@@ -105,7 +101,7 @@ def _by_users_template(sample: Sample, template: Template) -> Layout:
             "outside, which each answer fills in turn. Write it like '[[Q: {question}\\nA:]] "
             "{chosen}'."
         )
-    for name in _given(template):
+    for name in template.given:
         rows.cell(sample.cells, name, sample.where, "data.template")
     return _by_template(template)
 

@@ -10,10 +10,12 @@ from ml_collections import ConfigDict
 
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data import holdout, notices, tables, templates
+from gpt2_jax.data.base import checked_weights
 from gpt2_jax.data.cache import Cached
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dataset import Dataset, check_paths, corpora_of
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
+from gpt2_jax.data.mixture import each_source
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import cache_root
 from gpt2_jax.data.parts import NEWEST
@@ -39,10 +41,14 @@ def open_pairs(
             "task.kind=prefer needs rows with 'chosen' and 'rejected'. Give them as --data."
         )
     check_paths(data)
-    corpus, *others = corpora_of(data, version)
+    found = [corpora_of(one, version) for one in each_source(data)]
+    corpus = found[0][0]
+    others = [x for _, *own in found[: 1 if data.validation else None] for x in own]
     # The run records this one. So a resumed run, which knows no other, reads every file alike.
     template = _first_template(corpus, tuned) or tuned
-    cached, *held_out = (_tokenized(one, template, tokenizer, data) for one in (corpus, *others))
+    each = [_tokenized(own, template, tokenizer, data) for own, *_ in found]
+    cached = _joined(each)
+    held_out = [_tokenized(one, template, tokenizer, data) for one in others]
     edges, validation = edges_of(_flags(cached)), None
     held = np.zeros(len(edges), bool)
     if held_out and held_out[0].digest == cached.digest:
@@ -51,9 +57,10 @@ def open_pairs(
             "pairs, or leave it empty to hold out a part of data.train."
         )
     if held_out:
-        validation = _pairs(held_out[0], edges_of(_flags(held_out[0])), data.seq_len)
+        other = _joined(held_out)
+        validation = _pairs(other, edges_of(_flags(other)), data.seq_len)
     elif data.validation_fraction:
-        held = _held_out(cached, edges, data.validation_fraction, data.holdout)
+        held = _held_out(cached, edges, data.validation_fraction, data.holdout, version)
         if held.any():
             validation = _pairs(cached, edges[held], data.seq_len)
         else:
@@ -61,14 +68,16 @@ def open_pairs(
                 f"{corpus.name} has too few prompts to hold some out, so there is no validation."
             )
     train = _pairs(cached, edges[~held], data.seq_len)
+    sides = np.split(held, np.cumsum([one.documents // 2 for one in each])[:-1])
+    train.weights, train.starts = checked_weights(data.weights, [int((~x).sum()) for x in sides])
     if train.shortened:
         notice(
             f"{train.shortened:,} pair(s) are longer than data.seq_len={train.seq_len}, and lose "
             "their oldest turns, the start of their prompt or the ends of their answers."
         )
     fingerprint = hashlib.sha256(f"pairs {cached.digest}".encode() + held.tobytes()).hexdigest()
-    files, pairs = len(corpus.entries), len(edges)
-    return Dataset(train, validation, fingerprint, files, pairs, template, NEWEST, examples=True)
+    files, pairs = sum(len(own.entries) for own, *_ in found), len(edges)
+    return Dataset(train, validation, fingerprint, files, pairs, template, version, examples=True)
 
 
 def _first_template(corpus: Corpus, tuned: templates.Record | None) -> templates.Record | None:
@@ -94,6 +103,16 @@ def _tokenized(
     return corpora.tokenized(corpus, tokenizer, cache_root(data))
 
 
+def _joined(each: list[Cached]) -> Cached:
+    if len(each) == 1:
+        return each[0]
+    return each[0]._replace(
+        ids=np.concatenate([one.ids for one in each]),
+        flags=np.concatenate(list(map(_flags, each))),
+        digest=" ".join(one.digest for one in each),
+    )
+
+
 def _flags(cached: Cached) -> np.ndarray:
     assert cached.flags is not None
     return cached.flags
@@ -103,12 +122,19 @@ def _pairs(cached: Cached, edges: np.ndarray, seq_len: int) -> Pairs:
     return Pairs(cached.ids, _flags(cached), edges, seq_len)
 
 
-def _held_out(cached: Cached, edges: np.ndarray, fraction: float, way: str) -> np.ndarray:
-    """bool [pairs]. A draw keeps all pairs of one prompt on one side."""
+def _held_out(
+    cached: Cached, edges: np.ndarray, fraction: float, way: str, version: int
+) -> np.ndarray:
+    """bool [pairs]. The draw is that of examples with prompts."""
     count = len(edges)
     wanted = min(round(fraction * count), count - 1)
     if way != "random" or not wanted:
         return np.arange(count) >= count - wanted
     prompts = (cached.ids[own[0] :][: prompt_size(_flags(cached), own)].tobytes() for own in edges)
-    held = holdout.draw(holdout.group_keys(prompts), np.ones(count), wanted, count / 3)
+    keys, sizes = holdout.group_keys(prompts), np.ones(count)
+    if version > 2:
+        pairs = (cached.ids[start:stop].tobytes() for start, _, stop in edges)
+        held = holdout.by_prompt(keys, lambda: holdout.group_keys(pairs), sizes, wanted)
+    else:
+        held = holdout.draw(keys, sizes, wanted, count / 3)
     return np.zeros(count, bool) if held is None else held

@@ -49,7 +49,9 @@ class Pairs(Examples):
         self._sizes = np.minimum(sizes - np.diff(self._dropped), limit) - 1
 
     def with_seq_len(self, seq_len: int) -> "Pairs":
-        return Pairs(self._ids, self._flags, self._edges, seq_len)
+        other = Pairs(self._ids, self._flags, self._edges, seq_len)
+        other.weights, other.starts = self.weights, self.starts
+        return other
 
     def with_reference(self, reference: np.ndarray) -> "Pairs":
         scored = copy.copy(self)
@@ -89,6 +91,6 @@ class Pairs(Examples):
         ids, learned = self.sides(index)[0]
         return ids[: np.argmax(learned)].tolist(), ids[learned][:-1].tolist()
 
-    def stream(self) -> np.ndarray:
+    def streams(self) -> list[np.ndarray]:
         """All of their tokens."""
-        return np.concatenate([self._ids[start:stop] for start, _, stop in self._edges.tolist()])
+        return [np.concatenate([self._ids[start:stop] for start, _, stop in self._edges.tolist()])]

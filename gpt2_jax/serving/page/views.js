@@ -39,7 +39,7 @@ function write() {
   return {
     title: "Write",
     action: "Continue",
-    begin: () => completion({ prompt: $("prompt").value }, $("prompt").value),
+    begin: () => completion({ prompt: $("prompt").value, raw: true }, $("prompt").value),
     keep: () => ($("prompt").value = $("result").textContent),
   };
 }

@@ -67,11 +67,14 @@ def read(where: str, config: Mapping[str, Any]) -> Task | None:
         head == "choice" and any(config.get(k, x) != x for k, x in _SUMMARY.items())
     ):
         return None
-    task = _task(where, config, head)
-    if RECORD not in config:
-        return task
-    # transformers keeps our record when it gives the model another head.
-    ours = Task.from_record(config[RECORD], where)
+    task, pad = _task(where, config, head), config.get("pad_token_id")
+    if RECORD in config:
+        task = _recorded(Task.from_record(config[RECORD], where), task)
+    return dataclasses.replace(task, padding=pad if head == "sequence" and type(pad) is int else -1)
+
+
+def _recorded(ours: Task, task: Task) -> Task:
+    """transformers keeps our record when it gives the model another head."""
     same = (ours.kind, tuple(map(str, ours.labels)), ours.lookahead) == (task.kind, task.labels, 0)
     return ours if same and ours.scale else task
 

@@ -1,0 +1,127 @@
+"""The layout of rows for a model that has been tuned: its own template, wherever they can fill it.
+
+Rows with other names for a prompt and its answer are put into that template too.
+"""
+
+import contextlib
+
+from gpt2_jax.data import dialogue, rows, templates
+from gpt2_jax.data.dialogue import Turn
+from gpt2_jax.data.layouts import chats, table, templated
+from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.rows import MISSING, BadRow, Cells
+from gpt2_jax.data.templates import Record, Template
+from gpt2_jax.tokenizer import chat_template
+
+
+def row_template(record: Record | None) -> Template | None:
+    return templates.from_record(record) if record and templates.ROW in record else None
+
+
+def for_scoring(record: Record | None, sample: Sample) -> Layout:
+    """Returns the layout for rows that have their answers. Plain texts stay as they are."""
+    template = row_template(record)
+    if template and _fills(sample, template, (template.short or template).fields):
+        return templated.layout(template)
+    own = table.choose(sample)
+    is_pair = bool(own.template and own.template.masked and not sample.options.template)
+    is_talk = bool(template) and not own.template and _is_talk(own, sample)
+    return (_adapted(record, own) if is_pair or is_talk else None) or own
+
+
+def for_prompts(record: Record | None, sample: Sample) -> Layout:
+    """Returns the layout for rows that need not have their answers."""
+    cells, options, template = sample.cells, sample.options, row_template(record)
+    if options.template:
+        return templated.layout(templates.parse(options.template))
+    if template is None:
+        own = _own(sample)
+        return _adapted(record, own) or own
+    short = template.short or template
+    needed = short.given if template.masked else short.fields[:1]
+    if _fills(sample, template, needed) and options.column not in needed:
+        return templated.layout(template)
+    named = options.column or options.prompt_column
+    # Beside other columns, one that has the name of the template's answer is that answer.
+    is_answer = len(cells) > 1 and any(rows.first_of(cells, [name]) for name in template.fields)
+    with contextlib.suppress(*[BadRow] * (not named)):
+        own = _own(sample)
+        if (adapted := _adapted(record, own)) and (named or not is_answer):
+            return adapted
+        if named:
+            return own
+    for name in needed:
+        rows.cell(cells, name, sample.where, "data.template")
+    return templated.layout(template)
+
+
+def _fills(sample: Sample, template: Template, needed: list[str]) -> bool:
+    """Whether the row has these fields, and the user names no others."""
+    options = sample.options
+    if options.template or not set(templates.named_fields(options)) <= set(template.fields):
+        return False
+    is_text = not needed and list(sample.cells) == ["text"]  # the beginning of the only field
+    return not is_text and all(rows.find(sample.cells, name) is not MISSING for name in needed)
+
+
+def _is_talk(layout: Layout, sample: Sample) -> bool:
+    return any(dialogue.is_messages(rows.find(sample.cells, name)) for name in layout.fields)
+
+
+def _adapted(record: Record | None, own: Layout) -> Layout | None:
+    """Puts what `own` reads into the model's template. It is None if one text cannot fill that."""
+    if (slot := chat_template.slot(record)) is None:
+        return None
+
+    def asked(cells: Cells, where: str) -> tuple[list[Turn], str | None]:
+        texts, turns, answer = own.question(cells, where)
+        if own.template:  # without the words of its template
+            given = own.template.for_row(cells).given
+            texts = ["\n\n".join(templates.value(cells, name, where) for name in given)]
+            if answer is not None:
+                answer = templates.value(cells, own.template.answers[-1], where)
+        return [Turn("user", "".join(texts))] if turns is None else turns, answer
+
+    if (template := row_template(record)) is None:
+
+        def talks(cells: Cells, where: str) -> list[list[Turn]]:
+            turns, answer = asked(cells, where)
+            return [[*turns, Turn("reply", answer or "")]]
+
+        return chats.layout(own.fields, talks)
+    inner = templated.layout(template)
+
+    def filled(cells: Cells, where: str) -> Cells:
+        turns, answer = asked(cells, where)
+        text = turns[0].text if len(turns) == 1 else dialogue.as_question(turns)
+        return {template.fields[-1]: answer, slot.field: text}
+
+    def question(cells: Cells, where: str) -> Question:
+        row = filled(cells, where)
+        if not slot.is_question:
+            return Question([slot.filled(row[slot.field])])
+        return inner.question(row, where)
+
+    return Layout(own.fields, lambda *row: inner.parts(filled(*row), row[1]), question)
+
+
+def _own(sample: Sample) -> Layout:
+    """The layout that training would choose, if the rows had their answers."""
+    options = sample.options
+    try:
+        found = table.choose(sample)
+    except BadRow:
+        if options.prompt_column:  # and no column of answers
+            rows.cell(sample.cells, options.prompt_column, sample.where, "data.prompt_column")
+            return templated.layout(templated.of_pair(options.prompt_column, options.column or " "))
+        found = None
+    if found and (len(found.fields) > 1 or options.column or "text" in sample.cells):
+        return found
+    # The layouts know a prompt by the answer beside it.
+    answers = dict.fromkeys(("output", "completion", "answer"))
+    with contextlib.suppress(BadRow):
+        padded = table.choose(sample._replace(cells={**answers, **sample.cells}))
+        if len(padded.fields) > 1:
+            ask = padded.question
+            return padded._replace(question=lambda cells, where: ask({**answers, **cells}, where))
+    return found or table.choose(sample)

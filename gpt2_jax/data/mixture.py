@@ -1,0 +1,91 @@
+"""Several sources of text as one set of sequences, and the keys by which each source is read."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from gpt2_jax import config as config_lib
+from gpt2_jax.data import contents, notices, rows, templates
+from gpt2_jax.data import corpus as corpora
+from gpt2_jax.data.base import Examples
+from gpt2_jax.data.options import reading_options
+from gpt2_jax.data.split import Split
+from gpt2_jax.tokenizer import Tokenizer
+
+_NO_FIELDS = dict.fromkeys(("template", "column", "prompt_column"), "")
+_FIRST_ROWS = 50
+
+
+def each_source(data: ConfigDict) -> list[ConfigDict]:
+    """Returns `data` once for each of its sources.
+
+    The keys that name fields apply to the sources that have those fields, or to all if none has.
+    """
+    each = [with_keys(data, train=path) for path in config_lib.sources(data) or [""]]
+    if len(each) == 1 or not (named := templates.named_fields(reading_options(data))):
+        return each
+    fitting = [_has_fields(one, named) for one in each]
+    return [
+        one if fits or not any(fitting) else with_keys(one, **_NO_FIELDS)
+        for one, fits in zip(each, fitting, strict=True)
+    ]
+
+
+def with_keys(data: ConfigDict, **changes: object) -> ConfigDict:
+    return ConfigDict({**data, **changes}, type_safe=False)
+
+
+def _has_fields(data: ConfigDict, names: list[str]) -> bool:
+    with notices.kept(shown=False):
+        corpus = corpora.locate(data.train, reading_options(with_keys(data, **_NO_FIELDS)))
+        if not corpus.is_files:
+            return True
+        for source, reader, _ in contents.opened(corpus.entries, reading_options(data)):
+            first = itertools.islice(contents.rows(source, reader), _FIRST_ROWS * bool(reader.rows))
+            for _, cells in first:
+                if all(rows.find(cells, name) is not rows.MISSING for name in names):
+                    return True
+    return False
+
+
+class Mixture(Examples):
+    """The sequences of each source follow those of the source before it."""
+
+    def __init__(self, splits: Sequence[Split], weights: Sequence[float] = ()) -> None:
+        self._splits, self.weights = splits, tuple(weights)
+        self.starts = [0, *itertools.accumulate(split.sequences for split in splits)]
+        self.sequences, self.seq_len = self.starts[-1], splits[0].seq_len
+        self.tokens = sum(split.tokens for split in splits)
+        self.shortened = sum(split.shortened for split in splits)
+        self.examples = self.masked = any(split.masked for split in splits)
+
+    def _place(self, index: int) -> tuple[Split, int]:
+        source = bisect.bisect_right(self.starts, index) - 1
+        return self._splits[source], index - self.starts[source]
+
+    def with_seq_len(self, seq_len: int) -> "Mixture":
+        return Mixture([split.with_seq_len(seq_len) for split in self._splits], self.weights)
+
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([split.lengths() for split in self._splits])
+
+    def digest(self, indices: list[int]) -> bytes:
+        return b"".join(split.digest([own]) for split, own in map(self._place, indices[:256]))
+
+    def shown(self, index: int, tokenizer: Tokenizer) -> str:
+        split, own = self._place(index)
+        return split.shown(own, tokenizer)
+
+    def sequence(self, index: int, fill: bool) -> tuple[np.ndarray, np.ndarray]:
+        split, own = self._place(index)
+        return split.sequence(own, fill)
+
+    def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
+        split, own = self._place(index)
+        return split.prompt_and_answer(own)
+
+    def streams(self) -> list[np.ndarray]:
+        return [split.stream() for split in self._splits]

@@ -1,0 +1,59 @@
+"""How a classifier, a regressor, a tagger or a chooser reads its rows."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from gpt2_jax import reading
+from gpt2_jax.data import templates
+from gpt2_jax.data.labelled import words
+from gpt2_jax.data.labelled.items import Item, classes_of, key, quoted
+from gpt2_jax.data.labelled.reading import each_item
+from gpt2_jax.errors import UserError
+from gpt2_jax.tasks.base import Task
+from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.task import HEADS, Value
+from gpt2_jax.weights.task import Task as Record
+
+
+@dataclasses.dataclass(frozen=True)
+class Head(Task[Item]):
+    record: Record
+
+    @classmethod
+    def of(cls, source: Source) -> "Head":
+        if source.task is None:
+            raise UserError(
+                f"{source.name} is a language model, with no head to predict with. Use sample or "
+                f"generate, or train it with task.kind set to one of: {', '.join(HEADS)}."
+            )
+        return cls(source.task)
+
+    @property
+    def fields(self) -> list[str]:
+        return fields_of(self.record.template)
+
+    def read(self, data: object, how: Mapping[str, object], *, labelled: bool) -> Iterator[Item]:
+        found = each_item(data, self.record, reading.data_config(how, self.record.kind), labelled)
+        return self._with_known_labels(found) if labelled else found
+
+    @property
+    def labels(self) -> list[Value]:
+        """The user's own. A tagger has two outputs for each, and one for no span."""
+        own = self.record.labels
+        return [*(words.span_labels(own) if self.record.kind == "tag" else own)]
+
+    def _with_known_labels(self, found: Iterator[Item]) -> Iterator[Item]:
+        """A label that the model lacks could only count as a miss, and most often is a spelling."""
+        known = set(map(key, self.labels))
+        for item in found:
+            if new := [x for x in classes_of(item, self.record.kind) if key(x) not in known]:
+                raise UserError(
+                    f"{item.where} has the label {quoted(new[:1])}, which the model lacks. It has "
+                    f"{quoted(self.labels)}. Spell the labels as those, or check label_column."
+                )
+            yield item
+
+
+def fields_of(template: str) -> list[str]:
+    """Returns the fields that a head with this template reads. Without one, it reads `text`."""
+    return templates.parse(template).fields if template else ["text"]

@@ -1,0 +1,145 @@
+"""How a model that writes reads a prompt, a chat or a row: as its training had them."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpt2_jax import reading
+from gpt2_jax.data import chat, dialogue, encode, records, rows, tables, templates
+from gpt2_jax.data.chat import Message
+from gpt2_jax.data.dialogue import Turn
+from gpt2_jax.data.layouts import tuned
+from gpt2_jax.data.layouts.base import Question
+from gpt2_jax.data.options import reading_options
+from gpt2_jax.data.parts import Part, Then
+from gpt2_jax.data.rows import BadRow, Cells
+from gpt2_jax.errors import UserError
+from gpt2_jax.tasks.base import Task
+from gpt2_jax.tokenizer import Tokenizer, chat_template, row_template
+from gpt2_jax.weights.source import Source
+
+
+class Prompt(NamedTuple):
+    ids: list[int]  # what training has before the answer; never empty
+    text: str  # those ids as text, without a start token
+    cells: Cells = {}  # the row that it was made from, in what JSON can hold
+    answer: str | None = None  # the row's own, if it has one
+
+
+@dataclasses.dataclass(frozen=True)
+class Language(Task[Prompt]):
+    name: str
+    tokenizer: Tokenizer  # it adds the start token where the examples had one
+    template: templates.Record | None
+    room: int  # a longer dialogue loses its oldest turns; other prompts are not cut
+
+    @classmethod
+    def of(cls, source: Source) -> "Language":
+        tokenizer, context = source.prompt_tokenizer(), source.shape.n_ctx
+        return cls(source.name, tokenizer, source.template, context)
+
+    def within(self, room: int) -> "Language":
+        return dataclasses.replace(self, room=room)
+
+    @property
+    def fields(self) -> list[str]:
+        template = tuned.row_template(self.template)
+        return template.given if template else []
+
+    @functools.cached_property
+    def _slot(self) -> row_template.Slot | None:
+        return chat_template.slot(self.template)
+
+    def prompt(self, text: str, raw: bool = False) -> Prompt:
+        """Fills the template with `text`, unless it is `raw` or holds the template's words."""
+        slot = self._slot
+        if raw or not self.template or (slot and slot.is_in(text)):
+            return self._prompt(Question([text]))
+        if slot is None:
+            return self._written_out(text)
+        if not text.strip():  # the model invents the rest
+            return self._prompt(Question([slot.opening.removesuffix(" ")]))
+        if templates.is_dialogue(self.template):
+            return self._prompt(Question([], [Turn("user", text)]))
+        if self.fields[:1] == [slot.field]:
+            return self.row({slot.field: text}, "The prompt")
+        return self._prompt(Question([slot.filled(rows.text(text, "The prompt"))]))
+
+    def _written_out(self, text: str) -> Prompt:
+        """One text cannot fill several fields, so it must be the whole prompt already."""
+        template = tuned.row_template(self.template)
+        assert template
+        if text.strip() and not (template.short or template).words_stand_in(text):
+            raise UserError(
+                f"{self.name} was tuned on the template {template.text[:200]!r}, and one prompt "
+                f"cannot fill {' and '.join(self.fields)[:200]}. Give rows with those fields "
+                "(--data), write the template's words out, or set raw."
+            )
+        return self._prompt(Question([text]))
+
+    def row(self, cells: Cells, where: str) -> Prompt:
+        """Fills the template with a row that has its fields."""
+        template = tuned.row_template(self.template)
+        if not template:
+            raise UserError(f"{self.name} has no template to fill. Give a prompt.")
+        texts, answer = template.question(cells, where)
+        return self._prompt(Question(texts, None, answer))
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self._answers_messages or self.tokenizer.settings.chat_template)
+
+    @property
+    def _answers_messages(self) -> bool:
+        return bool(self._slot and self._slot.is_question)
+
+    def check_chat(self) -> None:
+        if not self.can_chat:
+            raise UserError(
+                f"{self.name} was not tuned on dialogues or on prompts of one field, and has no "
+                "chat_template, so it cannot chat. Give it a prompt, or fine-tune it on "
+                "instructions or on JSON Lines of messages first."
+            )
+
+    def chat(self, messages: Sequence[Message]) -> Prompt:
+        """Returns what the assistant's next reply follows."""
+        self.check_chat()
+        return self._prompt(Question([], dialogue.from_messages(list(messages), "The chat")))
+
+    def read(self, data: object, how: Mapping[str, object], *, labelled: bool) -> Iterator[Prompt]:
+        config = reading.data_config({"documents": "lines", **how})
+        options, count = reading_options(config, held_out=True), 0
+        choose = functools.partial(tuned.for_prompts, self.template)
+        for table in records.open_tables(data, options):
+            layout, table = tables.with_layout(table, options, self.tokenizer, choose)
+            if layout is None:
+                continue
+            work = functools.partial(_asked, layout, labelled)
+            for _, cells, question in tables.each(table, options, work):
+                count += 1
+                yield self._prompt(question)._replace(cells=rows.plain(cells))
+        if not count:
+            raise UserError(f"{records.name_of(data)} holds no rows. Check that it is complete.")
+
+    def _prompt(self, question: Question) -> Prompt:
+        """Every prompt becomes tokens here, by the encoder of training."""
+        texts, turns, answer = question
+        if turns is None:
+            ids = encode.at_once([Part(text, Then.NEXT) for text in texts], self.tokenizer).ids
+            return Prompt(self.tokenizer.prompt(ids.tolist()), "".join(texts), answer=answer)
+        if self._answers_messages and not templates.is_dialogue(self.template):
+            return self.prompt(dialogue.as_question(turns))._replace(answer=answer)
+        found = chat.prompt(self.template, self.tokenizer, turns, self.room)
+        start = len(self.tokenizer.prefix) * (found == self.tokenizer.prompt(found))
+        return Prompt(found, self.tokenizer.decode(found[start:]), answer=answer)
+
+
+def _asked(layout: tuned.Layout, labelled: bool, cells: Cells, where: str) -> Question:
+    question = layout.question(cells, where)
+    if labelled and question.answer is None:
+        raise BadRow(
+            f"{where} has no answer to compare with. Name the columns with prompt_column and "
+            "column, or give a template."
+        )
+    return question
