@@ -11,7 +11,7 @@ from gpt2_jax import sharding
 from gpt2_jax.inference import cache as cache_lib
 from gpt2_jax.inference import layers
 from gpt2_jax.inference.cache import Cache
-from gpt2_jax.inference.filters import Filters, choose
+from gpt2_jax.inference.filters import Filters, choose, largest
 from gpt2_jax.inference.layers import AnyWeights
 from gpt2_jax.inference.sizes import CHUNK
 from gpt2_jax.model import gpt2, noise
@@ -132,9 +132,9 @@ def next_logits(
 def scores(logits: jax.Array, token: jax.Array) -> Pair:
     """One step's `Drawn.logprobs` and `Drawn.likeliest`."""
     logprobs = jax.nn.log_softmax(logits)
-    largest, ids = jax.lax.top_k(logprobs, min(MOST_ALTERNATIVES, logits.shape[-1]))
+    best, ids = largest(logprobs, MOST_ALTERNATIVES)
     own = jnp.take_along_axis(logprobs, token[:, None], axis=-1)
-    return jnp.concatenate([own, largest], axis=-1), ids
+    return jnp.concatenate([own, best], axis=-1), ids
 
 
 def _scores(logits: jax.Array, token: jax.Array, wanted: np.ndarray) -> Pair:

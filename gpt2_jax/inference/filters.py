@@ -21,6 +21,13 @@ class Filters(NamedTuple):
     repetition_penalty: ArrayLike = 1.0
 
 
+def largest(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Returns up to `count` of each row's largest values, and their indices."""
+    # The barrier keeps unused indices alive. Without them, JAX 0.7.2 cannot compile for two GPUs.
+    values, indices = jax.lax.optimization_barrier(jax.lax.top_k(x, min(count, x.shape[-1])))
+    return values, indices
+
+
 def filtered(logits: jax.Array, seen: jax.Array, filters: Filters) -> jax.Array:
     """The logits to draw from, -inf for a token that is ruled out. No row affects another."""
     temperature, top_k, top_p, penalty = (jnp.reshape(x, (-1, 1)) for x in filters)
@@ -30,8 +37,7 @@ def filtered(logits: jax.Array, seen: jax.Array, filters: Filters) -> jax.Array:
     limited = (top_k > 0) & (top_k < logits.shape[-1])
 
     def among_few(x: jax.Array) -> jax.Array:
-        largest = jax.lax.top_k(x, min(_FEW, x.shape[-1]))[0]
-        least = jnp.take_along_axis(largest, top_k - 1, axis=-1, mode="clip")
+        least = jnp.take_along_axis(largest(x, _FEW)[0], top_k - 1, axis=-1, mode="clip")
         return jnp.where(x >= jnp.where(limited, least, -jnp.inf), x, -jnp.inf)
 
     def among_many(x: jax.Array) -> jax.Array:

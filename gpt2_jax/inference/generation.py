@@ -7,18 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from gpt2_jax import sharding
+from gpt2_jax import hosts, runtime, sharding
 from gpt2_jax.errors import notice
-from gpt2_jax.inference import cache, decoding, sizes
+from gpt2_jax.inference import cache, decoding, layers, sizes
 from gpt2_jax.inference.engine import Engine, random_seed
 from gpt2_jax.inference.layers import AnyWeights
 from gpt2_jax.inference.options import Options
 from gpt2_jax.inference.requests import Piece, Request
 from gpt2_jax.inference.sizes import largest_sizes, row_bytes
 from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tokenizer import Tokenizer
 
 __all__ = ["Generator", "Options", "Piece", "largest_sizes", "row_bytes"]
+
+_SPARE = 0.05  # of the free memory, which gathered weights and their sample leave alone
+
+# Takes a program and its weights. Returns its peak beside those, if the compiler gives a figure.
+Peak = Callable[[jax.stages.Compiled, Weights], int | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +52,9 @@ class Generator:
         if told := longest > context:
             notice(f"A prompt has {longest:,} tokens. The model sees only its last {context:,}.")
         count, new = len(prompts) * options.num_samples, options.max_new_tokens
+        weights = self._whole_weights(*largest_sizes(self.setup, longest, new))
         choices = sizes.for_batch(self.setup, count, len(prompts), longest, new)
-        engine = Engine(self.setup, self.weights, self.tokenizer, choices)
+        engine = Engine(self.setup, weights, self.tokenizer, choices)
         samples = iter(range(count))
         begun: dict[int, Request] = {}
         while True:
@@ -65,6 +72,26 @@ class Generator:
                     del begun[piece.sample]
                 yield piece
 
+    def _whole_weights(self, length: int, room: int) -> AnyWeights:
+        """Gathers sharded weights, such as training's, if there is room. All hosts call this."""
+        setup, weights = self.setup, self.weights
+        if isinstance(weights, layers.Unstacked) or not layers.is_sharded(weights):
+            return weights
+        free = runtime.free_memory(setup.mesh.local_devices[0])
+        if hosts.largest(not gathered_bytes(setup, weights, length, room, free))[0]:
+            return weights
+        return jax.block_until_ready(layers.gather(setup, weights))
+
+
+def gathered_bytes(setup: Setup, weights: Weights, length: int, room: int, free: int) -> int:
+    """Returns the size of the whole copy of `weights` that a sample is drawn from, or 0.
+
+    There is none if they are whole already, or if it does not fit in `free` bytes with the sample.
+    """
+    size = layers.copy_bytes(setup)
+    fits = size + row_bytes(setup, length, room) <= (1 - _SPARE) * free
+    return size if fits and layers.is_sharded(weights) else 0
+
 
 def in_order(pieces: Iterator[Piece]) -> Iterator[Piece]:
     """Holds a sample's pieces back until the samples before it are complete."""
@@ -76,6 +103,39 @@ def in_order(pieces: Iterator[Piece]) -> Iterator[Piece]:
             ready = waiting.pop(turn)
             yield from ready
             turn += ready[-1].last
+
+
+def sample_bytes(
+    setup: Setup, weights: Weights, length: int, room: int, free: int, peak: Peak
+) -> int | None:
+    """Returns what one sample needs on a device beside `weights`, which may be abstract.
+
+    `length` and `room` are `largest_sizes`, and `free` is what the device has beside the weights.
+    """
+    gathering: int | None = 0
+    copy = 0
+    if gathered_bytes(setup, weights, length, room, free):
+        lowered, everywhere = layers.gather.lower(setup, weights), sharding.replicated(setup.mesh)
+        gathering = peak(lowered.compile(), weights)
+        weights = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)  # type: ignore[misc]
+            for name, x in lowered.out_info.items()
+        }
+        copy = _device_bytes(weights)
+    rows, group = sizes.padded_rows(setup, 1), sharding.row_shards(setup.mesh)
+    reading = peak(decoding.lowered_prefill(setup, weights, group, length).compile(), weights)
+    drawing = peak(decoding.lowered_decode(setup, weights, rows, room).compile(), weights)
+    if gathering is None or reading is None or drawing is None:
+        return None
+    # A prompt is read while the batch's cache exists. A TPU pads a head of 64 to 128.
+    held = _device_bytes(cache.abstract(setup, weights, rows, room))
+    reading += held * (2 if setup.platform == "tpu" else 1)
+    return max(gathering, copy + max(reading, drawing))
+
+
+def _device_bytes(arrays: object) -> int:
+    parts = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts)
 
 
 def compiled_bytes(

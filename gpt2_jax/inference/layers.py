@@ -1,7 +1,11 @@
-"""Weights as generation reads them: in the compute type, and with each block apart."""
+"""Weights as generation reads them: in the compute type, and with each block apart.
+
+On a mesh they are whole on every device if they fit. Sharded ones are gathered for every token.
+"""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -9,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpt2_jax import hosts, runtime
+from gpt2_jax import hosts, runtime, sharding
 from gpt2_jax.model.products import Pair
 from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import is_matrix, is_stacked
+from gpt2_jax.model.shape import is_matrix, is_stacked, weight_count
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.source import ReadTensor, Source
@@ -61,22 +65,58 @@ def arranged(setup: Setup, weights: Weights, apart: bool | None = None) -> AnyWe
     return result if apart else result.rest
 
 
+def is_sharded(weights: AnyWeights) -> bool:
+    return not all(x.sharding.is_fully_replicated for x in jax.tree.leaves(weights))
+
+
+def copy_bytes(setup: Setup) -> int:
+    """Returns the size of all weights in the compute type, with the positions in float32."""
+    shape = setup.shape
+    return weight_count(shape) * setup.dtype.itemsize + 4 * shape.n_ctx * shape.n_embd
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def gather(setup: Setup, weights: Weights) -> Weights:
+    """Returns a copy in the compute type that is whole on every device."""
+    everywhere = sharding.replicated(setup.mesh)
+
+    def whole(name: str, x: jax.Array) -> jax.Array:
+        return jax.lax.with_sharding_constraint(_in_compute_type(setup, name, x), everywhere)
+
+    # Layer by layer, since gathering takes a second buffer of the size of what is gathered.
+    stacks = {name: x for name, x in weights.items() if is_stacked(name)}
+    stacks = jax.lax.map(lambda layer: {n: whole(n, x) for n, x in layer.items()}, stacks)
+    rest = {name: whole(name, x) for name, x in weights.items() if name not in stacks}
+    return jax.lax.with_sharding_constraint(stacks | rest, everywhere)
+
+
+def _has_room(setup: Setup, size: int) -> bool:
+    """Whether `size` bytes leave a third of each device's free memory for the caches."""
+    crowded = 3 * size > 2 * runtime.free_memory(setup.mesh.local_devices[0])
+    return not hosts.largest(crowded)[0]
+
+
 def beside(setup: Setup, stored: Weights) -> AnyWeights:
-    """A copy of `stored` for generating, or `stored` itself where that would crowd the device."""
-    copy = sum(x.size for x in stored.values()) * setup.dtype.itemsize // setup.mesh.size
-    crowded = 3 * copy > 2 * runtime.free_memory(setup.mesh.local_devices[0])
-    return stored if hosts.largest(crowded)[0] else arranged(setup, dict(stored))
+    """Returns a copy of `stored` for generating, or `stored` itself if there is no room."""
+    sharded = is_sharded(stored)
+    if _has_room(setup, copy_bytes(setup)):
+        return arranged(setup, gather(setup, stored) if sharded else dict(stored))
+    if sharded and _has_room(setup, copy_bytes(setup) // setup.mesh.size):
+        return arranged(setup, dict(stored))
+    return stored
 
 
 def load(setup: Setup, source: Source) -> AnyWeights:
-    """For a model that only generates. Its stored precision never reaches the devices."""
+    """Loads a model that only generates. Its stored precision never reaches the devices."""
 
     @contextlib.contextmanager
     def opened() -> Iterator[ReadTensor]:
         with source.open() as read:
             yield lambda name: _in_compute_type(setup, name, read(name))
 
-    return arranged(setup, placement.place(dataclasses.replace(source, open=opened), setup.mesh))
+    whole = setup.mesh.size > 1 and _has_room(setup, copy_bytes(setup))
+    narrowed = dataclasses.replace(source, open=opened)
+    return arranged(setup, placement.place(narrowed, setup.mesh, whole=whole))
 
 
 Through = Callable[[Weights, jax.Array, jax.Array | int, Pair | None], tuple[jax.Array, Pair]]

@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from gpt2_jax import sharding
 from gpt2_jax.model import tensors
 from gpt2_jax.model.shape import (
     Shape,
@@ -42,12 +43,17 @@ def to_host(array: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def place(source: Source, mesh: Mesh, dtype: str | None = None) -> Weights:
-    """Without `dtype`, matrices keep the one that they are stored in."""
+def place(source: Source, mesh: Mesh, dtype: str | None = None, whole: bool = False) -> Weights:
+    """Puts the weights on the mesh: sharded, or with `whole` all of them on every device.
+
+    Without `dtype`, matrices keep the one that they are stored in.
+    """
     weights = {}
     with source.open() as read:
         for name, target in abstract_weights(source.shape, mesh, dtype or "float32").items():
             kind = target.dtype if dtype or not is_matrix(name) else None
+            if whole:
+                target = target.update(sharding=sharding.replicated(mesh))
             if is_stacked(name):
                 layers = (read(layer_name(name, i)) for i in range(source.shape.n_layer))
                 weights[name] = _stacked((np.asarray(x, kind) for x in layers), target)

@@ -3,10 +3,14 @@ import numpy as np
 import pytest
 
 import gpt2_jax
+from gpt2_jax import runtime
 from gpt2_jax.inference import cache as cache_lib
 from gpt2_jax.inference import decoding, layers, scoring
+from gpt2_jax.inference.engine import Engine
 from gpt2_jax.inference.generation import Generator, Options
 from gpt2_jax.model.setup import Setup
+from gpt2_jax.weights import placement
+from gpt2_jax.weights.resolve import resolve
 from tests import tiny
 from tests.support import oracle
 
@@ -135,6 +139,20 @@ def test_generation_on_a_mesh_equals_one_device(small):
     for piece in generator.pieces(small.tokenizer.encode_batch(texts), Options(**options)):
         texts[piece.sample] += piece.text
     assert sharded == texts
+
+
+@pytest.mark.parametrize("free, whole", [(2**30, True), (2**16, False)], ids=["room", "no room"])
+def test_a_mesh_generates_from_whole_weights_where_they_fit(small, monkeypatch, free, whole):
+    monkeypatch.setattr(runtime, "free_memory", lambda device: free)
+    source = resolve(small.model)
+    setup = Setup(source.shape, tiny.mesh(1, 2, 1))
+    stored, used = placement.place(source, setup.mesh), []
+    monkeypatch.setattr(Engine, "step", lambda self, *_, **__: used.append(self._weights) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):  # as in training; only the engine's weights matter
+        next(Generator(setup, stored, small.tokenizer).pieces([[1]], Options()))
+    for weights in (*used, layers.load(setup, source), layers.beside(setup, stored)):
+        assert weights["h/mlp/c_fc/w"].is_fully_replicated == whole
+        np.testing.assert_equal(jax.device_get(weights), jax.device_get(stored))
 
 
 @pytest.mark.parametrize(

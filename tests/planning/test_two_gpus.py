@@ -1,0 +1,69 @@
+"""Generation compiles for Kaggle's two T4s, and gathers no weight for a token. Needs no GPU."""
+
+import math
+import re
+
+import jax
+import pytest
+
+from gpt2_jax import sharding
+from gpt2_jax.inference import generation, layers
+from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.shape import Shape
+from gpt2_jax.planning import gpus, targets
+from gpt2_jax.weights.placement import abstract_weights
+from tests import support
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
+
+SHAPE = Shape(n_layer=2, n_head=2, n_embd=128, n_ctx=128, n_vocab=2003)
+LENGTH, ROOM = 32, 128
+
+
+@pytest.fixture
+def setup(monkeypatch):
+    if not gpus.has_compiler():
+        support.skip("the GPU compiler is not installed (pip install '.[cuda]')")
+    monkeypatch.setenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    mesh = sharding.make_mesh(devices=targets.absent_gpu("t4-2").devices)
+    return Setup(SHAPE, mesh, "float16", "gpu")
+
+
+@pytest.fixture
+def planned(setup, tmp_path, monkeypatch):
+    """Gives the need of a sample in training, if each program takes one byte, and the programs."""
+    compile, programs = jax.stages.Lowered.compile, []
+
+    def dumping(lowered):  # on JAX 0.7.2, a program for absent devices has no `as_text`
+        folder = tmp_path / str(len(programs))
+        compiled = compile(lowered, {"xla_dump_to": str(folder)})
+        programs.append(next(folder.glob("*after_optimizations.txt")).read_text())
+        return compiled
+
+    def plan(free):
+        weights = abstract_weights(SHAPE, setup.mesh, "float32")
+        return generation.sample_bytes(setup, weights, LENGTH, ROOM, free, lambda *_: 1), programs
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", dumping)
+    return plan
+
+
+def most_gathered(program):
+    """The numbers in the largest result of an all-gather."""
+    results = re.findall(r" = (.*?) all-gather(?:-start)?\(", program)
+    sizes = re.findall(r"\[([\d,]+)\]", " ".join(results))
+    return max((math.prod(map(int, dims.split(","))) for dims in sizes), default=0)
+
+
+def test_weights_are_gathered_once_and_the_copy_is_counted(setup, planned):
+    need, (gathering, prefill, decoding) = planned(free=2**30)
+    smallest_matrix = SHAPE.n_embd**2
+    assert most_gathered(gathering) >= smallest_matrix
+    assert most_gathered(prefill) < smallest_matrix and most_gathered(decoding) < smallest_matrix
+    cache = 2 * SHAPE.n_layer * ROOM * SHAPE.n_embd * 2
+    assert need == pytest.approx(layers.copy_bytes(setup) + cache, rel=0.03)
+
+
+def test_without_room_for_a_copy_the_sharded_weights_serve(setup, planned):
+    need, (_, decoding) = planned(free=layers.copy_bytes(setup))
+    assert most_gathered(decoding) >= SHAPE.n_embd**2 and need < layers.copy_bytes(setup) / 4
