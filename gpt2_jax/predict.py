@@ -1,6 +1,6 @@
 """Writes each row with what a classifier, regressor, tagger or chooser makes of it.
 
-gpt2-jax predict --model=runs/124m-reviews/best --data=new.csv --output=labelled.csv
+gpt2-jax predict --model=runs/124m-reviews --data=new.csv --output=labelled.csv
 """
 
 from absl import flags

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.data.dataset import open_dataset
 from gpt2_jax.model.hardware import Hardware
@@ -17,6 +16,7 @@ from gpt2_jax.planning import candidates, targets
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step import steps
 from gpt2_jax.weights.resolve import resolve
+from tests import tiny
 
 
 @given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 20), st.integers(0, 30), st.data())
@@ -52,7 +52,7 @@ def test_little_of_an_update_is_padding(kind, shared, tmp_path, one_device):
     with open(tmp_path / "rows.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
     config, source = (
-        config_lib.checked(config_lib.changed(gpt2_jax.get_config("124m"), changes)),
+        config_lib.checked(tiny.fixed_config("124m", changes)),
         resolve("124M"),
     )
     dataset = open_dataset(config.data, source.tokenizer())

@@ -3,9 +3,9 @@
 import pytest
 
 import gpt2_jax
-from gpt2_jax import config as config_lib
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
+from tests import tiny
 from tests.data.helpers import json_lines, write
 from tests.support import oracle
 from tests.tokenizer.folders import KINDS, saved
@@ -111,7 +111,7 @@ def test_after_tuning_on_dialogue_pipeline_gives_our_reply_and_stops(tmp_path, k
         "optimizer.warmup_steps": 2,
         "precision.compute": "float32",
     }
-    gpt2_jax.finetune(config_lib.changed(gpt2_jax.get_config("124m"), settings), tmp_path / "run")
+    gpt2_jax.finetune(tiny.fixed_config("124m", settings), tmp_path / "run")
     ours = gpt2_jax.load(tmp_path / "run")
     known = resolve(tmp_path / "base").tokenizer()
     assert known.format == format
