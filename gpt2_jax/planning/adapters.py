@@ -6,11 +6,10 @@ import os
 
 from ml_collections import ConfigDict
 
-from gpt2_jax.errors import UserError, notice
+from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.storage.records import Record
 from gpt2_jax.weights import frozen, lora
-from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
@@ -45,13 +44,7 @@ def starting_model(config: ConfigDict) -> Source:
     found = resolve(model.source, model.tokenizer, model.base)
     if not config.lora.rank:
         return found
-    if (checkpoint := native.checkpoint_of(found)) is None:
-        return frozen.as_base(found, found.name, model.base)
-    notice(
-        f"The adapters will need {checkpoint}, which further training of that run may remove. To "
-        "be safe from that, start from an export of it."
-    )
-    return frozen.as_base(found, checkpoint, model.base)
+    return frozen.as_base(found, native.checkpoint_of(found) or found.name, model.base)
 
 
 def added(source: Source, config: ConfigDict) -> Source:
@@ -68,10 +61,10 @@ def resumed(source: Source, config: ConfigDict, record: Record) -> Source:
         )
     if not source.shape.lora_rank:
         return source
-    base, model = Base.from_record(record["base"]), config.model
-    came_along = frozen.is_gone(base.name) and os.path.exists(model.source)  # a relative path
+    base, model = frozen.recorded(record, source.name), config.model
+    came_along = frozen.is_gone(base.place) and os.path.exists(model.source)  # a relative path
     if came_along or model.source != record["asked"]["model.source"]:
-        base = dataclasses.replace(base, name=frozen.lasting_name(model.source))
+        base = frozen.renamed(base, model.source)
     base = frozen.moved(base, model.base)
     frozen.found(base, source.name)
     opened = functools.partial(frozen.opened, base, source.name, source.tokenizer().vocab_size)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from gpt2_jax.errors import notice
-from gpt2_jax.storage import checkpoint, files
+from gpt2_jax.storage import checkpoint, files, kept_base
 from gpt2_jax.storage import mirror as mirrors
 from gpt2_jax.storage.run_folder import RunFolder
 
@@ -30,6 +30,7 @@ class Backups:
         self._last = self._idle_at = -math.inf  # when the last ended, and will be uploaded
         self._uploaded_at: dict[int, float] = {}  # of the steps that we copied or verified
         self._place, self._start_owed = mirror.path, False
+        self._base_tried = False
         self._worker = concurrent.futures.ThreadPoolExecutor(1)
 
     def request(self, only_best: bool = False) -> None:
@@ -67,7 +68,7 @@ class Backups:
             self.in_use.clear()
 
     def back_up(self) -> None:
-        """Copies the logs, the newest checkpoint and, where there is room, the best."""
+        """Copies the logs, the newest checkpoint, the best and the adapters' base, if any."""
         files.check_mounted(self._mirror.path)
         with self.guard:
             if not any(steps := self._run.steps()):
@@ -83,16 +84,19 @@ class Backups:
         mirrors.copy_logs(self._run, place, newest)
         mirrors.copy_scores(self._run, place)
         if not self._holds(place, newest):
-            for step in reversed(place.steps()[1:]):
-                if not _has_room(place, size):
-                    place.remove(step)
+            _make_room(place, size, keep=set())
             self._copy(place, newest, size)
         place.mark_saved()
-        # On a new machine the backup may know a better one than the run does.
-        self._prune(place, keep={best, place.best()})
-        if best is not None and not self._holds(place, best) and _has_room(place, size):
-            self._copy(place, best, size)
-            self._prune(place, keep={best, place.best()})
+        if best is not None and not self._holds(place, best):
+            if _make_room(place, size, keep={newest}):
+                self._copy(place, best, size)
+            else:
+                notice(f"Warning: {place.path} has no room for the best checkpoint, step {best}.")
+        self._prune(place)
+        if not self._base_tried:  # once, since it is large and never changes
+            self._base_tried = True
+            kept_base.discard_if_damaged(place.path, self._run.path)
+            kept_base.copy(self._run.path, place.path, self._run.record())
 
     def _own_place(self) -> RunFolder:
         place = mirrors.own_backup(self._run, self._mirror)
@@ -122,13 +126,24 @@ class Backups:
         self._idle_at = max(self._idle_at, self._now()) + size / UPLOAD_BYTES_A_SECOND
         self._uploaded_at[step] = self._idle_at
 
-    def _prune(self, place: RunFolder, keep: set[int | None]) -> None:
-        """The two newest stay, and more until one of those that stay has had time to upload."""
-        uploaded = False
+    def _prune(self, place: RunFolder) -> None:
+        """The best and the two newest stay, and more until one has had time to upload."""
+        uploaded, bests = False, place.bests()
         for rank, step in enumerate(place.steps()):
-            if rank >= 2 and uploaded and step not in keep:
+            if rank >= 2 and uploaded and step not in bests:
                 place.remove(step)
             uploaded |= self._uploaded_at.get(step, -math.inf) <= self._now()
+
+
+def _make_room(place: RunFolder, size: int, keep: set[int]) -> bool:
+    """Removes the oldest checkpoints until `size` bytes fit, and returns whether they do.
+
+    The best stays, which on a new machine may be one that the run lacks. So does an only one.
+    """
+    for step in sorted(set(place.steps()) - keep - place.bests()):
+        if len(place.steps()) > 1 and not _has_room(place, size):
+            place.remove(step)
+    return _has_room(place, size)
 
 
 def _has_room(place: RunFolder, size: int) -> bool:

@@ -19,6 +19,7 @@ from gpt2_jax.planning import kinds
 from gpt2_jax.planning.measure import inference_setup
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.run import samples
+from gpt2_jax.storage import kept_base
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights.source import Source
 
@@ -49,6 +50,11 @@ class Job:
         recipe = self.plan.recipe
         given = inference_setup(recipe), recipe.layout, self.dataset, self.run, first_weights
         return dataclasses.replace(self, dataset=prepare(kinds.Preparation(self.config, *given)))
+
+    def keep_base(self) -> None:
+        """Keeps the model under the adapters in the run folder, if another run could remove it."""
+        if self.source.base:
+            kept_base.keep(self.run.path, self.source.base.to_record())
 
     @property
     def metric(self) -> str:

@@ -22,6 +22,7 @@ from gpt2_jax.run.job import Job, Metrics
 from gpt2_jax.run.prefetch import prefetched
 from gpt2_jax.run.reporting import Reporter
 from gpt2_jax.run.saving import Saver
+from gpt2_jax.run.time_left import TimeLeft
 from gpt2_jax.run.watchdog import Watchdog
 from gpt2_jax.step import steps
 from gpt2_jax.step.optimizers import Schedule
@@ -37,6 +38,7 @@ class Requests(NamedTuple):
 
     stop: bool = False
     save: bool = False
+    out_of_time: bool = False
 
 
 class Loop:
@@ -62,6 +64,7 @@ class Loop:
         self._schedule = recipes.built(Schedule, job.config.optimizer.to_dict())
         self._deadline = began + (self._train.max_hours * 3600 or math.inf)
         self._standing = standing.stored(job.run, job.validation_mark, self._start)
+        self._time = TimeLeft(self._train, job.validates, self._deadline)
         self._skips = Skips(job, self._start)
         self._pending: collections.deque[tuple[int, jax.Array]] = collections.deque()
         self._start_metrics: Row = {}  # these go into the first update's row
@@ -72,6 +75,7 @@ class Loop:
         with contextlib.ExitStack() as self._exits:
             self._exits.callback(self._free_state)
             self._signals = self._exits.enter_context(signals.caught(self._abort))
+            hosts.on_leader(job.keep_base)
             history = hosts.on_leader(lambda: History(job.run, self._start))
             self._reporter = Reporter(job, history, self._start)
             self._exits.callback(self._reporter.close)
@@ -100,7 +104,7 @@ class Loop:
             self._start_metrics = {f"start_{name}": value for name, value in metrics.items()}
             self._save(metrics)
         if self._train.sample_every:
-            self._reporter.sample(0, self.job.sample(self.state.weights))
+            self._sample()
 
     def _resume(self) -> bool:
         """Makes up for a validation that the stop cut off. Returns whether to go on."""
@@ -145,19 +149,22 @@ class Loop:
         validate = self.job.validates and self._is_due(train.eval_every)
         sample, save = self._is_due(train.sample_every), self._is_due(train.save_every)
         self._saver.check()
-        stop, late = self._requests(ask_hosts=self.step % _AGREE_EVERY == 0)
+        stop, late, out_of_time = self._requests(ask_hosts=self.step % _AGREE_EVERY == 0)
         self._save_owed |= save or late
         slow = jax.process_count() == 1 and (self._watchdog.usual or math.inf) >= _QUICK
         if not (slow or last or stop or validate or sample or self._save_owed or self._best_owed):
             return False
         with self._watchdog.watching(self.step):
             row = self._oldest_row()
-        metrics = self._validate() if validate and (last or not stop) else {}
+        # A run that ends by the clock is scored, or its last updates could never be the best. But
+        # patience counts validations, so there it gets none that an unbroken run would not have.
+        scores_end = out_of_time and (validate or not train.patience)
+        metrics = self._validate() if scores_end or (validate and (last or not stop)) else {}
         if metrics:
             row |= metrics
             row |= self._hooks.validated(self.job.source, self.state.weights, row)
         if sample and not stop:
-            self._reporter.sample(self.step, self.job.sample(self.state.weights))
+            self._sample()
         self._record(row)
         stop |= self._requests(ask_hosts=True).stop or self._standing.is_past(train.patience)
         # No later loss would show what the last update has done.
@@ -174,16 +181,18 @@ class Loop:
         if jax.process_count() > 1 and not ask_hosts:
             return Requests()
         now = time.monotonic()
-        stop = bool(self._signals) or self._hooks.stopping or now > self._deadline
+        out_of_time = now > self._deadline
+        stop = bool(self._signals) or self._hooks.stopping or out_of_time
         late = 0 < self._train.save_minutes * 60 < now - self._saved_at
         with self._watchdog.watching(self.step):
-            return Requests(*map(bool, hosts.largest(stop, late)))
+            return Requests(*map(bool, hosts.largest(stop, late, out_of_time)))
 
     def _oldest_row(self) -> Row:
         step, loss = self._pending.popleft()
         value, now = float(loss), time.monotonic()
         seconds, self._finished_at = max(now - self._finished_at, 1e-6), now
         self._watchdog.finished(seconds)
+        self._time.updated(seconds)
         return {
             "step": step,
             "loss": value if math.isfinite(value) else None,
@@ -193,7 +202,7 @@ class Loop:
         }
 
     def _record(self, row: Row) -> None:
-        self._reporter.update(row)
+        self._reporter.update(row, self._time.after(row["step"], not self._standing.stale))
         self._skips.add(row["loss"] is None)
         self._hooks.updated(row)
         if self._skips.too_many:
@@ -203,13 +212,18 @@ class Loop:
         """Nothing if the run has no validation, or if the loss is not finite."""
         if not self.job.validates:
             return {}
-        metrics = self.job.validate(self.state.weights)
+        with self._time.timing("validation"):
+            metrics = self.job.validate(self.state.weights)
         self._reporter.validation(self.step, metrics, self._standing)
         if not math.isfinite(metrics["val_loss"]):
             return {}
         improved = self._standing.add(self.step, self.job.score(metrics))
         self._best_owed = improved and bool(self._train.save_every or self._train.patience)
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def _sample(self) -> None:
+        with self._time.timing("sample"):
+            self._reporter.sample(self.step, self.job.sample(self.state.weights))
 
     def _save(self, metrics: Metrics, final: bool = False) -> None:
         only_best = not (self._save_owed or final)
@@ -218,7 +232,8 @@ class Loop:
         if metrics and self.job.score(metrics) != metrics["val_loss"]:
             facts["score"] = self.job.score(metrics)
         try:
-            self._saver.save(self.job.plan.recipe, self.state, facts, only_best)
+            with self._time.timing("save"):
+                self._saver.save(self.job.plan.recipe, self.state, facts, only_best)
         except Diverged:
             raise self._diverged(self.step) from None
         if self._record_changes:

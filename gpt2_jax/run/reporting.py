@@ -48,7 +48,7 @@ class Reporter:
                 total=self._steps, initial=start, bar_format=layout, dynamic_ncols=True
             )
 
-    def update(self, row: Row) -> None:
+    def update(self, row: Row, seconds_left: float) -> None:
         if not self._history:
             return
         self._history.add(row)
@@ -58,18 +58,18 @@ class Reporter:
             return
         self._shown_at = time.monotonic()
         if self._bar is None:
-            notice(f"Step {row['step']}/{self._steps}: {self._status(row)}")
+            notice(f"Step {row['step']}/{self._steps}: {self._status(row, seconds_left)}")
         else:
             with contextlib.suppress(OSError, ValueError):
                 self._bar.n = row["step"]
-                self._bar.set_description_str(self._status(row))
+                self._bar.set_description_str(self._status(row, seconds_left))
 
-    def _status(self, row: Row) -> str:
+    def _status(self, row: Row, seconds_left: float) -> str:
         rate = max(statistics.median(self._rates), 1e-3)
-        left = tqdm.format_interval((self._steps - row["step"]) * self._job.mean_tokens / rate)
+        left = tqdm.format_interval(seconds_left)
         loss = "skipped" if row["loss"] is None else f"{row['loss']:.4f}"
         use = f", {rate / self._peak_rate:.0%} utilisation" if self._peak_rate else ""
-        return f"loss {loss}, {rate:,.0f} tokens/s{use}, {left} left"
+        return f"loss {loss}, lr {row['learning_rate']:.2e}, {rate:,.0f} tokens/s{use}, {left} left"
 
     def validation(self, step: int, metrics: Metrics, best: Standing) -> None:
         """`best` does not count this one yet."""
@@ -85,7 +85,7 @@ class Reporter:
             notice(
                 f"Warning: the validation {trend}; it was best at step {best.step}. "
                 "The model may be memorising, or the rate is too high. The run's name means its "
-                "best checkpoint, so nothing is lost but time."
+                "best checkpoint, not its last."
             )
 
     def sample(self, step: int, sample: Sample) -> None:

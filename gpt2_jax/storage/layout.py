@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 RECORD = "run.json"
+EXPORT_RECORD = "export.json"  # in its place, in an export
 TOKENIZER = "tokenizer"
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
@@ -11,6 +12,7 @@ SAMPLES = "samples"
 EVENTS = "tensorboard"
 PLOT = "loss.png"
 EXTRAS = "extras"  # further small files, which go to the backup and come back from it
+BASE = "frozen_base"  # the checkpoint of another run that this one's adapters lie on
 DAMAGED = "damaged"
 EARLIER = "earlier"  # what each restart set aside
 FORKS = "forks"  # in a backup: other continuations of its run
@@ -19,7 +21,7 @@ SAVED = ".saved"  # there from the first checkpoint on
 BEST, LAST = "best", "last"  # these name a checkpoint, and are never written
 
 # What training adds to a folder, in the order in which a restart sets it aside.
-PROGRESS = (CHECKPOINTS, FORKS, DAMAGED, METRICS, SAMPLES, EVENTS, PLOT, EXTRAS, SAVED)
+PROGRESS = (CHECKPOINTS, FORKS, DAMAGED, METRICS, SAMPLES, EVENTS, PLOT, EXTRAS, BASE, SAVED)
 RUN_NAMES = (RECORD, TOKENIZER, EARLIER, LOCK, BEST, LAST, *PROGRESS)
 
 

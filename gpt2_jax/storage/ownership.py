@@ -8,12 +8,12 @@ from pathlib import Path
 import filelock
 
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.storage import atomic, files, layout, lineage, records
+from gpt2_jax.storage import atomic, files, kept_base, layout, lineage, records
 from gpt2_jax.storage import mirror as mirrors
 from gpt2_jax.storage.run_folder import RunFolder, read_tokenizer
 from gpt2_jax.tokenizer.base import MANIFEST as TOKENIZER_MANIFEST
 
-_OF_A_MODEL = ("export.json", "model.safetensors", "checkpoint")
+_OF_A_MODEL = (layout.EXPORT_RECORD, "model.safetensors", "checkpoint")
 
 
 @contextlib.contextmanager
@@ -103,6 +103,11 @@ def pair(run: RunFolder, mirror: RunFolder) -> None:
         read_tokenizer(run.path, fingerprint)
     except Damaged:
         mirrors.copy_tokenizer(mirror, run, fingerprint)
+    try:
+        kept_base.discard_if_damaged(run.path, own.path)
+        kept_base.copy(own.path, run.path, run.record())
+    except Damaged as error:
+        notice(f"Warning: the backup's copy of the adapters' base is damaged: {error}.")
 
 
 def _mend_record(folder: RunFolder, other: RunFolder) -> None:

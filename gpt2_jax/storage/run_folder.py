@@ -100,9 +100,13 @@ class RunFolder:
         losses = scores.get(self.record()["validation"]) or next(iter(scores.values()), None)
         return _lowest(losses) if losses else None
 
+    def bests(self) -> set[int]:
+        """Returns the best step by each held-out data, since their losses cannot be compared."""
+        return set(map(_lowest, self._scores().values()))
+
     def prune(self, newest: int, spare: Collection[int]) -> None:
-        """Losses on different held-out data cannot be compared, so the best of each stays."""
-        kept = {*spare, *map(_lowest, self._scores().values())}
+        """Removes all checkpoints but the `newest`, the best and those in `spare`."""
+        kept = {*spare, *self.bests()}
         steps = self.steps()
         kept.update([step for step in steps if step][:newest] or steps)  # 0 only as the best
         for step in steps:

@@ -14,9 +14,16 @@ class Base:
     tokens: int  # of its own tokenizer
     fingerprint: Callable[[], str]  # cheap once the weights have been read
     own_base: str = ""  # if it is an adapter itself
+    kept: str = ""  # the folder in which the run keeps a copy, if it does
+
+    @property
+    def place(self) -> str:
+        """The SOURCE that it is read from."""
+        return self.kept or self.name
 
     def to_record(self) -> dict[str, Any]:
-        return vars(self) | {"shape": self.shape.to_record(), "fingerprint": self.fingerprint()}
+        facts = {"name": self.name, "tokens": self.tokens, "own_base": self.own_base}
+        return facts | {"shape": self.shape.to_record(), "fingerprint": self.fingerprint()}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Base":

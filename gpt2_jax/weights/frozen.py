@@ -6,7 +6,9 @@ import functools
 import os
 from collections.abc import Iterator
 
-from gpt2_jax.errors import UserError
+from gpt2_jax.errors import Damaged, UserError, notice
+from gpt2_jax.storage import checkpoint, files, kept_base, layout
+from gpt2_jax.storage.records import Record
 from gpt2_jax.weights import fingerprint, placement
 from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.source import ReadTensor, Source
@@ -34,14 +36,29 @@ def is_gone(name: str) -> bool:
     return os.path.isabs(name) and not os.path.exists(name)
 
 
+def recorded(record: Record, home: files.PathLike) -> Base:
+    """Returns the base in the record of the run `home`, which may keep a copy of it."""
+    base = Base.from_record(record["base"])
+    kept = kept_base.find(files.locate(home), base.fingerprint())
+    return dataclasses.replace(base, kept=str(kept or ""))
+
+
+def renamed(base: Base, name: str) -> Base:
+    """Returns the base under a new name. If that is a run's, the base's own step is meant."""
+    folder, step = os.path.split(base.name)
+    same_step = os.path.join(name := lasting_name(name), layout.CHECKPOINTS, step)
+    is_run = os.path.basename(folder) == layout.CHECKPOINTS and os.path.isdir(same_step)
+    return dataclasses.replace(base, name=same_step if is_run else name)
+
+
 def moved(base: Base, name: str) -> Base:
     """To `name`, if any. Where adapters lie on adapters, the model that has gone is meant."""
     name = lasting_name(name)
     if name in ("", base.name, base.own_base):
         return base
-    if is_gone(base.own_base) and not is_gone(base.name):
+    if is_gone(base.own_base) and not is_gone(base.place):
         return dataclasses.replace(base, own_base=name)
-    return dataclasses.replace(base, name=name, own_base="")
+    return dataclasses.replace(renamed(base, name), own_base="")
 
 
 def found(base: Base, run: str) -> Source:
@@ -49,11 +66,11 @@ def found(base: Base, run: str) -> Source:
     from gpt2_jax.weights.resolve import resolve  # which finds runs, and so imports this
 
     try:
-        source = resolve(base.name, base=base.own_base)
+        source = resolve(base.place, base=base.own_base)
     except UserError as error:
-        raise missing(base.name, run, error) from error
+        raise missing(base.place, run, error) from error
     if source.shape != base.shape:
-        raise _changed(base.name, run)
+        raise _changed(base.place, run)
     return checked(source, base.fingerprint(), run)
 
 
@@ -77,10 +94,21 @@ def opened(base: Base, run: str, tokens: int) -> Iterator[ReadTensor]:
 
         @functools.cache
         def reader() -> ReadTensor:
-            source = found(base, run)
+            source = found(_unless_damaged(base), run)
             return stack.enter_context(placement.with_new_rows(source, base.tokens, tokens).open())
 
         yield lambda name: reader()(name)
+
+
+def _unless_damaged(base: Base) -> Base:
+    """Returns the base without its kept copy if that is damaged, so that its name counts."""
+    try:
+        if base.kept:
+            checkpoint.verify(files.locate(base.kept))
+    except Damaged as error:
+        notice(f"Warning: the kept copy of the adapters' base is damaged: {error}.")
+        return dataclasses.replace(base, kept="")
+    return base
 
 
 def missing(base: str, adapter: str, error: UserError) -> UserError:

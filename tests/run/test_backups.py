@@ -104,7 +104,9 @@ def test_the_run_folder_vanishes_during_a_backup(small, finished, pair, monkeypa
     runs.assert_same_run(run, finished / "whole")
 
 
-def test_the_older_and_the_best_stay_while_there_is_room(saver_parts, tmp_path, monkeypatch):
+def test_the_best_always_stays_and_the_older_while_there_is_room(
+    saver_parts, tmp_path, monkeypatch
+):
     (run, save), mirror, clock = saver_parts(tmp_path), RunFolder(tmp_path / "backup"), [0]
     saver, keeper = saving.Saver(run, None, 1), backups.Backups(run, mirror, lambda: clock[0])
 
@@ -127,7 +129,13 @@ def test_the_older_and_the_best_stay_while_there_is_room(saver_parts, tmp_path, 
     assert new.steps() == [5, 1] and new.best() == 1
 
     monkeypatch.setattr(backups, "_has_room", lambda place, size: len(place.steps()) < 2)
-    assert kept_after(6, 2.0, 60) == [6, 5]
+    assert kept_after(6, 2.0, 60) == [6, 1]
+    assert kept_after(7, 0.5, 60) == [7, 1]
+    assert kept_after(8, 2.0, 60) == [8, 7]
+    monkeypatch.setattr(backups, "_has_room", lambda place, size: len(place.steps()) < 3)
+    assert kept_after(9, 2.0, 60) == [9, 8, 7]
+    save(saver, 10, 0.1)  # a best that is no longer the newest when the backup comes
+    assert kept_after(11, 2.0, 60) == [11, 10, 7]
     saver.close()
 
 

@@ -1,5 +1,9 @@
 """Whole runs with adapters."""
 
+# ruff: noqa: F811
+
+import errno
+import os
 import shutil
 
 import numpy as np
@@ -12,7 +16,11 @@ from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import adapters, advice, recipes, starting_point, targets
 from gpt2_jax.storage import checkpoint
 from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.weights import fingerprint
+from gpt2_jax.weights.export import FORMATS, export
+from gpt2_jax.weights.resolve import resolve
 from tests import runs, support, tiny
+from tests.run.saved_runs import contents, finished  # noqa: F401
 from tests.weights.models import assert_refused
 
 LORA = {"lora.rank": 2, "added_tokens": ("cat",), "precision.weights": "bfloat16", "steps": 4}
@@ -73,10 +81,13 @@ def test_a_run_is_a_source_like_any_other(small, tmp_path, base):
     assert runs.rows(run)[-1]["val_loss"] < runs.rows(run)[0]["start_val_loss"]
     model.save(tmp_path / "merged")
     model.save(tmp_path / "adapter", "peft")
-    for name in ("merged", "adapter", "live-4"):
-        np.testing.assert_allclose(gpt2_jax.load(tmp_path / name).logits(ids), expected, atol=1e-5)
+    for name, under in (("merged", None), ("adapter", base), ("live-4", base)):
+        found = gpt2_jax.load(tmp_path / name, base=under).logits(ids)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
     torch, peft = support.oracle("torch"), support.oracle("peft")
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(str(tmp_path / "adapter")).eval()
+    theirs = support.oracle("transformers").AutoModelForCausalLM.from_pretrained(base)
+    theirs.resize_token_embeddings(258)
+    theirs = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter").eval()
     np.testing.assert_allclose(theirs(torch.tensor([ids])).logits[0].detach(), expected, atol=1e-4)
 
     train(small, second, run, steps=2)
@@ -84,6 +95,7 @@ def test_a_run_is_a_source_like_any_other(small, tmp_path, base):
     assert runs.losses(second)[0] < runs.losses(run)[0]
     on_top = runs.tensors(second)
     base.rename(tmp_path / "moved")
+    shutil.rmtree(run)
     flags = [f"--model={second}", f"--base={tmp_path / 'moved'}", "--format=orbax"]
     support.run("convert", *flags, f"--output={tmp_path / 'whole'}")
     np.testing.assert_equal(runs.tensors(tmp_path / "whole"), on_top)
@@ -101,11 +113,71 @@ def test_a_head_learns_beside_adapters_on_a_mesh_and_resumes(small, tmp_path):
     assert {name for name in stored if "/lora_" not in name} == {"wte", "head/w"}
     assert list(model.predict(["7 mat", "31 cat"])) == ["mat", "cat"]
     model.save(tmp_path / "adapter", "peft")
-    np.testing.assert_equal(runs.tensors(tmp_path / "adapter"), runs.tensors(tmp_path / "run"))
+    found = resolve(tmp_path / "adapter", base=small.model)
+    assert fingerprint.of(found) == fingerprint.of(resolve(tmp_path / "run"))
+
+
+@pytest.fixture
+def base_run(finished, tmp_path):
+    return shutil.copytree(finished / "run", tmp_path / "private" / "first")
+
+
+@pytest.mark.slow
+def test_a_base_run_may_train_on_or_restart(small, tmp_path, base_run):
+    run, weights = tmp_path / "run", runs.largest_file(base_run / "checkpoints/4/weights")
+    before = contents(base_run)
+    train(small, run, base_run, steps=2)
+    assert contents(base_run) == before and weights.stat().st_nlink == 2  # so it takes no room
+    expected = runs.tensors(run)
+    small.call(base_run, {})
+    assert 4 not in runs.saved(base_run)
+    np.testing.assert_equal(runs.tensors(run), expected)
+
+    small.call(base_run, {"steps": 4, "learning_rate": 0.01}, restart=True)
+    train(small, run, base_run)
+    np.testing.assert_equal(runs.tensors(run / "checkpoints/2"), expected)
+    small.call(run, LORA | {"source": str(base_run), "steps": 1}, restart=True)
+    np.testing.assert_equal(runs.tensors(run / "earlier/1/checkpoints/2"), expected)
+    np.testing.assert_equal(runs.tensors(run / "frozen_base"), runs.tensors(base_run))
+
+
+@pytest.mark.slow
+def test_the_base_is_copied_where_it_cannot_be_linked_and_goes_to_the_backup(
+    small, tmp_path, base_run, monkeypatch, capsys
+):
+    def other_disk(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(os, "link", other_disk)
+    run, backup, new = tmp_path / "run", tmp_path / "backup", tmp_path / "new"
+    train(small, run, base_run, steps=2, backup_dir=backup)
+    expected = runs.tensors(run)
+    runs.flip_byte(runs.largest_file(run / "frozen_base/weights"))
+    np.testing.assert_equal(runs.tensors(run), expected)
+    assert "base is damaged" in capsys.readouterr().err
+    shutil.rmtree(base_run)
+    np.testing.assert_equal(runs.tensors(backup), expected)
+    for folder in (run, new):  # one is mended, and the other is a new machine
+        train(small, folder, base_run, steps=2, backup_dir=backup)
+        np.testing.assert_equal(runs.tensors(folder), expected)
+
+
+@pytest.mark.slow
+def test_no_export_holds_a_path(small, tmp_path, base_run):
+    settings = {"source": str(base_run / "last"), "steps": 1, "added_tokens": ()}
+    small.call(run := tmp_path / "private" / "second", LORA | settings)
+    for format in FORMATS:
+        export(resolve(run / "last"), tmp_path / format, format)
+        for name, content in contents(tmp_path / format).items():
+            for folder in (str(tmp_path.parent), "private"):
+                assert folder.encode() not in content, (format, name)
+    assert 'Fine-tuned from `"first"`' in (tmp_path / "huggingface/README.md").read_text()
+    adapter = resolve(tmp_path / "peft", base=run / "frozen_base")
+    assert fingerprint.of(adapter) == fingerprint.of(resolve(run))
 
 
 def config(**changes):
-    return config_lib.changed(gpt2_jax.get_config("1558m"), changes)
+    return tiny.fixed_config("1558m", changes)
 
 
 def test_the_keys_give_the_shape_and_the_rate():

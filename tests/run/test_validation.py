@@ -5,6 +5,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import UserError
+from gpt2_jax.run.loop import Loop, Requests
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights.resolve import resolve
 from tests import runs
@@ -43,7 +44,9 @@ def test_the_best_may_be_the_start_and_is_scored_again(small, tmp_path, harmful,
 def test_patience_survives_a_stop_that_cuts_off_a_validation(small, tmp_path, harmful, capsys):
     run, changes = tmp_path / "run", harmful | {"steps": 50, "patience": 3, "save_every": 0}
     changes |= {"eval_every": 1, "learning_rate": 0.0}  # so no update beats the start
-    small.finetune(run, max_hours=1e-9, **changes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loop, "_requests", lambda *_, **__: Requests(stop=True))  # as a signal does
+        small.finetune(run, **changes)
     assert "val_loss" not in runs.rows(run)[0]
     small.call(run, changes, callbacks=[lambda event: event.step == 2 and event.stop()])
     assert runs.saved(run) == [0, 2]
@@ -52,6 +55,12 @@ def test_patience_survives_a_stop_that_cuts_off_a_validation(small, tmp_path, ha
         small.finetune(run, **changes)
         assert ["val_loss" in row for row in runs.rows(run)] == [True] * 3
         assert "raise train.patience" in capsys.readouterr().err
+
+
+def test_a_run_that_ends_by_the_clock_scores_its_last_step(small, tmp_path):
+    small.call(tmp_path, {"eval_every": 5, "max_hours": 1e-9})
+    (row,) = runs.rows(tmp_path)
+    assert row["val_loss"] < row["start_val_loss"] and RunFolder(tmp_path).best() == 1
 
 
 def test_a_callback_logs_uses_the_model_and_stops(small, tmp_path):

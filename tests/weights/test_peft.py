@@ -78,11 +78,14 @@ def test_peft_loads_our_adapter_and_so_do_we(tmp_path, shape, task, added):
     source = ours(written_base(tmp_path / "base", shape), task, added)
     export(source, tmp_path / "adapter", "peft")
     expected = merged_logits(source, tmp_path / "merged")
-    kind = getattr(oracle("peft"), f"AutoPeftModelFor{CLASSES[source.shape.head]}")
+    kind = getattr(oracle("transformers"), f"AutoModelFor{CLASSES[source.shape.head]}")
     options = {"num_labels": source.shape.head_outputs} if task else {}
-    found = logits(kind.from_pretrained(str(tmp_path / "adapter"), **options))
+    base = kind.from_pretrained(tmp_path / "base", **options)
+    base.resize_token_embeddings(source.shape.n_vocab)
+    found = logits(oracle("peft").PeftModel.from_pretrained(base, tmp_path / "adapter"))
     np.testing.assert_allclose(found, expected, atol=1e-4)
-    again = resolve(tmp_path / "adapter")
+    assert_refused(tmp_path / "adapter", "trained on, 'base', and name it with --base")
+    again = resolve(tmp_path / "adapter", base=tmp_path / "base")
     assert (again.task, again.shape) == (task, source.shape)
     assert again.tokenizer().fingerprint == source.tokenizer().fingerprint
     np.testing.assert_allclose(merged_logits(again, tmp_path / "again"), expected, atol=1e-4)
@@ -151,7 +154,9 @@ def test_what_we_do_not_compute_is_refused_by_name(tmp_path, options, word):
 
 @pytest.fixture
 def adapter(tmp_path):
-    export(ours(written_base(tmp_path / "base")), tmp_path / "adapter", "peft")
+    """An adapter that names its base by a path, as those that peft saves do."""
+    export(ours(base := written_base(tmp_path / "base")), tmp_path / "adapter", "peft")
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(base))
     return tmp_path / "adapter"
 
 
@@ -185,6 +190,17 @@ def test_an_adapter_and_its_base_on_the_hub(server, adapter):  # noqa: F811
     models.assert_identical(tensors_of("someone/adapter"), expected)
     server.stop()
     models.assert_identical(tensors_of("someone/adapter"), expected)
+
+
+@pytest.mark.parametrize(
+    "name, expected", [("124M", ["openai-community/gpt2", None]), ("a/b@v2", ["a/b", "v2"])]
+)
+def test_a_base_on_the_hub_is_named_by_its_id(tmp_path, name, expected):
+    apart = ours(written_base(tmp_path / "base")).unmerged
+    apart = dataclasses.replace(apart, base=dataclasses.replace(apart.base, name=name))
+    export(lora.merged(apart), tmp_path / "adapter", "peft")
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert [config["base_model_name_or_path"], config["revision"]] == expected
 
 
 def test_any_value_in_the_settings_loads_or_gets_a_message(adapter):

@@ -14,15 +14,14 @@ from etils import epath
 from gpt2_jax.errors import Damaged, notice
 from gpt2_jax.model.shape import Shape, is_stacked, layer_name, split_name, stacked_shapes
 from gpt2_jax.storage import checkpoint, files, naming, orbax_io, records, run_folder
+from gpt2_jax.storage.layout import EXPORT_RECORD
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import casting, checks, frozen, lora, provenance
-from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.format import Format
 from gpt2_jax.weights.source import ReadTensor, Source, Training
 from gpt2_jax.weights.task import Task
 
-EXPORT_RECORD = "export.json"
 TRAINING_RECORD = "training.json"
 
 
@@ -66,7 +65,7 @@ def read(path: Path | str, base: str = "") -> Source:
     )
     if not source.shape.lora_rank:
         return source
-    under = frozen.moved(Base.from_record(record["base"]), base)
+    under = frozen.moved(frozen.recorded(record, home), base)
 
     @contextlib.contextmanager
     def on_base() -> Iterator[ReadTensor]:
@@ -76,7 +75,7 @@ def read(path: Path | str, base: str = "") -> Source:
         with lora.with_trained(dataclasses.replace(source, open=below), *trained).open() as read:
             yield read
 
-    inputs = tuple(Path(name) for name in (under.name, under.own_base) if os.path.isabs(name))
+    inputs = tuple(Path(name) for name in (under.place, under.own_base) if os.path.isabs(name))
     return lora.merged(dataclasses.replace(source, open=on_base, base=under, inputs=inputs))
 
 
@@ -159,6 +158,8 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
             for name, dims in stacked_shapes(source.shape).items()
         }
         orbax_io.save_one_by_one(home / "weights", arrays)
+    # Orbax writes the folder's whole path into this file.
+    records.write_bytes(home / "weights" / orbax_io.COMMIT_MARK, b"Complete.")
     records.write(home / orbax_io.MANIFEST, {"tensors": {"weights": entries}})
     run_folder.write_tokenizer(home, source.tokenizer())
     records.write(home / EXPORT_RECORD, describe(source))

@@ -63,7 +63,7 @@ def _read(
         raise Incomplete(f"{name} has no weights: neither {' nor '.join(_CONTAINERS)}. Add one.")
     tensors = peft_tensors.named(str(weights), _CONTAINERS[weights.name](File.at(weights)))
     extras = File.at(path).read_json() if (path := optional(peft_config.EXTRAS)) else {}
-    base = _base(name, base_name or options.base)
+    base = _base(name, base_name or options.base, extras.get("base"))
     if mark := extras.get("base_fingerprint"):
         base = frozen.checked(base, str(mark), name)
     base = _as_peft_sees(base, options.is_language)
@@ -95,13 +95,13 @@ def _read(
     return huggingface_heads.unfolded(model) if extras.get("task") else model
 
 
-def _base(adapter: str, name: str) -> Source:
+def _base(adapter: str, name: str, called: object) -> Source:
+    """Finds the base `name`. `called` is its name without its place, if the adapter has that."""
     from gpt2_jax.weights.resolve import resolve  # which finds adapters, and so imports this
 
     if not name or adapter in _reading:
-        raise UserError(
-            f"{adapter} names no base. Find the model it was trained on, and {frozen.NAME_IT}."
-        )
+        model = "the model it was trained on" + f", {called!r:.80}" * bool(called)
+        raise UserError(f"{adapter} names no base to load. Find {model}, and {frozen.NAME_IT}.")
     _reading.append(adapter)
     try:
         return resolve(name)

@@ -1,7 +1,6 @@
 """Writes the adapters of a run as peft saves them."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,10 @@ import numpy as np
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, tensor_shapes
 from gpt2_jax.storage import hub
-from gpt2_jax.weights import casting, releases, state_dict
+from gpt2_jax.weights import card, casting, releases, state_dict
+from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.containers import safetensors_file
 from gpt2_jax.weights.formats import (
-    huggingface,
     huggingface_config,
     huggingface_heads,
     peft_config,
@@ -51,11 +50,11 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         {name: x.shape for name, x in tensors.items()},
         tensors.__getitem__,
     )
-    base, _, revision = _public(apart.base.name)
+    base, _, revision = _on_hub(apart.base).partition("@")
     config = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES[shape.head],
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base or None,
         "revision": revision or None,
         "inference_mode": True,
         "r": shape.lora_rank,
@@ -66,6 +65,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         **({"trainable_token_indices": rows if len(rows) > 1 else ids} if rows else {}),
     }
     extras = {
+        "base": card.public_name(apart.base.name),
         "base_fingerprint": apart.base.fingerprint(),
         "template": source.template,
         "start_token": source.exports_start_token,
@@ -99,15 +99,17 @@ def _modules_of(shape: Shape, names: list[str], prefix: str = "") -> list[str]:
     return sorted({name.removeprefix(prefix).rpartition(".")[0] for name in theirs})
 
 
-def _public(base: str) -> tuple[str, str, str]:
-    """The base as peft finds it, "@", and its revision."""
-    if release := releases.find(base):
-        return releases.repository(release).name, "", ""
-    if hub.is_id(base):
-        return base.partition("@")
-    if not os.path.isfile(os.path.join(base, huggingface.CONFIG)):
-        notice(
-            f"peft cannot read the base, {base}. Convert that with --format=huggingface, and load "
-            "the adapter onto the result."
-        )
-    return base, "", ""
+def _on_hub(base: Base) -> str:
+    """Returns the base's Hub id, with its revision, or nothing if the base is the user's own.
+
+    A path would tell of the user's machine, and peft would take a bare name for a Hub id.
+    """
+    if release := releases.find(base.name):
+        return releases.repository(release).name
+    if hub.is_id(base.name):
+        return base.name
+    notice(
+        f"The adapter's base is not on the Hub, so the export does not say where it is. To load "
+        f"it, give --base={base.place}, or give peft that model in the format huggingface."
+    )
+    return ""
