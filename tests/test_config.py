@@ -79,7 +79,8 @@ def test_a_preset_only_names_its_model_and_what_that_needs():
         keys = {key for key, value in own if value != usual[key] and not key.startswith("model.")}
         large = file.stem in ("1558m", "neo-1.3b", "neo-2.7b")
         needs = {"memory.step", "precision.weights"} if large else set()
-        assert keys == ({"data.train", "train.sample_prompt"} if file.stem == "demo" else needs)
+        demo = {"data.train", "train.epochs", "train.sample_prompt"}
+        assert keys == (demo if file.stem == "demo" else needs)
 
 
 def test_a_users_own_file_gets_the_same_defaults(tmp_path):

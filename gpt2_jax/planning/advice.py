@@ -26,7 +26,8 @@ def _ladder(config: ConfigDict, shape: Shape, devices: int) -> Iterator[dict[str
     """First what leaves the mathematics alone, then what changes it little, then the rest."""
     yield {"train.micro_batch_size": 0}
     yield (free := {"train.micro_batch_size": 0, "memory.remat": "auto", "memory.keep_every": 0})
-    yield (free := free | {"mesh.data": 1, "mesh.fsdp": devices, "mesh.tensor": 1})
+    if config.mesh.fsdp not in (-1, devices) or (config.mesh.data, config.mesh.tensor) != (1, 1):
+        yield (free := free | {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1})
     yield free | {"train.sample_every": 0}
     yield (layerwise := free | {"memory.step": "layerwise", "optimizer.clip_norm": 0.0})
     narrow = {"precision.weights": "bfloat16"}

@@ -78,6 +78,18 @@ def with_recorded_choices(config: ConfigDict, record: Record, same_devices: bool
     return config_lib.changed(config, choices)
 
 
+def length(asked: ConfigDict, config: ConfigDict, dataset: Dataset, record: Record) -> int:
+    """Returns a resumed run's number of updates. Epochs that are unchanged never shorten it."""
+    before = stored(record, "resolved")
+    unchanged = (
+        not asked.train.steps
+        and asked.train.epochs == record["asked"]["train.epochs"]
+        and dataset.fingerprint == record["corpus"]
+        and all(config[key] == before[key] for key in ("train.batch_size", "data.seq_len"))
+    )
+    return max(config.train.steps, before.train.steps) if unchanged else config.train.steps
+
+
 def with_optimizer_settings(config: ConfigDict, record: Record | None) -> ConfigDict:
     """Returns a complete config with the optimizer's defaults. A run keeps those of its start.
 

@@ -51,6 +51,8 @@ def settle(
         dataset = auto.opened(config, source.shape, target, source.tokenizer(), source)
         source = _with_head(source, dataset.task, config.train.seed)
     config = auto.completed(config, source.shape, target, dataset)
+    if record:
+        config.train.steps = continuity.length(asked, config, dataset, record)
     config = continuity.with_optimizer_settings(config, record)
     config.data.packing &= dataset.train.examples  # full rows have nothing to pack
     changes = bool(

@@ -122,6 +122,13 @@ def test_epochs_set_the_length_and_the_schedule_stretches_to_it(small, tmp_path,
     assert "repeats" in printed and "warm-up of 2 updates is longer than the run's 1" in printed
 
 
+def test_a_run_keeps_a_length_that_its_config_no_longer_gives(small, tmp_path):
+    changes = {"epochs": 0.005, "save_every": 0}  # two updates
+    small.call(tmp_path, changes | {"steps": 4, "max_hours": 1e-9})
+    small.call(tmp_path, changes | {"steps": 0})
+    assert len(runs.losses(tmp_path)) == 4
+
+
 def test_time_causes_saves_and_a_clean_stop(small, tmp_path, capsys):
     small.finetune(tmp_path / "a", steps=3, save_every=0, save_minutes=1e-9, keep_checkpoints=9)
     assert runs.saved(tmp_path / "a") == [1, 2, 3]
