@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 
 from gpt2_jax.errors import UserError
@@ -22,8 +23,9 @@ def join(automatically: bool = False) -> None:
     options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
     if "JAX_NUM_PROCESSES" in os.environ:
         try:
-            options["coordinator_address"] = os.environ["JAX_COORDINATOR_ADDRESS"]
-            options["coordinator_bind_address"] = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+            options["coordinator_address"] = address = os.environ["JAX_COORDINATOR_ADDRESS"]
+            given = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+            options["coordinator_bind_address"] = given or _own(address)
             options["num_processes"] = int(os.environ["JAX_NUM_PROCESSES"])
             options["process_id"] = int(os.environ["JAX_PROCESS_ID"])
         except (KeyError, ValueError) as error:
@@ -39,6 +41,15 @@ def join(automatically: bool = False) -> None:
         jax.distributed.initialize(**options)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} See docs/scaling.md.") from error
+
+
+def _own(address: str) -> str | None:
+    """Returns the address if it is one of this machine's, so that nothing else is listened on.
+
+    A host's name is not, since a machine may resolve its own name otherwise than the others do.
+    """
+    own = {one.address for card in psutil.net_if_addrs().values() for one in card}
+    return address if address.rpartition(":")[0].strip("[]") in {*own, "localhost"} else None
 
 
 def _has_its_devices_alone() -> bool:

@@ -36,8 +36,7 @@ def main(values: cli.Flags) -> None:
     config, run = values.config, RunFolder(values.workdir)
     named, elsewhere = values["workdir"].present, values.device or values.memory_gib
     if named and run.exists() and run.has_saved():
-        record = run.record()
-        config = continuity.with_recorded_choices(config, record, same_devices=not elsewhere)
+        config = continuity.with_recorded_choices(config, run.record(), same_devices=False)
     # This machine's disk says nothing of one that is only named.
     workdir = values.workdir if named or not elsewhere else None
     fields = fit.check(config, values.device, values.memory_gib, values.hlo, workdir)

@@ -49,6 +49,17 @@ def test_tasks_that_share_gpus_take_one_each(monkeypatch, variables, expected):
     assert given and given.get("local_device_ids") == expected
 
 
+@pytest.mark.parametrize("host, narrow", [("127.0.0.1", True), ("localhost", True), ("a", False)])
+def test_the_first_host_listens_only_at_the_address_that_is_given(monkeypatch, host, narrow):
+    given = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: given.update(options))
+    variables = {"COORDINATOR_ADDRESS": f"{host}:1234", "NUM_PROCESSES": "2", "PROCESS_ID": "0"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"JAX_{name}", value)
+    hosts.join()
+    assert given["coordinator_bind_address"] == (f"{host}:1234" if narrow else None)
+
+
 @pytest.mark.parametrize("count, cached", [(1, True), (2, False)])
 def test_several_gpu_hosts_use_no_compilation_cache(monkeypatch, tmp_path, count, cached):
     updates = {}

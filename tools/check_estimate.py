@@ -73,8 +73,8 @@ def main() -> None:
             sizes = (recipe.seq_len, recipe.seq_len)
             figures["validation"] = measure.validation(recipe), estimate.validation(recipe)
             figures["sampling"] = (
-                measure.sampling(recipe, *sizes),
-                estimate.sampling(recipe, *sizes),
+                measure.sampling(recipe, *sizes, 16 * GIB),
+                estimate.sampling(recipe, *sizes, 16 * GIB),
             )
         for name, (compiled, estimated) in figures.items():
             assert compiled, f"The compiler gave no figure for {name}."

@@ -136,24 +136,3 @@ def sample_bytes(
 def _device_bytes(arrays: object) -> int:
     parts = jax.tree.leaves(arrays)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts)
-
-
-def compiled_bytes(
-    setup: Setup,
-    weights: AnyWeights,
-    samples: int,
-    length: int,
-    room: int,
-    peak: Callable[[jax.stages.Compiled], int],
-) -> int:
-    """What samples of one prompt need on a device beside the weights, which may be abstract.
-
-    `length` and `room` are `largest_sizes`, and `peak` gives the need of one program.
-    """
-    rows, group = sizes.padded_rows(setup, samples), sharding.row_shards(setup.mesh)
-    reading = peak(decoding.lowered_prefill(setup, weights, group, length).compile())
-    drawing = peak(decoding.lowered_decode(setup, weights, rows, room).compile())
-    parts = jax.tree.leaves(cache.abstract(setup, weights, rows, room))
-    held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts)
-    # A prompt is read while the batch's cache exists. A TPU pads a head of 64 to 128.
-    return max(drawing, reading + held * (2 if setup.platform == "tpu" else 1))

@@ -13,7 +13,7 @@ from gpt2_jax.model import loss
 from gpt2_jax.model.blockwise import QUERY_BLOCK
 from gpt2_jax.model.shape import is_adapter, is_stacked
 from gpt2_jax.sharding import AXES, row_shards
-from gpt2_jax.step.state import Recipe
+from gpt2_jax.step.state import Recipe, abstract_state
 
 _MARGIN = 1.05  # for the gaps that a compiler leaves between buffers
 _WORKSPACE = {"cpu": 0, "gpu": 64 * 2**20, "tpu": 64 * 2**20}  # of the libraries' kernels
@@ -124,9 +124,13 @@ def validation(recipe: Recipe) -> int:
     return _with_margin(recipe, most + _narrowed_weights(recipe))
 
 
-def sampling(recipe: Recipe, length: int, room: int) -> int:
+def sampling(recipe: Recipe, length: int, room: int, free: int) -> int:
+    """Returns what a sample needs, with the whole copy of sharded weights if `free` holds one."""
+    copy = generation.gathered_bytes(
+        recipe.setup, abstract_state(recipe).weights, length, room, free
+    )
     narrowed = recipe.setup.dtype.itemsize * sum(_numbers(recipe)) + _narrowed_weights(recipe)
-    return _with_margin(recipe, generation.row_bytes(recipe.setup, length, room) + narrowed)
+    return copy + _with_margin(recipe, generation.row_bytes(recipe.setup, length, room) + narrowed)
 
 
 def _with_margin(recipe: Recipe, size: float) -> int:

@@ -12,7 +12,17 @@ from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, weight_count
-from gpt2_jax.planning import absent, adapters, advice, auto, disk, kernels, starting_point, targets
+from gpt2_jax.planning import (
+    absent,
+    adapters,
+    advice,
+    auto,
+    disk,
+    kernels,
+    measure,
+    starting_point,
+    targets,
+)
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -94,7 +104,8 @@ def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absen
     else:
         config = auto.completed(config, shape, target, None)
         plan = make_plan(config, shape, target)
-    return report(config, plan), plan.step.as_text() if hlo and plan.step else None
+    text = measure.step_text(plan.recipe, plan.step) if hlo and plan.step else None
+    return report(config, plan), text
 
 
 def report(config: ConfigDict, plan: Plan) -> Report:

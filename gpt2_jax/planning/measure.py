@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import re
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +44,16 @@ def compiled_step(recipe: Recipe) -> Compiled:
     results = shardings((arguments[0], arguments[2]))
     step = steps.jitted_step(recipe)
     return _compiled(recipe.setup, step, arguments, donate_argnums=0, out_shardings=results)
+
+
+def step_text(recipe: Recipe, compiled: Compiled) -> str:
+    """Returns a step as compiled. JAX 0.7 keeps no text for an absent GPU, but can dump one."""
+    if text := compiled.as_text():
+        return text
+    lowered = steps.jitted_step(recipe).lower(*steps.abstract_arguments(recipe))
+    with tempfile.TemporaryDirectory() as folder:
+        lowered.compile({"xla_dump_to": folder})
+        return next(Path(folder).glob("*after_optimizations.txt")).read_text("utf-8")
 
 
 def _beyond(setup: Setup, compiled: Compiled, resident: Any) -> int | None:
@@ -86,13 +98,7 @@ def validation(recipe: Recipe) -> int | None:
     return _beyond(recipe.setup, _compiled(recipe.setup, score, arguments), arguments[0])
 
 
-def sampling(recipe: Recipe, length: int, room: int) -> int | None:
-    setup = inference_setup(recipe, any_length=True)
-    return decoding_bytes(setup, abstract_state(recipe).weights, 1, length, room)
-
-
-def decoding_bytes(setup: Setup, weights: Any, samples: int, length: int, room: int) -> int | None:
-    def peak(program: Compiled) -> int:
-        return _beyond(setup, program, weights) or 0
-
-    return generation.compiled_bytes(setup, weights, samples, length, room, peak) or None
+def sampling(recipe: Recipe, length: int, room: int, free: int) -> int | None:
+    setup, weights = inference_setup(recipe, any_length=True), abstract_state(recipe).weights
+    peak = functools.partial(_beyond, setup)
+    return generation.sample_bytes(setup, weights, length, room, free, peak)

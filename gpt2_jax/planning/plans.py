@@ -84,8 +84,8 @@ def make_plan(
         recipe = next((r for r in options if estimate.step(r) <= room), None) or _leanest(options)
         need = estimate.step(recipe)
     passing = {"update": need}
-    if need + sum(resident.values()) <= target.limit:
-        for name, sizes in _between_updates(config, recipe).items():
+    if need <= (free := target.limit - sum(resident.values())):
+        for name, sizes in _between_updates(config, recipe, free).items():
             passing[name] = getattr(estimate, name)(recipe, *sizes)
             if compile:
                 passing[name] = trusted(getattr(measure, name)(recipe, *sizes), passing[name])
@@ -145,7 +145,7 @@ def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
     return parts
 
 
-def _between_updates(config: ConfigDict, recipe: Recipe) -> dict[str, tuple[int, ...]]:
+def _between_updates(config: ConfigDict, recipe: Recipe, free: int) -> dict[str, tuple[int, ...]]:
     """The run's other programs: their functions in `estimate` and `measure`, and the sizes."""
     programs: dict[str, tuple[int, ...]] = {"validation": ()} if disk.validates(config) else {}
     if config.train.sample_every:
@@ -153,5 +153,5 @@ def _between_updates(config: ConfigDict, recipe: Recipe) -> dict[str, tuple[int,
         # No token is less than a byte. Without a prompt, a held-out example may give one.
         held_out = min(recipe.seq_len, context - new) if recipe.masked else 0
         prompt = len(config.train.sample_prompt.encode()) or held_out
-        programs["sampling"] = generation.largest_sizes(recipe.setup, max(prompt, 1), new)
+        programs["sampling"] = (*generation.largest_sizes(recipe.setup, max(prompt, 1), new), free)
     return programs

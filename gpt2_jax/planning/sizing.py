@@ -93,11 +93,11 @@ def _best_mesh(
     for mesh in meshes:
         trial = config_lib.filled(config, mesh)
         plan = plans.make_plan(trial, shape, target, 0, workload=workload)
-        if not (plan.fits and plan.peak <= plans.usable(target)):
+        room = plans.usable(target) - sum(plan.resident.values())
+        if not plan.fits or plan.passing["update"] > room:
             continue
         if len(meshes) == 1:
             return mesh
-        room = plans.usable(target) - sum(plan.resident.values())
         options = candidates.candidates(trial, shape, target, workload)
         options.sort(key=lambda recipe: -recipe.micro_batch_size)
         largest = next(recipe for recipe in options if estimate.step(recipe) <= room)

@@ -35,7 +35,7 @@ def compiled(device, step):
     recipe = candidates.candidates(config, SHAPE, target)[0]
     need, program = measure.step(recipe, target.limit)
     assert 0 < need <= estimate.step(recipe)
-    return program.as_text()
+    return measure.step_text(recipe, program)
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -12,7 +12,7 @@ import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.errors import DoesNotFit
 from gpt2_jax.planning import auto, disk, fit, measure, plans, starting_point, targets
-from gpt2_jax.run import settings
+from gpt2_jax.run import settings, settling
 from gpt2_jax.storage.run_folder import RunFolder
 from tests import runs
 
@@ -44,6 +44,12 @@ def planned(target, model, changes=None):
 def test_a_model_is_sharded_only_for_memory_or_less_traffic(model, changes, expected):
     _, plan = planned(targets.estimated_gpu("t4-2"), model, changes)
     assert plan.fits and tuple(plan.recipe.setup.mesh.shape.values()) == expected
+
+
+def test_the_copy_that_samples_are_drawn_from_is_counted():
+    target = targets.estimated_gpu("t4-2")
+    whole, sharded = (planned(target, "774M", {"mesh.fsdp": n})[1].passing for n in (1, 2))
+    assert sharded["sampling"] - whole["sampling"] == pytest.approx(2 * 774e6, rel=0.05)
 
 
 def test_the_largest_model_is_not_left_at_the_edge_of_a_t4():
@@ -99,6 +105,14 @@ def test_settings_that_would_fill_the_disk_are_refused_with_the_sizes(free, tmp_
     assert "13.97 are free" in fit.verdict(fields)
     assert "--config.optimizer.name=adafactor" in fields["advice"]
     assert fit.check(asked, memory_gib=40)["fits"]
+
+
+def test_hosts_that_run_out_of_memory_are_told_what_to_start_with(monkeypatch):
+    asked = gpt2_jax.get_config("774m")
+    config, plan = planned(targets.estimated_gpu("t4"), "774M")
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with pytest.raises(DoesNotFit, match=r"every host again with:\s+--config"):
+        settling.leaner(asked, config, plan, last=False)
 
 
 def test_a_run_without_room_is_refused_before_it_writes(small, free, tmp_path, one_device):
