@@ -9,15 +9,16 @@ import pytest
 from sklearn import metrics
 
 import gpt2_jax
-from gpt2_jax.api import labels
 from gpt2_jax.inference import results
 from gpt2_jax.objectives.metrics import Prediction
+from gpt2_jax.tasks.head import Head
+from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.task import Task
 from tests import heads, runs
 from tests.test_commands import call  # noqa: F401
 
 pytestmark = pytest.mark.slow
-TEXTS = ["=1+1", "the cat", "", 'a "b",\nc', "data.csv", "🌍 é", runs.words(0, 60), "z", "0"]
+TEXTS = ["=1+1", "the cat", "+", 'a "b",\nc', "data.csv", "🌍 é", runs.words(0, 60), "z", "0"]
 LABELS = ("good", "@bad", 3)
 
 
@@ -63,10 +64,10 @@ def test_mistakes_leave_nothing_behind(call, small, classifier, table, tmp_path)
     for command, model, flag, words in [
         ("predict", classifier, "--output=link.csv", "input"),
         ("evaluate", classifier, "--output=data.csv", "input"),
-        ("predict", classifier, "--output=out.xlsx", ".csv or .jsonl"),
+        ("predict", classifier, "--output=out.xlsx", ".jsonl or .json"),
         ("predict", classifier, "--column=body", "body"),
         ("predict", small.model, "--output=out.csv", "no head"),
-        ("evaluate", classifier, "--output=out.csv", "has no text"),
+        ("evaluate", classifier, "--label_column=id", "which the model lacks"),
         ("evaluate", classifier, "--task=regress", "classify"),
         ("evaluate", classifier, "--stride=3", "stride"),
     ]:
@@ -75,17 +76,17 @@ def test_mistakes_leave_nothing_behind(call, small, classifier, table, tmp_path)
 
 
 def test_a_classifier_is_evaluated_by_its_task(call, classifier, table, tmp_path):  # noqa: F811
-    flags = "--model", classifier, "--data", table, "--skip_bad_rows", "--output=rows.jsonl"
+    flags = "--model", classifier, "--data", table, "--output=rows.jsonl"
     printed = call("evaluate", *flags)
     result, rows = json.loads(printed.out), lines(tmp_path / "rows.jsonl")
     truth, found = ([str(row[name]) for row in rows] for name in ("label", "prediction"))
-    assert (result["task"], result["examples"], len(rows)) == ("classify", 8, 8)
+    assert (result["task"], result["examples"], len(rows)) == ("classify", 9, 9)
     assert result["accuracy"] == metrics.accuracy_score(truth, found)
     assert result["macro_f1"] == pytest.approx(metrics.f1_score(truth, found, average="macro"))
     assert {row["label"]: row["support"] for row in result["classes"]} == {
         "good": 3,
         "@bad": 3,
-        3: 2,
+        3: 3,
     }
     assert "precision  recall" in printed.err
     again = "--model", classifier, "--data=rows.jsonl", "--label_column=prediction"
@@ -120,7 +121,7 @@ def test_a_model_s_own_predictions_score_perfectly(tmp_path, one_device, task, r
 
 def test_rows_are_read_as_they_are_needed(classifier):
     numbers = itertools.count()
-    items = labels.read(gpt2_jax.load(classifier)._source, (f"a {i}" for i in numbers), {})
+    items = Head.of(resolve(classifier)).read((f"a {i}" for i in numbers), {}, labelled=False)
     found = results.in_order(lambda some: [Prediction(0)] * len(some), items)
     assert next(found)[0].text == "a 0" and next(numbers) < 2000
 

@@ -38,8 +38,14 @@ def test_the_model_is_listed_without_its_path(openai, client):
 
 def test_completions_are_the_library_s_samples(client, talker):
     asked = {"model": "any", "prompt": ["the cat", "é"], "n": 2, "seed": 3, "max_tokens": 20}
-    asked |= {"temperature": 0.7, "top_p": 0.9, "extra_body": {"min_tokens": 20}}
-    options = {"temperature": 0.7, "top_p": 0.9, "max_new_tokens": 20, "min_new_tokens": 20}
+    asked |= {"temperature": 0.7, "top_p": 0.9, "extra_body": {"min_tokens": 20, "raw": True}}
+    options = {
+        "raw": True,
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "max_new_tokens": 20,
+        "min_new_tokens": 20,
+    }
     expected = [generated(talker, p, seed=3, num_samples=2, **options) for p in asked["prompt"]]
     whole = client.completions.create(**asked)
     assert [choice.text for choice in whole.choices] == sum(expected, [])
@@ -62,10 +68,11 @@ def test_completions_are_the_library_s_samples(client, talker):
 
 def test_stop_echo_and_no_seed(client):
     asked = {"model": "m", "prompt": "the", "seed": -1, "extra_body": {"min_tokens": 0}}
+    read = "User: the\nBot:"  # the model was tuned on dialogue
     text = client.completions.create(**asked, max_tokens=30).choices[0].text
     stop = next(letter for letter in text[3:] if letter.isalpha())
     (cut,) = client.completions.create(**asked, max_tokens=30, stop=[stop], echo=True).choices
-    assert (cut.text, cut.finish_reason) == ("the" + text.partition(stop)[0], "stop")
+    assert (cut.text, cut.finish_reason) == (read + text.partition(stop)[0], "stop")
     unseeded = {client.completions.create(model="m", prompt="").choices[0].text for _ in range(4)}
     assert len(unseeded) > 1
 
@@ -138,11 +145,16 @@ def test_embeddings_are_the_library_s_at_length_one(client, talker, pooling):
     texts = ["a cat", "the mat " * 8]
     expected = talker.model.embed(texts, pooling)
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    ids = list(map(talker.model.encode, texts))
-    for asked in ({"input": texts}, {"input": ids, "encoding_format": "float", "dimensions": 32}):
+    for asked in ({"input": texts}, {"input": texts, "encoding_format": "float", "dimensions": 32}):
         found = client.embeddings.create(model="m", extra_body={"pooling": pooling}, **asked)
         np.testing.assert_allclose([row.embedding for row in found.data], expected, atol=1e-5)
         assert found.usage.total_tokens == 69
+
+
+@pytest.mark.parametrize("ids", [[64, 65], [[64, 65]]])
+def test_ids_to_embed_are_refused_with_langchains_setting(openai, client, ids):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        client.embeddings.create(model="m", input=ids)
 
 
 def test_a_request_gives_the_same_text_whoever_else_is_served(client):

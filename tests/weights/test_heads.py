@@ -30,7 +30,8 @@ TEXTS = ["the cat sat", "a", "Ünï 🌍 =1+1", "on a mat, the end."]
 def test_a_head_comes_back_with_its_task(tmp_path, kind):
     task = TASKS[kind]
     found, shape = resolve(heads.saved(tmp_path, task)), task.shaped(heads.SHAPE)
-    assert (found.task, found.shape) == (task, shape)
+    padding = found.tokenizer().pad_id if shape.head == "sequence" else -1
+    assert (found.task, found.shape) == (dataclasses.replace(task, padding=padding), shape)
     if kind == "regress":
         for name, tensor in tensors_of(tmp_path).items():
             np.testing.assert_allclose(tensor, tiny.tensors(shape)[name], atol=1e-6)
@@ -126,7 +127,7 @@ def test_a_chooser_s_language_model_goes_where_no_head_can(tmp_path, capsys):
 def test_labels_that_were_changed_there_win_over_our_record(tmp_path):
     config = heads.saved(tmp_path, TASKS["classify"]) / "config.json"
     edit_json(config, id2label={"2": "c", "0": "a", "1": "b"})
-    assert resolve(tmp_path).task == Task("classify", ("a", "b", "c"))
+    assert resolve(tmp_path).task == Task("classify", ("a", "b", "c"), padding=258)
     for wrong in ({"0": "a", "2": "b"}, {"0": "a", "1": "a"}, {"0": [], "1": "a"}, [], {}):
         edit_json(config, id2label=wrong)
         assert_refused(tmp_path, "id2label")
