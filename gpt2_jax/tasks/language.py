@@ -9,6 +9,7 @@ from gpt2_jax import reading
 from gpt2_jax.data import chat, dialogue, encode, records, rows, tables, templates
 from gpt2_jax.data.chat import Message
 from gpt2_jax.data.dialogue import Turn
+from gpt2_jax.data.labelled.items import is_empty
 from gpt2_jax.data.layouts import tuned
 from gpt2_jax.data.layouts.base import Question
 from gpt2_jax.data.options import reading_options
@@ -137,6 +138,9 @@ class Language(Task[Prompt]):
 
 def _asked(layout: tuned.Layout, labelled: bool, cells: Cells, where: str) -> Question:
     question = layout.question(cells, where)
+    given = layout.template.given if layout.template else layout.fields[:1]
+    if given and all(is_empty(rows.find(cells, name)) for name in given):
+        raise BadRow(f"{where} has no text in {' or '.join(map(repr, given))[:200]}. Fill it in.")
     if labelled and question.answer is None:
         raise BadRow(
             f"{where} has no answer to compare with. Name the columns with prompt_column and "

@@ -77,8 +77,11 @@ def test_prompts_of_simple_rows(record, keys, row, expected):
 def test_a_row_that_cannot_fill_the_template_is_named():
     with pytest.raises(UserError, match="row 1 has no column 'author'.*'who', 'n'"):
         prompts([{"who": "Ann", "n": 1}], {"row": "[[{author}:]] {text}"})
-    with pytest.raises(UserError, match="row 1 has no column 'author'"):
-        prompts([{"id": 1, "text": "The answer, and not the author"}], QUOTES)
+    for row in ({"id": 1, "text": "The answer, and not the author"}, {"id": "a1"}):
+        with pytest.raises(UserError, match="row 1 has no column 'author'"):
+            prompts([row], QUOTES)
+    with pytest.raises(UserError, match="row 2 has no text in 'author'"):
+        prompts([{"author": "Ann"}, {"author": None}], QUOTES)
 
 
 def test_a_text_file_has_a_prompt_on_each_line_and_an_empty_table_is_refused(tmp_path):

@@ -45,7 +45,7 @@ def for_prompts(record: Record | None, sample: Sample) -> Layout:
     # Beside other columns, one that has the name of the template's answer is that answer.
     is_answer = len(cells) > 1 and any(rows.first_of(cells, [name]) for name in template.fields)
     with contextlib.suppress(*[BadRow] * (not named)):
-        own = _own(sample)
+        own = _own(sample._replace(by_name=True))
         if (adapted := _adapted(record, own)) and (named or not is_answer):
             return adapted
         if named:
