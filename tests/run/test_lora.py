@@ -164,10 +164,10 @@ def test_the_base_is_copied_where_it_cannot_be_linked_and_goes_to_the_backup(
 
 @pytest.mark.slow
 def test_no_export_holds_a_path(small, tmp_path, base_run):
-    settings = {"source": str(base_run / "last"), "steps": 1, "added_tokens": ()}
+    settings = {"source": str(base_run / "checkpoints/4"), "steps": 1, "added_tokens": ()}
     small.call(run := tmp_path / "private" / "second", LORA | settings)
     for format in FORMATS:
-        export(resolve(run / "last"), tmp_path / format, format)
+        export(resolve(run), tmp_path / format, format)
         for name, content in contents(tmp_path / format).items():
             for folder in (str(tmp_path.parent), "private"):
                 assert folder.encode() not in content, (format, name)
