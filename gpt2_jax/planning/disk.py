@@ -65,12 +65,17 @@ def found(
             nearest = next(place for place in (path, *path.parents) if place.exists())
             free, held = shutil.disk_usage(nearest).free, 0 if anew else len(folder.steps())
             volumes.append(nearest.stat().st_dev)
-        if jax.process_count() > 1:  # every host must come to the same plan
-            mib, held = (-least for least in hosts.largest(-min(free >> 20, 2**30), -held))
-            free = mib << 20
-        folders.append(Folder(str(path), free, held))
-    shared, done = hosts.largest(len(set(volumes)) < len(volumes), done)
+        mib, held = (-least for least in _largest(-min(free >> 20, 2**30), -held))
+        folders.append(
+            Folder(str(path), mib << 20 if jax.distributed.is_initialized() else free, held)
+        )
+    shared, done = _largest(len(set(volumes)) < len(volumes), done)
     return Disk(folders[0], folders[1], bool(shared), done)
+
+
+def _largest(*values: int) -> list[int]:
+    """Every host must come to the same plan. One that is alone opens no device to find that out."""
+    return hosts.largest(*values) if jax.distributed.is_initialized() else list(values)
 
 
 def checkpoint_bytes(recipe: Recipe) -> int:

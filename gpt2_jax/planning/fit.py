@@ -70,7 +70,7 @@ def check(
         target = targets.estimated_gpu(name, memory_gib) if memory_gib else targets.present()
         target = dataclasses.replace(target, disk=_disk(config, workdir))
         fields, step = answer(config, shape, target, hlo is not None)
-    if step is not None and hlo is not None and hosts.is_leader():
+    if step is not None and hlo is not None and (device or hosts.is_leader()):
         try:
             Path(hlo).write_text(step, encoding="utf-8")
         except OSError as error:

@@ -38,6 +38,8 @@ def fitted(
             trial = config_lib.filled(config, way | {"optimizer.name": name})
             trials += [] if trial in trials else [trial]
     meshes = _meshes(config, len(target.devices))
+    if len(trials) == len(meshes) == 1 and config.train.keep_checkpoints:
+        return config_lib.filled(trials[0], meshes[0])
     for trial in trials:
         trial, has_room = _with_checkpoints(trial, shape, target, workload)
         if len(trials) == len(meshes) == 1:

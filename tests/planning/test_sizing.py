@@ -184,3 +184,13 @@ def test_a_program_finds_the_run_that_it_began_under_the_models_name(
     small.call("runs/model", {"steps": 1})
     assert settings.folder_of(small.config()) == "runs/model"
     assert settings.folder_of(small.config(corpus="other.txt")) == "runs/model-other"
+
+
+@pytest.mark.slow
+def test_a_chosen_mesh_is_recorded_and_follows_the_devices(small, tmp_path, request):
+    unset = {"mesh.data": None, "mesh.fsdp": None, "mesh.tensor": None, "name": "sgd"}
+    small.call(tmp_path, unset | {"steps": 1})
+    assert [runs.record(tmp_path)["resolved"][f"mesh.{x}"] for x in ("data", "fsdp")] == [8, 1]
+    request.getfixturevalue("one_device")
+    small.call(tmp_path, unset | {"steps": 2})
+    assert runs.record(tmp_path)["resolved"]["mesh.data"] == 1 and runs.saved(tmp_path) == [1, 2]
