@@ -12,5 +12,5 @@ def get_config() -> ConfigDict:
     config.model.source = "124M"
     config.data.train = str(Path(__file__).resolve().with_name("demo.txt"))
     config.train.epochs = 1.0  # in a second pass, so short a text would be learned by heart
-    config.train.sample_prompt = "Day 81."
+    config.train.sample_prompt = "Day 81. Fog."
     return config

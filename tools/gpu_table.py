@@ -22,6 +22,7 @@ CASES = [
     *(f"{preset}:{device}" for preset in ("774m", "1558m") for device in ("t4", "a100", "h100")),
     "1558m:t4:train.batch_size=1",
     "774m:t4-2",
+    "1558m:t4-2",
     "774m:l4:model.attention=xla",
     "neo-2.7b:t4",
 ]

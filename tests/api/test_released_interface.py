@@ -47,6 +47,7 @@ FLAGS = {
         "chat": None,
         "persona": None,
         **SAMPLING,
+        "temperature": None,  # 1 for a prompt, and 0 for the rows of --data
     },
     "evaluate": {
         **dict.fromkeys(["model", "data", "stride", "limit"]),

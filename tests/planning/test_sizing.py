@@ -187,10 +187,17 @@ def test_a_program_finds_the_run_that_it_began_under_the_models_name(
 
 
 @pytest.mark.slow
-def test_a_chosen_mesh_is_recorded_and_follows_the_devices(small, tmp_path, request):
+def test_a_chosen_mesh_is_recorded_and_follows_the_devices(small, tmp_path, monkeypatch):
+    def use(devices):
+        for name in ("devices", "local_devices"):
+            monkeypatch.setattr(jax, name, lambda *_, **__: devices)
+        for name in ("device_count", "local_device_count"):
+            monkeypatch.setattr(jax, name, lambda *_: len(devices))
+
+    use(pair := jax.devices()[:2])
     unset = {"mesh.data": None, "mesh.fsdp": None, "mesh.tensor": None, "name": "sgd"}
     small.call(tmp_path, unset | {"steps": 1})
-    assert [runs.record(tmp_path)["resolved"][f"mesh.{x}"] for x in ("data", "fsdp")] == [8, 1]
-    request.getfixturevalue("one_device")
+    assert [runs.record(tmp_path)["resolved"][f"mesh.{x}"] for x in ("data", "fsdp")] == [2, 1]
+    use(pair[:1])
     small.call(tmp_path, unset | {"steps": 2})
     assert runs.record(tmp_path)["resolved"]["mesh.data"] == 1 and runs.saved(tmp_path) == [1, 2]
