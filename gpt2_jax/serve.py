@@ -1,7 +1,7 @@
 """Serves a model in OpenAI's protocol, with a page to try it on.
 
 gpt2-jax serve --model=runs/774m
-gpt2-jax serve --model=runs/774m --host=0.0.0.0 --api_key=SECRET
+gpt2-jax serve --model=runs/774m --host=0.0.0.0
 """
 
 import importlib.util
@@ -20,7 +20,7 @@ def define_flags() -> cli.Flags:
     values = cli.Flags()
     cli.define_model(values)
     for define, name, default, text in [
-        (flags.DEFINE_string, "host", "127.0.0.1", "0.0.0.0 opens the server to other machines."),
+        (flags.DEFINE_string, "host", "127.0.0.1", "0.0.0.0 opens it to others, with a key."),
         (flags.DEFINE_integer, "port", 8000, "0 takes any free port."),
         (flags.DEFINE_string, "api_key", None, f"Clients must send it. Or set {KEY_VARIABLE}."),
         (flags.DEFINE_string, "compute", "auto", "auto, float32, bfloat16 or float16."),
@@ -45,8 +45,6 @@ def main(values: cli.Flags) -> None:
         )
     port, key = arguments.whole("--port", values.port, 0, 65535), _api_key(values.api_key)
     batch_size = arguments.whole("--batch_size", values.batch_size, 1, limits.QUEUE)
-    if warning := address.warning(values.host, key):
-        notice(warning)
     with address.listening(values.host, port) as listener:  # a taken port is refused at once
         from gpt2_jax.api import Model
         from gpt2_jax.serving import web
@@ -56,6 +54,12 @@ def main(values: cli.Flags) -> None:
         notice("Loading the model and compiling its programs. Later starts are quicker.")
         served = Served(model, batch_size)
         served.compile()
+        if key is None and not address.is_loopback(values.host):
+            key = address.new_key()
+            notice(
+                f"Other machines can reach this server, so clients must send this API key: {key}\n"
+                f"To keep one key from start to start, set {KEY_VARIABLE}."
+            )
         ready = f"Serving {served.name} at {address.url(listener)}"
         web.run(served, listener, values.host, key, lambda: print(ready, flush=True))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import secrets
 import socket
 import urllib.parse
 
@@ -15,15 +16,15 @@ def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
     return None
 
 
-def warning(host: str, api_key: str | None) -> str | None:
-    """For a server that other machines can use without a key."""
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens on `host`."""
     address = _as_address(host)
-    if api_key or (address.is_loopback if address else host.lower() == "localhost"):
-        return None
-    return (
-        f"Warning: with --host={host} and no --api_key, anyone who can reach this machine can use "
-        "the model. Add --api_key=SECRET, or leave --host out."
-    )
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def new_key() -> str:
+    """Returns an API key that nobody can guess."""
+    return secrets.token_hex(16)
 
 
 def listening(host: str, port: int) -> socket.socket:

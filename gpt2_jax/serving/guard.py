@@ -18,11 +18,10 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors {}; "
     "require-trusted-types-for 'script'"  # so the browser itself refuses to make markup of text
 )
 _HEADERS = [
-    (b"content-security-policy", _POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-store"),
 ]
@@ -35,10 +34,20 @@ class Guard:
         host: what the server listens on.
         api_key: what clients must send, if anything.
         public: the paths that need no key, and to which another site may link.
+        framed_by: the sites that may show the page in a frame; by default none.
     """
 
-    def __init__(self, app: App, host: str, api_key: str | None, public: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: App,
+        host: str,
+        api_key: str | None,
+        public: Collection[str],
+        framed_by: Collection[str] = (),
+    ) -> None:
         self._app, self._host, self._key, self._public = app, host, api_key, public
+        policy = _POLICY.format(" ".join(framed_by) or "'none'")
+        self._headers = [(b"content-security-policy", policy.encode()), *_HEADERS]
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,7 +56,7 @@ class Guard:
 
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *_HEADERS]
+                message["headers"] = [*message["headers"], *self._headers]
             await send(message)
 
         headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}

@@ -5,7 +5,8 @@ import importlib.resources
 import json
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from typing import Annotated, Any
 
 import fastapi
@@ -79,7 +80,13 @@ def _page_file(name: str, kind: str) -> Callable[[], Awaitable[Response]]:
     return route
 
 
-def application(served: Served, host: str, api_key: str | None, ready: Callable[[], Any]) -> Guard:
+def application(
+    served: Served,
+    host: str,
+    api_key: str | None,
+    ready: Callable[[], Any],
+    framed_by: Collection[str] = (),
+) -> Guard:
     """The ASGI application. It calls `ready` once it takes requests."""
     worker = Worker(served.engine)
 
@@ -142,7 +149,7 @@ def application(served: Served, host: str, api_key: str | None, ready: Callable[
     async def predict(body: protocol.Prediction, place: Place) -> Response:
         return await _response(routes.predict(served, place, body))
 
-    return Guard(app, host, api_key, public={*PAGE, "/health"})
+    return Guard(app, host, api_key, {*PAGE, "/health"}, framed_by)
 
 
 def server(app: Guard) -> uvicorn.Server:
@@ -155,6 +162,19 @@ def server(app: Guard) -> uvicorn.Server:
         timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(config)
+
+
+@contextlib.contextmanager
+def in_background(app: Guard, listener: socket.socket) -> Iterator[None]:
+    """Serves from a thread of this process until the block ends."""
+    running = server(app)
+    thread = threading.Thread(target=running.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        running.should_exit = True
+        thread.join()
 
 
 def run(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import re
 import signal
 import subprocess
 
@@ -11,7 +12,8 @@ import jax
 import pytest
 
 from gpt2_jax import UserError, cli, serve
-from gpt2_jax.serving import address, limits
+from gpt2_jax.serving import address, limits, web
+from gpt2_jax.serving.served import Served
 from tests import runs, support
 from tests.serving.servers import ENDLESS, Server, serving, slowed, wait_for
 
@@ -155,24 +157,39 @@ def main(*flags):
 
 
 @pytest.mark.parametrize(
-    "flags, warns",
+    "flags, key",
     [
-        ([], False),
-        (["--host=::1"], False),
-        (["--host=0.0.0.0"], True),
-        (["--host="], True),
-        (["--host=0.0.0.0", "--api_key=k"], False),
+        ([], None),
+        (["--host=::1"], None),
+        (["--host=0.0.0.0"], "printed"),
+        (["--host="], "printed"),
+        (["--host=0.0.0.0", "--api_key=given"], "given"),
     ],
 )
-def test_an_open_server_without_a_key_warns(monkeypatch, capsys, flags, warns):
-    def listening(host, port):
-        raise InterruptedError  # before anything is bound
+def test_a_server_beyond_loopback_has_a_key(small, monkeypatch, capsys, flags, key):
+    """Whatever the host, this one listens on loopback."""
 
+    def run(served, listener, host, api_key, ready):
+        printed = re.findall(r"API key: (\w{32})\n", capsys.readouterr().err)
+        assert len(printed) == (key == "printed")
+        with web.in_background(web.application(served, host, api_key, ready), listener):
+            server = Server(listener.getsockname()[1])
+            statuses.append(server.ask("/about")[0])
+            statuses.append(server.ask("/about", authorization=f"Bearer {[*printed, key][0]}")[0])
+
+    statuses, listening = [], address.listening
     monkeypatch.delenv(serve.KEY_VARIABLE, raising=False)
-    monkeypatch.setattr(address, "listening", listening)
-    with pytest.raises(InterruptedError):
-        main(*flags)
-    assert ("no --api_key" in capsys.readouterr().err) == warns
+    monkeypatch.setattr(address, "listening", lambda host, port: listening("127.0.0.1", 0))
+    monkeypatch.setattr(Served, "compile", lambda self: None)
+    monkeypatch.setattr(web, "run", run)
+    main(f"--model={small.model}", *flags)
+    assert statuses == [401 if key else 200, 200]
+
+
+def test_no_site_may_frame_the_page(talker):
+    with contextlib.closing(talker.send("/")) as connection:
+        policy = connection.getresponse().headers["content-security-policy"]
+    assert "; frame-ancestors 'none';" in policy
 
 
 def test_mistakes_are_told_before_the_model_is_looked_for(talker, monkeypatch):
