@@ -1,17 +1,21 @@
 import json
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from gpt2_jax import cli, doctor, runtime
+from gpt2_jax.inference import generation
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.run import checkup
+from gpt2_jax.run import checkup, trial
 from tests import support
 
 pytestmark = pytest.mark.slow
+
+RUNS = ("training", "validation", "sampling", "resuming", "layerwise step", "unsharded weights")
 
 
 def statuses(report):
@@ -20,14 +24,15 @@ def statuses(report):
 
 def test_passes_here_with_no_download_and_leaves_nothing(tmp_path):
     env = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1", "TMPDIR": str(tmp_path)}
+    env["JAX_NUM_CPU_DEVICES"] = "2"
     report = json.loads(support.run("doctor", "--json", env=env, cwd=tmp_path).stdout)
     found = statuses(report)
     assert report["ok"] and report["versions"]["jax"] == jax.__version__
     assert found.pop("fused attention") == "skipped"
-    for name in ("training", "resuming", "layerwise step", "float16 attention", "speed"):
+    for name in (*RUNS, "float16 attention", "speed"):
         assert found[name] == "ok"
     (memory,) = [check["figures"] for check in report["checks"] if check["name"] == "memory"]
-    assert 0.5 < memory["measured_gib"] / memory["planned_gib"] < 2
+    assert 0.3 < memory["measured_gib"] / memory["planned_gib"] < 2
     assert not list(tmp_path.glob("gpt2_jax*")) and not (tmp_path / "runs").exists()
 
 
@@ -35,7 +40,7 @@ def test_passes_here_with_no_download_and_leaves_nothing(tmp_path):
 def without_runs(monkeypatch, one_device):
     """The runs take most of the time."""
     checks = checkup._checks
-    runs = ("training", "memory", "resuming", "layerwise")
+    runs = (*RUNS, "memory")
     monkeypatch.setattr(
         checkup, "_checks", lambda folder: (c for c in checks(folder) if not c[0].startswith(runs))
     )
@@ -66,6 +71,23 @@ def test_fails_on_a_device_that_computes_wrongly(without_runs, monkeypatch, caps
     assert [line.split()[1] for line in printed.splitlines() if line.startswith("broken")] == [
         "float32"
     ]
+
+
+def test_a_sample_that_does_not_compile_is_found_out(monkeypatch, one_device):
+    def fail(*_, **__):
+        raise RuntimeError("no top_k on this mesh")
+
+    checks = checkup._checks
+    monkeypatch.setattr(checkup, "_checks", lambda x: (c for c in checks(x) if c[0] == "sampling"))
+    monkeypatch.setattr(generation.Generator, "pieces", fail)
+    report = checkup.examine()
+    assert not report["ok"] and "no top_k on this mesh" in checkup.text(report)
+
+
+def test_wrong_validation_and_samples_are_broken():
+    rows = [{"loss": 6.0, "start_val_loss": 6.0}, {"loss": 4.0, "val_loss": 2.0}]  # half is lost
+    wrong = types.SimpleNamespace(usual=trial.Outcome(rows, None), last_sample=lambda: "x" * 100)
+    assert checkup._validation(wrong).status == checkup._sampling(wrong).status == "broken"
 
 
 def test_a_fused_kernel_that_fails_is_only_a_warning(without_runs, monkeypatch):

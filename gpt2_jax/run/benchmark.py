@@ -62,11 +62,13 @@ def configured(
         changes: Further keys to set.
     """
     words = shape.n_vocab - 1
-    np.random.default_rng(0).integers(words, size=2**20, dtype=np.uint16).tofile(folder / "ids.bin")
+    drawn = np.random.default_rng(0).integers(min(words, 2**16), size=2**20, dtype=np.uint16)
+    drawn.tofile(folder / "ids.bin")
     settings: dict[str, object] = {
         "model.source": source,
         "data.train": str(folder / "ids.bin"),
         "data.cache_dir": str(folder / "cache"),
+        "data.token_dtype": "uint16",
         "data.seq_len": shape.n_ctx,
         **_NOTHING_BETWEEN_UPDATES,
     }
@@ -103,15 +105,19 @@ def updates(job: Job) -> Generator[float, None, None]:
 
 
 def report(shape: Shape, seconds: float = 30) -> str:
-    """Trains random weights of `shape` for about `seconds`, and returns the plan and the speed."""
+    """Trains random weights of this size, and returns the plan and the speed as text.
+
+    The timing ends after `seconds` or a hundred updates. Compiling comes on top of that.
+    """
     began, timings = time.perf_counter(), list[float]()
     with tempfile.TemporaryDirectory(prefix="gpt2_jax-benchmark-") as folder:
-        job = planned(configured(Path(folder), shape))
+        rows = {"train.batch_size": 8 * jax.device_count()}
+        job = planned(configured(Path(folder), shape, changes=rows))
         with contextlib.closing(updates(job)) as running:
             next(running)
             start = time.perf_counter() - began
             timings += itertools.islice(running, _LEAST_TIMINGS)
-            while sum(timings) < seconds:
+            while sum(timings) < seconds and len(timings) < 100:
                 timings.append(next(running))
     rates = [job.mean_tokens / timing for timing in timings]
     rate, peak = statistics.median(rates), job.plan.target.hardware.peak_flops

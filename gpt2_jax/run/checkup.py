@@ -19,7 +19,7 @@ from gpt2_jax.model import kernel_check
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.run import benchmark
-from gpt2_jax.run.trial import STEPS, Trial
+from gpt2_jax.run.trial import COMMON_WORD, STEPS, Trial
 from gpt2_jax.runtime import GIB
 
 Status = Literal["ok", "warning", "broken", "skipped"]
@@ -73,16 +73,20 @@ def _checks(folder: Path) -> Iterator[Check]:
     types = [name for name in TOLERANCES if (name, usual) != ("bfloat16", "float16")]
     if jax.process_count() == 1:
         trial = Trial(folder, small=hardware.platform == "cpu")
+        earlier_peak = runtime.peak_memory(jax.local_devices()[0])
         yield "training", functools.partial(_training, trial), True
-        yield "memory", functools.partial(_memory, trial), False  # before the peak rises further
+        # Before the peak rises further.
+        yield "memory", functools.partial(_memory, trial, earlier_peak), False
+        yield "validation", functools.partial(_validation, trial), True
+        yield "sampling", functools.partial(_sampling, trial), True
         yield "resuming", functools.partial(_resuming, trial, hardware), True
-        yield "layerwise step", functools.partial(_same_losses, trial, step="layerwise"), True
+        others: dict[str, dict[str, object]] = {"layerwise step": {"memory.step": "layerwise"}}
+        if jax.device_count() > 1:
+            others["unsharded weights"] = {"mesh.data": -1, "mesh.fsdp": 1}
         if usual != "float32":
-            yield (
-                "training in float32",
-                functools.partial(_same_losses, trial, compute="float32"),
-                True,
-            )
+            others["training in float32"] = {"precision.compute": "float32"}
+        for name, changes in others.items():
+            yield name, functools.partial(_same_losses, trial, changes), True
     else:
         yield "training", lambda: Finding("skipped", "several hosts need a shared folder"), False
     for name in types:
@@ -137,29 +141,48 @@ def _devices() -> Finding:
 
 
 def _training(trial: Trial) -> Finding:
-    first, *_, last = trial.usual_losses
-    detail = f"the loss goes from {first:.3f} to {last:.3f} in {STEPS} updates"
+    first, *_, last = trial.usual.losses
+    where = f"on {jax.device_count()} device(s)"
+    detail = f"the loss goes from {first:.3f} to {last:.3f} in {STEPS} updates {where}"
     return _judged(last < first - 0.5, detail, first_loss=first, last_loss=last)
 
 
-def _memory(trial: Trial) -> Finding:
+def _validation(trial: Trial) -> Finding:
+    rows = trial.usual.rows
+    first, last = rows[0].get("start_val_loss", np.nan), rows[-1].get("val_loss", np.nan)
+    detail = f"the held-out loss goes from {first:.3f} to {last:.3f}"
+    # All the text is drawn alike, so the held-out loss is close to the training loss.
+    good = last < first - 0.5 and abs(last - trial.usual.losses[-1]) < 1
+    return _judged(good, detail, first_loss=first, last_loss=last)
+
+
+def _sampling(trial: Trial) -> Finding:
+    """By chance alone, a sample would hold the word 0.2 times."""
+    count = trial.last_sample().count(COMMON_WORD)
+    detail = f"a sample holds the text's most common word {count} times"
+    return _judged(count >= 3, detail, count=count)
+
+
+def _memory(trial: Trial, earlier_peak: int | None) -> Finding:
     measured = runtime.peak_memory(jax.local_devices()[0])
     if measured is None:
         return Finding("skipped", "the runtime keeps no count")
+    if measured == earlier_peak:
+        return Finding("skipped", "earlier work in this process took more")
     planned, used = trial.planned_peak() / GIB, measured / GIB
     detail = f"planned {planned:.2f} GiB, measured {used:.2f}"
     return _judged(used <= 1.1 * planned, detail, planned_gib=planned, measured_gib=used)
 
 
 def _resuming(trial: Trial, hardware: Hardware) -> Finding:
-    gap = _largest_gap(trial.resumed_losses(), trial.usual_losses)
+    gap = _largest_gap(trial.resumed_losses(), trial.usual.losses)
     allowed = LOSS_TOLERANCE if hardware.platform == "gpu" else 0  # its sums take no fixed order
     detail = f"the losses differ by {gap:.2g}" if gap else "the same losses, bit for bit"
     return _judged(gap <= allowed, f"after a save and a restart, {detail}", difference=gap)
 
 
-def _same_losses(trial: Trial, **changes: str) -> Finding:
-    gap = _largest_gap(trial.losses(**changes), trial.usual_losses)
+def _same_losses(trial: Trial, changes: dict[str, object]) -> Finding:
+    gap = _largest_gap(trial.losses(changes), trial.usual.losses)
     detail = f"the losses differ by {gap:.2g} from the first run's"
     return _judged(gap <= LOSS_TOLERANCE, detail, difference=gap)
 
