@@ -3,6 +3,9 @@
 All jobs share two kernels: one before a disconnect and one after it.
 """
 
+import contextlib
+import http.client
+import importlib.metadata
 import json
 import os
 import re
@@ -45,6 +48,19 @@ def printed(outputs):
     return "".join(output.get("text", "") for output in outputs)
 
 
+def page_of(outputs):
+    """Asks the notebook's server as Colab's proxy would: on loopback, under another name."""
+    key, port = re.search(r"page: (\w+)\nA frame shows port (\d+)", printed(outputs)).groups()
+
+    def ask(path, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port))) as connection:
+            connection.request("GET", path, headers={"host": "proxy.example"} | headers)
+            return connection.getresponse()
+
+    statuses = [ask("/about", **x).status for x in ({}, {"authorization": f"Bearer {key}"})]
+    return ask("/").headers["content-security-policy"], statuses
+
+
 @pytest.fixture(scope="module")
 def story(small, tmp_path_factory):
     """What each use of the notebook printed, by the job and the occasion."""
@@ -60,7 +76,8 @@ def story(small, tmp_path_factory):
 
     with run_notebook.new_machine(folder, env) as first:
         for job in JOBS:
-            shown[job, "first"] = first.run(fields(job, DOCTOR=job == "text"), [data[job]])
+            shown[job, "first"] = first.run(fields(job), [data[job]])
+        shown["page"] = page_of(first.run({"SHOW_PAGE": True}, titles="page"))
         # The last cell has unmounted Drive. Now only the settings' and the training's cells run.
         first.run(fields("text"), titles="Name|data|model|Export")
         first.run(fields("text", STEPS=3), titles="model|Export")
@@ -90,7 +107,6 @@ def test_an_example_the_plan_and_the_time_come_before_training(story, job):
     }
     assert re.search(rf"An example.*({example[job]}).*Memory: .*Time: ", before, re.DOTALL)
     assert "No accelerator" in before and "Step 1/" not in before
-    assert ("This machine can train." in before) == (job == "text")
     assert re.search(r"The best checkpoint is step \d", printed(outputs[plot:]))
 
 
@@ -144,6 +160,47 @@ def test_a_mistake_stops_the_notebook_with_its_message_alone(story):
     assert "session.py" not in story.refusal.traceback
 
 
+@pytest.mark.slow
+def test_only_colab_may_frame_the_page_and_it_needs_the_printed_key(story):
+    policy, statuses = story.shown["page"]
+    sites = re.search("frame-ancestors (.*?);", policy)[1].split()
+    assert sites == ["https://*.googleusercontent.com", "https://colab.research.google.com"]
+    assert statuses == [401, 200]
+
+
+@pytest.mark.parametrize(
+    ("on_kaggle", "libtpu", "imported", "code", "installs", "words"),
+    [
+        (True, "0.0.17", False, 0, True, "Installed libtpu==0.0.42.*"),
+        (True, "0.0.4", False, 1, True, "Cannot install libtpu==0.0.42.*, so attention"),
+        (True, "0.0.17", True, 0, False, "restart and run all again"),
+        (True, "0.0.42.1", False, 0, False, ""),
+        (True, None, False, 0, False, ""),
+        (False, "0.0.21.1", False, 0, False, ""),
+    ],
+)
+def test_kaggles_tpu_gets_the_libtpu_that_its_jax_asks_for(
+    monkeypatch, capsys, on_kaggle, libtpu, imported, code, installs, words
+):
+    """The installed packages and pip are stand-ins."""
+    cell, calls = run_notebook.filled_in({})[1].source, []
+    found = [types.SimpleNamespace(name="libtpu", version=libtpu)] * bool(libtpu)
+    done = types.SimpleNamespace(returncode=code)
+    assert re.search(r"libtpu==\d", " ".join(importlib.metadata.requires("jax")))
+    with monkeypatch.context() as patch:
+        patch.setattr("os.environ", {"KAGGLE_KERNEL_RUN_TYPE": "Batch"} if on_kaggle else {})
+        patch.setattr("importlib.metadata.distributions", lambda: found)
+        patch.setattr("importlib.metadata.requires", lambda _: ['libtpu==0.0.42.*; extra == "tpu"'])
+        patch.setattr("subprocess.run", lambda line, **_: calls.append(line[-2:]) or done)
+        if not imported:
+            patch.delitem(sys.modules, "jax")
+        exec(cell, {})
+        assert ("jax" in sys.modules) == imported
+    assert calls == [["--no-deps", "libtpu==0.0.42.*"]] * installs
+    said = capsys.readouterr().out.removeprefix("gpt2_jax is installed.\n")
+    assert words in said and bool(said) == bool(words)
+
+
 def test_installing_asks_for_an_address_and_never_for_a_file(monkeypatch, tmp_path):
     def install(address):
         exec(run_notebook.filled_in({"REPOSITORY": address})[1].source, {})
@@ -157,8 +214,13 @@ def test_installing_asks_for_an_address_and_never_for_a_file(monkeypatch, tmp_pa
         install(" ")
     install("https://git.example/ann/gpt2_jax/blob/main/colab/finetune_gpt2.ipynb")
     install("/content/gpt2_jax.whl")
-    assert calls == ["git+https://git.example/ann/gpt2_jax", "/content/gpt2_jax.whl"]
-    assert f"jax=={jax.__version__}" in (tmp_path / "pins.txt").read_text().split()
+    assert calls == [
+        "gpt2_jax[notebook] @ git+https://git.example/ann/gpt2_jax",
+        "/content/gpt2_jax.whl[notebook]",
+    ]
+    pins = (tmp_path / "pins.txt").read_text().split()
+    for name in ("jax", "numpy", "protobuf"):
+        assert f"{name}=={importlib.metadata.version(name)}" in pins
 
 
 def test_the_gpus_share_is_set_before_the_devices_open(monkeypatch):

@@ -22,13 +22,16 @@ import nbformat
 NOTEBOOK = Path(__file__).parents[1] / "colab/finetune_gpt2.ipynb"
 
 # Mounting moves Drive in and unmounting moves it away, so no old path leads to it afterwards.
-# Colab's kernel has imported this module before the first cell.
+# Colab's kernel has imported this module, numpy and protobuf before the first cell.
 COLAB = """
-import os, sys, types
+import google.protobuf, numpy, os, sys, types
 from pathlib import Path
 
 colab = sys.modules["google.colab"] = types.ModuleType("google.colab")
-colab.queue, colab.output = [], None  # JAX's debugger imports the second
+colab.queue = []
+colab.output = types.SimpleNamespace(
+    serve_kernel_port_as_iframe=lambda port, height: print("A frame shows port", port)
+)
 colab.drive = types.SimpleNamespace(
     mount=lambda path: os.rename("../drive", path),
     flush_and_unmount=lambda: os.rename("drive", "../drive"),

@@ -11,8 +11,10 @@ import jax
 
 from gpt2_jax import runtime
 from gpt2_jax.errors import UserError
-from gpt2_jax.run import checkup
+from gpt2_jax.model import kernel_check
+from gpt2_jax.run import benchmark, checkup
 from gpt2_jax.storage import atomic, files
+from gpt2_jax.weights.resolve import resolve
 
 KAGGLE_INPUT = Path("/kaggle/input")
 
@@ -23,7 +25,7 @@ def check_machine(doctor: bool) -> None:
     device = jax.devices()[0]
     print(f"{jax.device_count()} x {device.device_kind}, JAX {jax.__version__}")
     if device.platform == "cpu":
-        menu = "Settings > Accelerator" if _on_kaggle() else "Runtime > Change runtime type"
+        menu = "Settings > Accelerator" if on_kaggle() else "Runtime > Change runtime type"
         print(f"No accelerator is attached, so training will be slow. Choose one under {menu}.")
     if doctor:  # in this process, as a second one cannot open the accelerator
         print(checkup.text(report := checkup.examine()))
@@ -34,17 +36,32 @@ def check_machine(doctor: bool) -> None:
             )
 
 
-def _on_kaggle() -> bool:
+def print_report(model: str) -> None:
+    """Prints a block for a bug report: `doctor`'s checks, and the speed at the size of `model`."""
+    shape, parts = resolve(model).shape, [checkup.text(checkup.examine())]
+    try:
+        parts.append(benchmark.report(shape))
+    except Exception as problem:  # whatever it is, the report is where it belongs
+        parts.append(f"The benchmark failed with {kernel_check.described(problem)}")
+    print("Paste this into your report:", "```", "\n\n".join(parts), "```", sep="\n")
+
+
+def on_kaggle() -> bool:
     return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
 def in_colab() -> bool:
     """Kaggle's image is built on Colab's, and has its module but no Drive."""
-    return "google.colab" in sys.modules and not _on_kaggle()
+    return "google.colab" in sys.modules and not on_kaggle()
 
 
 def _colab(name: str) -> ModuleType:
     return getattr(importlib.import_module("google.colab"), name)
+
+
+def show_port(port: int) -> None:
+    """Has Colab show a local server's page in a frame under the cell."""
+    _colab("output").serve_kernel_port_as_iframe(port, height=640)
 
 
 def my_drive() -> Path:
@@ -75,7 +92,7 @@ def locate(name: str) -> str:
         return str(path)
     if in_colab():
         return str(my_drive() / path)
-    return str(KAGGLE_INPUT / path) if _on_kaggle() else str(path)
+    return str(KAGGLE_INPUT / path) if on_kaggle() else str(path)
 
 
 def uploaded(folder: Path) -> Path:
@@ -83,7 +100,7 @@ def uploaded(folder: Path) -> Path:
     if any(folder.glob("*")):
         print("Using this run's earlier upload. For other data, give the run a new name.")
     elif not in_colab():
-        where = "Add it under Add Input, and give" if _on_kaggle() else "Give"
+        where = "Add it under Add Input, and give" if on_kaggle() else "Give"
         raise UserError(f"Only Colab can upload a file from here. {where} its path as DATA.")
     else:
         print("Upload the data to train on.")

@@ -1,5 +1,6 @@
 """One run, from the notebook's forms to its export. Each method is a cell."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -8,11 +9,13 @@ from pathlib import Path
 from gpt2_jax import api, arguments, cli
 from gpt2_jax.config import get_config
 from gpt2_jax.errors import UserError
-from gpt2_jax.notebook import answers, checkpoints, display, form, machine
+from gpt2_jax.notebook import answers, checkpoints, display, form, machine, page
 from gpt2_jax.run import rehearsal, settings, trainer
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import export
 from gpt2_jax.weights.resolve import resolve
+
+_page = contextlib.ExitStack()  # the one running server, which outlives a `Session`
 
 
 class Session:
@@ -26,6 +29,7 @@ class Session:
 
     def __init__(self, name: str, train: bool = True, backup: bool = True) -> None:
         display.shorten_errors()
+        _page.close()
         if not re.fullmatch(r"\w[\w .-]{0,99}", name := name.strip()):
             raise UserError("RUN_NAME is a folder's name. Use letters, digits, - and _ in it.")
         self._name, self._trains, self._on_drive = name, train, backup and machine.in_colab()
@@ -67,7 +71,7 @@ class Session:
         self._settings = [f"--model={model.strip()}", *form.flags(fields, more)]
         values = self._flags()
         print("As a command: gpt2-jax train", shlex.join(self._data + self._settings), end="\n\n")
-        self._loaded = None  # frees the accelerator
+        self._unload()
         rehearsal.show(values.config, values.workdir, values.allow_changes, values.restart)
 
     def _flags(self) -> cli.Flags:
@@ -89,7 +93,8 @@ class Session:
         if not self._trains:
             print("TRAIN is off, so the saved run is used as it is.")
             return
-        values, self._loaded = self._flags(), None
+        values = self._flags()
+        self._unload()
         plot = display.LivePlot(self._run)
         try:
             trainer.train(
@@ -117,9 +122,14 @@ class Session:
         """The chosen checkpoint, on the devices. See docs/python.md."""
         wanted = self._checkpoint()
         if not self._loaded or self._loaded[0].mark != wanted.mark:
-            self._loaded = None  # two may not fit
+            self._unload()  # two may not fit
             self._loaded = wanted, api.load(wanted.path)
         return self._loaded[1]
+
+    def _unload(self) -> None:
+        """Frees the accelerator."""
+        _page.close()
+        self._loaded = None
 
     def try_text(self, text: str, **sampling: object) -> None:
         """Continues, answers or labels a text. Keywords as `Model.generate`'s."""
@@ -129,6 +139,18 @@ class Session:
         """Prints what `evaluate` does for the file, if one is named."""
         if data.strip():
             print(json.dumps(self.model.evaluate(machine.locate(data.strip())), indent=2))
+
+    def show_page(self, wanted: bool) -> None:
+        """Shows the server's page, until another cell needs the accelerator."""
+        _page.close()
+        if wanted:
+            _page.enter_context(page.shown(self.model))
+
+    def report(self, wanted: bool, model: str) -> None:
+        """Checks and times this machine, for a bug report."""
+        if wanted:
+            self._unload()
+            machine.print_report(model.strip())
 
     def export(self, format: str, to: str) -> None:
         """Writes the chosen checkpoint to "drive", "download" or "nowhere", and flushes Drive."""
