@@ -106,10 +106,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("fields", nargs="*")
     parser.add_argument("--upload", action="append", default=[], type=os.path.abspath)
+    parser.add_argument("--cells", default="", help="a pattern for their titles; by default all")
     args = parser.parse_args()
     fields = dict(field.split("=", 1) for field in args.fields)
     with new_machine(args.folder.resolve()) as machine:
-        machine.run({name: ast.literal_eval(x) for name, x in fields.items()}, args.upload)
+        values = {name: ast.literal_eval(x) for name, x in fields.items()}
+        machine.run(values, args.upload, args.cells)
 
 
 if __name__ == "__main__":
