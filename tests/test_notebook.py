@@ -137,7 +137,7 @@ def test_each_kind_of_model_is_tried_in_its_own_way(story):
 def test_the_export_is_the_chosen_checkpoint(story):
     (export,) = story.folder.glob("content/exports/text-step4-*-huggingface")
     run = story.folder / "content/runs/text"
-    assert (runs.tensors(export)["wte"] == runs.tensors(run)["wte"]).all()
+    assert (runs.tensors(export)["wte"] == runs.tensors(run / "last")["wte"]).all()
 
 
 @pytest.mark.slow
@@ -285,3 +285,15 @@ def test_the_best_checkpoint_may_be_in_the_backup_alone(story, tmp_path):
     backup.rescore(3, 0.5, backup.record()["validation"])
     found = checkpoints.offered(run, backup)
     assert found["best"][:2] == (backup, 3) and found["newest"][:2] == (run, 4)
+
+
+@pytest.mark.slow
+def test_a_run_cut_off_before_its_first_validation_offers_what_it_learned(small, tmp_path):
+    def cut(row):
+        raise InterruptedError
+
+    config = small.config(steps=4, eval_every=4)
+    with pytest.raises(InterruptedError):
+        gpt2_jax.finetune(config, tmp_path / "run", cut)
+    run = RunFolder(tmp_path / "run")
+    assert run.best() == 0 < checkpoints.offered(run, None)["best"].step

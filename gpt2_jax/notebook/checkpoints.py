@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.run import history
-from gpt2_jax.storage import checkpoint, files, run_folder
+from gpt2_jax.storage import checkpoint, files, naming, run_folder
 from gpt2_jax.storage import mirror as mirrors
 from gpt2_jax.storage.run_folder import RunFolder
 
@@ -68,7 +68,10 @@ def _is_whole(folder: Path, mark: str) -> bool:
 
 
 def _saved(place: RunFolder) -> list[Checkpoint]:
+    """Only the checkpoint that the place's bare name means has a score."""
     best = place.best()
+    if best is not None and naming.candidates(place, place.path)[0].step != best:
+        best = None
     return [
         Checkpoint(
             place,

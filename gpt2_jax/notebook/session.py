@@ -10,7 +10,7 @@ from gpt2_jax import api, arguments, cli
 from gpt2_jax.config import get_config
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import answers, checkpoints, display, form, machine, page
-from gpt2_jax.run import rehearsal, settings, trainer
+from gpt2_jax.run import rehearsal, trainer
 from gpt2_jax.storage.run_folder import RunFolder
 from gpt2_jax.weights import export
 from gpt2_jax.weights.resolve import resolve
@@ -82,10 +82,6 @@ class Session:
         places = [f"--workdir={self._run.path}"]
         if backup := self._backup():
             places.append(f"--config.train.backup_dir={backup.path}")
-        # A run keeps its held-out part, also one that was begun from a preset.
-        homes = [folder for folder in (self._run, backup) if folder and folder.has_saved()]
-        if homes and (before := settings.of_run(homes[0].path)):
-            places.append(f"--config.data.holdout={before.data.holdout}")
         return form.parsed([*places, *self._data, *self._settings])
 
     def train(self) -> None:

@@ -79,8 +79,8 @@ def configured(
         sizes = ("n_layer", "n_head", "n_embd", "n_ctx")
         settings |= {f"model.{key}": getattr(shape, key) for key in sizes}
         settings["model.tokenizer"] = vocabulary
-    auto = config_lib.get_config("auto")
-    return config_lib.checked(config_lib.changed(auto, settings | dict(changes or {})))
+    settings |= changes or {}
+    return config_lib.checked(config_lib.changed(config_lib.default_config(), settings))
 
 
 def planned(config: ConfigDict) -> Job:

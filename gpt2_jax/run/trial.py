@@ -98,6 +98,7 @@ class Trial:
             "data.train": str(self._corpus),
             "data.cache_dir": str(self._folder / "tokens"),
             "data.validation_fraction": 0.1,
+            "data.examples": False,
             "data.seq_len": self._length,
             "train.steps": STEPS,
             "train.batch_size": 8 * jax.device_count(),
