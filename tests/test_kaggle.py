@@ -37,5 +37,5 @@ def test_it_trains_generates_scores_and_exports(ran):
 def test_the_last_cell_prints_doctor_and_the_speed_in_one_block(ran):
     """Doctor's runs learn their own vocabulary, with `model.tokenizer=train`."""
     block = re.search(r"report:\n```\n(.*)\n```", ran, re.DOTALL)[1]
-    assert "updates on 2 device(s)" in block and "This machine can train." in block
+    assert "updates on 2 device(s)" in block and "This machine can train." in block, block
     assert re.search(r"Attention: .*Speed: +[\d,]+ tokens/s", block, re.DOTALL)

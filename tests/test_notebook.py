@@ -288,7 +288,9 @@ def test_the_best_checkpoint_may_be_in_the_backup_alone(story, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_cut_off_before_its_first_validation_offers_what_it_learned(small, tmp_path):
+def test_a_run_cut_off_before_its_first_validation_offers_what_it_learned(
+    small, tmp_path, one_device
+):
     def cut(row):
         raise InterruptedError
 

@@ -52,8 +52,9 @@ class Trial:
         return self._train(self._config(_WHOLE_JOB), "usual")
 
     def last_sample(self) -> str:
+        """Returns what the usual run wrote at its end, without the prompt."""
         run = self.usual.run
-        return (run.samples / max(run.sample_names())).read_text("utf-8")
+        return (run.samples / max(run.sample_names())).read_text("utf-8").removeprefix(COMMON_WORD)
 
     def losses(self, changes: dict[str, object]) -> list[float]:
         """Returns the losses of the same training under other settings."""
@@ -104,6 +105,7 @@ class Trial:
             "train.batch_size": 8 * jax.device_count(),
             "train.eval_every": 0,
             "train.sample_every": 0,
+            "train.sample_prompt": COMMON_WORD,  # the text never holds the start token
             "train.sample_tokens": 100,
             "train.eval_sequences": 8,
             "optimizer.name": "adamw",

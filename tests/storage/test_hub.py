@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import re
 import shutil
 import threading
 import types
@@ -186,7 +187,9 @@ def test_a_command_without_a_network_exits_2(server, tmp_path):
     server.stop()
     env = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
     result = run("convert", "--model=774M", "--format=openai", "--output=out", code=2, env=env)
-    assert "cannot be reached" in result.stderr and len(result.stderr.splitlines()) == 1
+    # Without a driver, JAX 0.7's GPU plugin logs some lines of its own.
+    (line,) = [x for x in result.stderr.splitlines() if not re.search("absl::|cudart_stub", x)]
+    assert "cannot be reached" in line
     assert not (tmp_path / "out").exists()
 
 
