@@ -84,13 +84,15 @@ class Generator:
 
 
 def gathered_bytes(setup: Setup, weights: Weights, length: int, room: int, free: int) -> int:
-    """Returns the size of the whole copy of `weights` that a sample is drawn from, or 0.
+    """Returns the most that it takes to make the whole copy that a sample is drawn from, or 0.
 
-    There is none if they are whole already, or if it does not fit in `free` bytes with the sample.
+    There is none if `weights` are whole already, or if it or the sample would not fit in `free`.
     """
-    size = layers.copy_bytes(setup)
-    fits = size + row_bytes(setup, length, room) <= (1 - _SPARE) * free
-    return size if fits and layers.is_sharded(weights) else 0
+    copy, shape = layers.copy_bytes(setup), setup.shape
+    # A GPU transposes its shards of the output projections first, and gathers the table twice.
+    working = _device_bytes(weights) // 2 + shape.n_vocab * shape.n_embd * setup.dtype.itemsize
+    fits = copy + max(working, row_bytes(setup, length, room)) <= (1 - _SPARE) * free
+    return copy + working if fits and layers.is_sharded(weights) else 0
 
 
 def in_order(pieces: Iterator[Piece]) -> Iterator[Piece]:

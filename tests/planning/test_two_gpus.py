@@ -1,5 +1,6 @@
 """Generation compiles for Kaggle's two T4s, and gathers no weight for a token. Needs no GPU."""
 
+import dataclasses
 import math
 import re
 
@@ -62,6 +63,14 @@ def test_weights_are_gathered_once_and_the_copy_is_counted(setup, planned):
     assert most_gathered(prefill) < smallest_matrix and most_gathered(decoding) < smallest_matrix
     cache = 2 * SHAPE.n_layer * ROOM * SHAPE.n_embd * 2
     assert need == pytest.approx(layers.copy_bytes(setup) + cache, rel=0.03)
+
+
+def test_gathering_takes_no_more_than_is_checked_for_beforehand(setup):
+    setup = dataclasses.replace(setup, shape=Shape(n_layer=24, n_head=4, n_embd=256, n_vocab=2003))
+    weights = abstract_weights(setup.shape, setup.mesh, "float32")
+    memory = layers.gather.lower(setup, weights).compile().memory_analysis()
+    need = memory.output_size_in_bytes + memory.temp_size_in_bytes
+    assert need <= generation.gathered_bytes(setup, weights, LENGTH, ROOM, 2**30) < 1.25 * need
 
 
 def test_without_room_for_a_copy_the_sharded_weights_serve(setup, planned):
