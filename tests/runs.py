@@ -143,7 +143,7 @@ def tensors(source):
 
 def assert_same_run(one, other):
     assert losses(one) == losses(other)
-    np.testing.assert_equal(tensors(one), tensors(other))
+    np.testing.assert_equal(tensors(one / "last"), tensors(other / "last"))
 
 
 def wait_for(condition, *processes):

@@ -1,6 +1,5 @@
 """One fit of an estimator: a run whose folder need not outlast it."""
 
-import dataclasses
 import hashlib
 import json
 import tempfile
@@ -15,7 +14,6 @@ from gpt2_jax.data import memory
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.run import trainer
-from gpt2_jax.weights.resolve import resolve
 
 _DATA = "The data in X and y"
 
@@ -45,11 +43,4 @@ def _trained(config: ConfigDict, rows: list[Cells], place: Callable[[ConfigDict]
     except UserError as error:  # the caller knows no such file
         error.args = (str(error).replace(f"{file}, line", f"{file}, row").replace(file, _DATA),)
         raise
-    return detached(run)
-
-
-def detached(folder: Path) -> Model:
-    """The model in `folder`, which may then be deleted."""
-    source = resolve(folder)
-    training = source.training()
-    return Model(dataclasses.replace(source, training=lambda: training, unmerged=None))._loaded()
+    return Model._detached(run)
