@@ -10,6 +10,7 @@ from gpt2_jax.api import Model
 from gpt2_jax.api.resident import memory_advice
 from gpt2_jax.data import chat
 from gpt2_jax.data.rows import BadRow
+from gpt2_jax.errors import UserError
 from gpt2_jax.inference.options import Options
 from gpt2_jax.inference.reader import Reader
 from gpt2_jax.serving import head
@@ -116,10 +117,13 @@ class Served:
     def row_prompt(self, row: dict[str, str]) -> Prompt:
         """What training has before the answer to `row`."""
         try:
-            return self._prompt(self._language.row(row, "row"), "row")
+            prompt = self._language.row(row, "row")
         except BadRow:
             message = f"row must have the template's fields: {', '.join(self._language.fields)}."
             raise Refusal(400, message, "row") from None
+        except UserError as error:
+            raise Refusal(400, str(error), "row") from None
+        return self._prompt(prompt, "row")
 
     def chat_prompt(self, messages: Sequence[chat.Message], max_tokens: int | None) -> Prompt:
         """The oldest exchanges make room for the reply. The newest and the system's must fit."""

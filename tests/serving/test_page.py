@@ -70,7 +70,7 @@ def test_writing_streams_stops_and_retries(page, talker, monkeypatch):
     settings(page, 5)
     page.get_by_label("Your text").fill(MARKUP)
     page.keyboard.press("Control+Enter")
-    assert [finished(page)] == talker.model.generate(MARKUP, seed=5, max_new_tokens=20)
+    assert [finished(page)] == talker.model.generate(MARKUP, raw=True, seed=5, max_new_tokens=20)
 
     with monkeypatch.context() as patch:
         drawn = slowed(talker, patch)
@@ -85,7 +85,7 @@ def test_writing_streams_stops_and_retries(page, talker, monkeypatch):
 
     settings(page, 6, 3)
     page.get_by_role("button", name="Retry").click()
-    (expected,) = talker.model.generate(MARKUP, top_k=1, max_new_tokens=3)
+    (expected,) = talker.model.generate(MARKUP, raw=True, top_k=1, max_new_tokens=3)
     assert finished(page) == expected
     page.get_by_role("button", name="Keep").click()
     assert page.get_by_label("Your text").input_value() == expected

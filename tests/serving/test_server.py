@@ -45,7 +45,7 @@ NEUTRAL = {"frequency_penalty": 0, "logit_bias": {}, "n": None, "stop": None, "u
         (TEXT, {"prompt": ["a", 1]}, "prompt", "a list of ids"),
         (TEXT, {"prompt": [257]}, None, "from 0 to 256"),
         (TEXT, {"prompt": [10**30]}, None, "from 0 to 256"),
-        (TEXT, {"prompt": "a" * 65, "stream": True}, "prompt", "65 tokens"),
+        (TEXT, {"prompt": "a" * 65, "raw": True, "stream": True}, "prompt", "65 tokens"),
         (TEXT, {"row": {"text": "a"}}, "row", "no template"),
         (TEXT, [], None, "JSON object"),
         (TEXT, b"", None, "JSON object"),
