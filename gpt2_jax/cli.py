@@ -20,6 +20,9 @@ from ml_collections import ConfigDict, FieldReference
 import gpt2_jax
 from gpt2_jax import arguments, reading, terminal
 from gpt2_jax import config as config_lib
+from gpt2_jax.config import checks as config_checks
+from gpt2_jax.config import manual
+from gpt2_jax.config.keys import KEYS
 from gpt2_jax.errors import UserError, notice
 
 if TYPE_CHECKING:
@@ -34,10 +37,10 @@ SHORT_FOR = {
     "data": "data.train",
     "base": "model.base",
 }
-_LAST_NAMES = collections.Counter(key.split(".")[1] for key in config_lib.KEYS)
+_LAST_NAMES = collections.Counter(key.split(".")[1] for key in KEYS)
 # So is a key's last name, where no other key and none of the command's own flags has it.
 _SHORT_KEYS = {
-    **{name: key for key in config_lib.KEYS if _LAST_NAMES[name := key.split(".")[1]] == 1},
+    **{name: key for key in KEYS if _LAST_NAMES[name := key.split(".")[1]] == 1},
     "task": "task.kind",
     "weights": "data.weights",
 }
@@ -52,8 +55,10 @@ def run(
     """
     terminal.protect(needs_reader)
     try:
-        if {"-h", "--help"} & set(sys.argv):
+        if {"-h", "--help", "--helpfull"} & set(sys.argv):
             print(f"{usage.strip()}\n\n{_help(values)}".strip())
+            if "config" in values:
+                print(_config_help(values, all_keys="--helpfull" in sys.argv))
         elif "--version" in sys.argv:
             print(f"gpt2_jax {gpt2_jax.__version__}")
         else:
@@ -79,8 +84,29 @@ def _help(values: Flags) -> str:
         choices = "|".join(getattr(flag.parser, "enum_values", ()))
         usual = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
         text = re.sub(r"^<.*?>: |;\s+repeat this option.*", "", flag.help, flags=re.DOTALL) + usual
-        name = f"  --{flag.name}{'=' * bool(choices)}{choices} ".ljust(24)
-        lines.append(textwrap.fill(text, 100, initial_indent=name, subsequent_indent=" " * 24))
+        lines.append(_entry(f"--{flag.name}{'=' * bool(choices)}{choices}", text))
+    return "\n".join(lines)
+
+
+def _entry(name: str, text: str) -> str:
+    first = f"  {name} ".ljust(24)
+    return textwrap.fill(text, 100, initial_indent=first, subsequent_indent=" " * 24)
+
+
+def _config_help(values: Flags, all_keys: bool) -> str:
+    """Lists the presets, and the keys that most runs need or else all keys."""
+    lines = ["", "Presets:"]
+    for name, file in config_lib.presets().items():
+        lines.append(
+            _entry(name, manual.plain(ast.get_docstring(ast.parse(file.read_bytes())) or ""))
+        )
+    lines += ["", "Keys:" if all_keys else "Common keys (--helpfull lists all):"]
+    short = {key: name for name, key in _SHORT_KEYS.items() if name not in values}
+    for name, key in KEYS.items():
+        if all_keys or key.is_common:
+            flag = f"--{short[name]}" if name in short and not all_keys else f"--config.{name}"
+            usual = f" Default: {manual.default(key)}." * bool(manual.default(key))
+            lines.append(_entry(flag, manual.plain(manual.described(key) + usual)))
     return "\n".join(lines)
 
 
@@ -123,10 +149,12 @@ def source(values: Flags) -> "Source":
 def define_data(values: Flags, help: str = "A file, folder, glob or tfds:NAME.") -> None:
     """Adds `--data`, a list of paths, and the flags that `reading_options` gives."""
     _define_paths(values, "data", help)
-    for name, text in reading.OPTIONS.items():
-        if name == "cache_dir":
+    for name in reading.OPTIONS:
+        key = KEYS[f"data.{name}"]
+        text = manual.plain(manual.described(key))
+        if key.is_path:
             define_path(values, name, None, text)
-        elif config_lib.KEYS[f"data.{name}"].kind is bool:
+        elif key.kind is bool:
             flags.DEFINE_bool(name, None, text, flag_values=values)
         else:
             flags.DEFINE_string(name, None, text, flag_values=values)
@@ -147,9 +175,8 @@ def define_config(values: Flags) -> None:
     """Adds `--config`, `--config.KEY` and their short forms. `values.config` is the result."""
     text = (
         "A preset's name or a config file. Without it: the settings of the run in --workdir, or "
-        "else the preset auto. Change any key with --config.KEY=VALUE, or by its last name, as in "
-        "--epochs=2, --learning_rate=3e-5, --batch_size=16 or --rank=8. --task=classify sets "
-        "task.kind, and --weights=3,1 the shares of several --data."
+        "else the preset auto. Change any key with --config.KEY=VALUE, or by its last name where "
+        "only one key has it."
     )
     define_path(values, "config", None, text)
     for name, key in SHORT_FOR.items():
@@ -170,7 +197,7 @@ def parse(values: Flags, argv: Sequence[str]) -> None:
         changes, rest = _overrides([_written_out(arg) for arg in rest])
     if rest and rest[0].startswith("-"):
         name, known = rest[0].split("=")[0][:80], [f"--{flag}" for flag in values]
-        known += [f"--config.{key}" for key in config_lib.KEYS if "config" in values]
+        known += [f"--config.{key}" for key in KEYS if "config" in values]
         raise UserError(f"There is no flag {name}. {near(name, known)}")
     if rest:
         stray = arguments.shown(rest[0])
@@ -213,15 +240,16 @@ def _overrides(args: list[str]) -> tuple[dict[str, object], list[str]]:
     if not names:
         return {}, args
     for name in names:
-        if name not in config_lib.KEYS:
-            raise UserError(f"There is no config key {name[:80]}. {near(name, config_lib.KEYS)}")
+        if name not in KEYS:
+            advice = near(name, KEYS).replace("--help.", "--helpfull.")
+            raise UserError(f"There is no config key {name[:80]}. {advice}")
     from ml_collections import config_flags
 
     # config_flags parses a value by its field's type, which an unset field must be told.
     typed = ConfigDict({name.split(".")[0]: {} for name in names})
     for name in names:
         group, field = name.split(".")
-        kind = str if name == "data.weights" else config_lib.KEYS[name].kind
+        kind = str if name == "data.weights" else KEYS[name].kind
         typed[group][field] = FieldReference(None, field_type=kind)
     values, argv = Flags(), ["", *args]
     try:
@@ -229,13 +257,13 @@ def _overrides(args: list[str]) -> tuple[dict[str, object], list[str]]:
         rest = values(argv, known_only=True)[1:]
     except (flags.Error, ValueError) as error:
         if match := re.match(r"flag --config\.([\w.]+)=(.*?): ", str(error), re.DOTALL):
-            raise config_lib.bad_value(match[1], match[2][:80]) from None
+            raise config_checks.bad_value(match[1], match[2][:80]) from None
         raise UserError(f"{error}. Write --config.KEY=VALUE.") from None
     given = config_lib.flatten(values.config)
-    if given.get("data.train", "").startswith(("('", "['", '("', '["')):
+    if (paths := str(given.get("data.train"))).startswith(("('", "['", '("', '["')):
         with contextlib.suppress(SyntaxError, ValueError):  # it may be a file's name or a glob
-            given["data.train"] = ast.literal_eval(given["data.train"])
-    return {name: config_lib.check_value(name, given[name]) for name in names}, rest
+            given["data.train"] = ast.literal_eval(paths)
+    return {name: config_checks.check_value(name, given[name]) for name in names}, rest
 
 
 def _settle_config(values: Flags, changes: dict[str, object]) -> None:
@@ -243,7 +271,7 @@ def _settle_config(values: Flags, changes: dict[str, object]) -> None:
     for name, key in SHORT_FOR.items():
         if not values[name].present:
             continue
-        short = config_lib.check_value(key, values[name].value)
+        short = config_checks.check_value(key, values[name].value)
         if changes.setdefault(key, short) != short:
             raise UserError(f"--{name} is short for --config.{key}. Give only one of them.")
     if "train.epochs" in changes:  # or a config's own number of updates would win over it
@@ -256,8 +284,8 @@ def _settle_config(values: Flags, changes: dict[str, object]) -> None:
     base = settings.of_run(workdir) if workdir and not preset else None
     if base is None and not (preset or changes):
         raise UserError(f"There is no run in {workdir}. To start one, add --model and --data.")
-    base = config_lib.get_config(preset or "auto") if base is None else base
-    values["config"].value = config = config_lib.checked(config_lib.changed(base, changes))
+    base = config_lib.load(preset or "auto") if base is None else base
+    values["config"].value = config = config_lib.checked(base.changed(changes))
     if "workdir" in values and not workdir:
         name = config_lib.preset_path(preset or "auto").stem
         own = f"runs/{name}" if name != "auto" else settings.default_workdir(config)

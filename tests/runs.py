@@ -12,6 +12,7 @@ import tokenizers
 import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax import tokenizer as tokenizer_lib
+from gpt2_jax.config.keys import KEYS
 from gpt2_jax.model.shape import Shape, tensor_shapes
 from gpt2_jax.run import trainer
 from gpt2_jax.weights.export import export
@@ -49,7 +50,7 @@ class Small:
 
     def settings(self, changes):
         """In `changes`, a key may go without its group if it is the only one of its name."""
-        keys = {key.split(".")[1]: key for key in config_lib.KEYS}
+        keys = {key.split(".")[1]: key for key in KEYS}
         return {
             "model.source": str(self.model),
             "model.dropout": 0.1,
@@ -83,7 +84,7 @@ class Small:
         }
 
     def config(self, **changes):
-        return config_lib.changed(gpt2_jax.get_config("124m"), self.settings(changes))
+        return config_lib.load("124m").changed(self.settings(changes))
 
     def finetune(self, workdir, on_update=None, allow_changes=False, **changes):
         return gpt2_jax.finetune(self.config(**changes), workdir, on_update, allow_changes)

@@ -15,6 +15,7 @@ import gpt2_jax
 from gpt2_jax import __main__ as launcher
 from gpt2_jax import cli, sample, train
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import KEYS, Config
 from tests import runs, support
 
 
@@ -134,23 +135,21 @@ def test_every_preset_takes_each_optimizer_at_that_optimizer_s_own_rate(name):
     """The first update moves the weights as that of a config which names only the optimizer."""
     params = {"h": {"mlp": {"c_fc": {"w": np.linspace(-1, 1, 24, dtype="f4").reshape(2, 3, 4)}}}}
 
-    preset = gpt2_jax.get_config(name)
+    preset = config_lib.load(name)
 
     def update(config, optimizer):
         changes = {"optimizer.name": optimizer, "train.steps": 100, "optimizer.warmup_steps": 0}
         changes |= {"optimizer.weight_decay": 0, "model.source": preset.model.source}
-        tx = gpt2_jax.make_optimizer(config_lib.changed(config, changes))
+        tx = gpt2_jax.make_optimizer(config.changed(changes))
         return jax.tree.leaves(tx.update(params, tx.init(params), params)[0])[0]
 
-    for optimizer in config_lib.KEYS["optimizer.name"].choices:
+    for optimizer in KEYS["optimizer.name"].choices:
         found = update(preset, optimizer)
         assert (found * params["h"]["mlp"]["c_fc"]["w"]).sum() < 0
-        np.testing.assert_allclose(found, update(config_lib.default_config(), optimizer), rtol=0.01)
-    preset.memory.step = "layerwise"
-    config_lib.checked(preset)
-    preset.optimizer.clip_norm = 1
+        np.testing.assert_allclose(found, update(Config(), optimizer), rtol=0.01)
+    preset = config_lib.checked(preset.changed({"memory.step": "layerwise"}))
     with pytest.raises(gpt2_jax.UserError, match="cannot clip"):
-        config_lib.checked(preset)
+        config_lib.checked(preset.changed({"optimizer.clip_norm": 1}))
 
 
 @pytest.mark.parametrize("width, rate", [(8, 1e-4), (1536, 5e-5)])
@@ -159,11 +158,6 @@ def test_an_own_loop_gets_the_trainers_rate_from_the_default_config(width, rate)
     tx = gpt2_jax.make_optimizer(gpt2_jax.get_config("auto"))
     updates, _ = tx.update(params, tx.init(params), params)
     np.testing.assert_allclose(updates["ln_f"]["g"], -rate, rtol=1e-3)
-
-
-def test_every_config_key_is_in_the_manual():
-    manual = (support.ROOT / "docs/configuration.md").read_text()
-    assert [key for key in config_lib.KEYS if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.slow

@@ -5,27 +5,30 @@ import pytest
 
 from gpt2_jax import cli, plan, predict, train
 from gpt2_jax import config as config_lib
+from gpt2_jax.config import checks as config_checks
+from gpt2_jax.config import manual
+from gpt2_jax.config.keys import KEYS, Config
 from gpt2_jax.errors import UserError
 from gpt2_jax.run import settings
 from tests.support import ROOT
 
 
 def checked(changes, preset="124m"):
-    return config_lib.checked(config_lib.changed(config_lib.get_config(preset), changes))
+    return config_lib.checked(config_lib.load(preset).changed(changes))
 
 
 ODD = [10**5000, -(10**400), 1e400, float("nan"), "x" * 10**5, ["text"] * 10**4, b"", "a\0", object]
 
 
-@pytest.mark.parametrize("name", config_lib.KEYS)
+@pytest.mark.parametrize("name", KEYS)
 def test_any_value_is_taken_or_gets_a_short_message_with_the_key(name):
     for value in ODD:
         try:
-            config_lib.check_value(name, value)
+            config_checks.check_value(name, value)
         except UserError as error:
             assert name in str(error) and len(str(error)) < 400
         else:
-            assert config_lib.KEYS[name].kind in (str, tuple) and isinstance(value, str | list)
+            assert KEYS[name].kind in (str, tuple) and isinstance(value, str | list)
 
 
 @pytest.mark.parametrize(
@@ -66,16 +69,43 @@ def test_an_automatic_run_is_named_after_its_model_and_data(model, data, name):
     assert settings.default_workdir(config) == f"runs/{name}"
 
 
-def test_the_docs_name_every_key_and_preset():
-    named = set(re.findall(r"`([\w.-]+)`", (ROOT / "docs/configuration.md").read_text("utf-8")))
-    presets = [file.stem for file in (ROOT / "configs").glob("[!_]*.py")]
-    assert not {*config_lib.KEYS, *presets} - named
+def test_the_docs_hold_the_declared_keys_and_every_preset():
+    """`python -m tools.config_table` writes the tables."""
+    page = (ROOT / "docs/configuration.md").read_text("utf-8")
+    assert page.endswith(manual.tables()) and all(f"| `{key}` |" in page for key in KEYS)
+    assert not config_lib.presets().keys() - set(re.findall(r"`([\w.-]+)`", page))
+
+
+@pytest.mark.parametrize("command", [train, plan])
+def test_help_lists_the_presets_and_common_keys_and_helpfull_all(command, monkeypatch, capsys):
+    def printed(flag):
+        monkeypatch.setattr("sys.argv", ["train", flag])
+        monkeypatch.setattr("gpt2_jax.terminal.protect", lambda _: None)
+        with pytest.raises(SystemExit, match="0"):
+            cli.run(command.main, command.define_flags(), "")
+        return capsys.readouterr().out
+
+    short, full = printed("--help"), printed("--helpfull")
+    assert all(f"\n  {name} " in short for name in ("774m", "--epochs", "--task", "--template"))
+    assert "beta2" not in short and all(f"--config.{key} " in full for key in KEYS)
+    assert "[[{author}:]] {text}" in short and "](" not in full
+
+
+def test_a_copy_of_the_released_preset_auto_still_loads(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from gpt2_jax.config import AUTOMATIC, changed, default_config\n"
+        "def get_config():\n"
+        "    config = changed(default_config(), dict.fromkeys(AUTOMATIC))\n"
+        "    config.model.source = '124M'\n"
+        "    return config\n"
+    )
+    assert config_lib.load(file) == config_lib.load("auto")
 
 
 def test_a_preset_only_names_its_model_and_what_that_needs():
-    usual = config_lib.flatten(config_lib.default_config())
+    usual = Config().flat()
     for file in (ROOT / "configs").glob("[!_]*.py"):
-        own = config_lib.flatten(config_lib.get_config(file)).items()
+        own = config_lib.load(file).flat().items()
         keys = {key for key, value in own if value != usual[key] and not key.startswith("model.")}
         large = file.stem in ("1558m", "neo-1.3b", "neo-2.7b")
         needs = {"memory.step", "precision.weights"} if large else set()
@@ -107,7 +137,7 @@ def parsed(*flags, command=train):
 
 def test_a_repeated_data_flag_keeps_every_source():
     values = parsed("--data=a.txt", "--data", "b.csv", "--weights=3,1")
-    assert config_lib.sources(values.config.data) == values.config.data.train == ("a.txt", "b.csv")
+    assert values.config.data.sources == values.config.data.train == ("a.txt", "b.csv")
     assert values.config.data.weights == (3, 1) and values.workdir == "runs/124m-a-b"
     assert parsed("--config.data.train=('a', 'b')").config.data.train == ("a", "b")
     assert parsed("--data=a.txt").config.data.train == "a.txt"

@@ -54,3 +54,10 @@ def test_imports_point_down():
 )
 def test_one_importer(library):
     assert sum(any(name.startswith(library) for name in imports(file)) for file in FILES) == 1
+
+
+def test_only_the_edge_knows_config_dicts():
+    package = ROOT / "gpt2_jax"
+    users = [x for x in FILES if any(name.startswith("ml_collections") for name in imports(x))]
+    edge = ["__init__.py", "api/functions.py", "cli.py", "config/__init__.py"]
+    assert [file.relative_to(package).as_posix() for file in users] == edge

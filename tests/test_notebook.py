@@ -19,6 +19,7 @@ import pytest
 from nbclient.exceptions import CellExecutionError
 
 import gpt2_jax
+from gpt2_jax.config import checked
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import checkpoints, form, machine
 from gpt2_jax.storage.run_folder import RunFolder
@@ -239,7 +240,7 @@ def test_the_forms_as_they_come_leave_everything_to_auto(monkeypatch, tmp_path):
         exec(cell.source, names)
     expected = gpt2_jax.get_config("auto")
     expected.model.source, expected.data.train = "774M", gpt2_jax.get_config("demo").data.train
-    assert configs[0].to_dict() == expected.to_dict()
+    assert configs[0] == checked(expected)
 
 
 @pytest.mark.parametrize(

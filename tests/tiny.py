@@ -46,7 +46,7 @@ FIXED = {
 
 
 def fixed_config(preset="124m", changes=None):
-    return config.changed(config.filled(config.get_config(preset), FIXED), changes or {})
+    return config.load(preset).filled(FIXED).changed(changes or {})
 
 
 @functools.cache

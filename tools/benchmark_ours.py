@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 
 import gpt2_jax
-from gpt2_jax import config as config_lib
 from gpt2_jax import runtime
 from gpt2_jax.api import Model
 from gpt2_jax.model.hardware import Hardware
@@ -36,7 +35,7 @@ def planned(config, facts: dict) -> Job:
 
 def loop(work: dict, clock: clocks.Clock, facts: dict) -> None:
     config = configured(work)
-    config.train.steps = work["repeats"] + 2  # the last one waits for its save
+    config = config.changed({"train.steps": work["repeats"] + 2})  # the last one waits for its save
     try:
         gpt2_jax.finetune(config, "run", on_update=clock.tick)
     except clocks.Enough:
@@ -60,8 +59,8 @@ def generate(work: dict, clock: clocks.Clock, facts: dict) -> None:
 def examples(work: dict, clock: clocks.Clock, facts: dict) -> None:
     """The whole loop on a table, counted in examples."""
     facts["tokens"] = work["batch"]
-    config = config_lib.changed(configured(work), work["data"] | {"data.seq_len": None})
-    config.train.steps = work["repeats"] + 2
+    config = configured(work).changed(work["data"] | {"data.seq_len": None})
+    config = config.changed({"train.steps": work["repeats"] + 2})
     gpt2_jax.finetune(config, "run", on_update=clock.tick)
 
 

@@ -10,7 +10,8 @@ import sys
 
 import jax
 
-from gpt2_jax import config as config_lib
+from gpt2_jax.config import keys
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, estimate, measure, targets
 from gpt2_jax.planning.workload import Workload
@@ -44,18 +45,18 @@ CASES = [
     "wide-untied t4 micro_batch_size=4 remat=matmuls",
     "tiny t4 micro_batch_size=32 batch_size=32 seq_len=128 remat=full all",
 ]
-KEYS = {key.split(".")[1]: key for key in config_lib.KEYS}
+KEYS = {key.split(".")[1]: key for key in keys.KEYS}
 SHORT_EXAMPLES = Workload(masked=True, longest=250, sample=tuple((n,) for n in range(20, 120)))
 
 
 def recipe_of(case: str) -> candidates.Recipe:
     model, device, *words = case.split()
     settings = {KEYS[name]: x for name, x in (word.split("=") for word in words if "=" in word)}
-    changes = {key: config_lib.KEYS[key].kind(value) for key, value in settings.items()}
-    config = config_lib.changed(config_lib.default_config(), {"model.source": model} | changes)
+    changes = {key: keys.KEYS[key].kind(value) for key, value in settings.items()}
+    config = Config().changed({"model.source": model} | changes)
     usual = {"data.seq_len": 1024, "train.batch_size": 8, "optimizer.name": "adafactor"}
     usual |= {"memory.step": "standard", "precision.weights": "float32"}
-    config = config_lib.filled(config, usual)
+    config = config.filled(usual)
     workload = SHORT_EXAMPLES if "packed" in words else None
     return candidates.candidates(config, SHAPES[model], targets.absent_gpu(device), workload)[0]
 

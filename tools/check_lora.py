@@ -13,14 +13,13 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.run import trainer
 
 
 def tuned(run: Path, settings: dict[str, object]) -> tuple[float, float, float]:
     """The held-out loss before and after, and the last checkpoint's megabytes."""
-    trainer.train(config_lib.changed(gpt2_jax.get_config("auto"), settings), run)
+    trainer.train(config_lib.load("auto").changed(settings), run)
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     files = (run / "checkpoints" / str(rows[-1]["step"])).rglob("*")
     size = sum(file.stat().st_size for file in files if file.is_file())

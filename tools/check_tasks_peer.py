@@ -74,7 +74,7 @@ def tagger_f1(run: Path, test: Path) -> float:
     optimizer = torch.optim.AdamW(
         model.parameters(), weight_decay=config.optimizer.weight_decay, fused=True
     )
-    schedule, best = recipes.built(Schedule, config.optimizer.to_dict()), (-1.0, {})
+    schedule, best = recipes.built(Schedule, vars(config.optimizer)), (-1.0, {})
     for step in range(1, train.steps + 1):
         places = (
             divmod((step - 1) * train.batch_size + i, len(items)) for i in range(train.batch_size)

@@ -121,7 +121,7 @@ def train(folder: Path, workdir: str, backup: str, steps: int, keep: int = 2) ->
         "optimizer.schedule": "constant",
         "optimizer.warmup_steps": 1,
     }
-    config, rows = config_lib.changed(config_lib.get_config("scratch"), settings), []
+    config, rows = config_lib.load("scratch").changed(settings), []
     with contextlib.redirect_stderr(io.StringIO()):
         trainer.train(config, workdir, on_update=rows.append)
     return len(rows)

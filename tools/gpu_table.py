@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import gpt2_jax
+from gpt2_jax import config
 from gpt2_jax.planning import starting_point
 
 CASES = [
@@ -40,7 +40,7 @@ def row(case: str, ceiling: Callable[..., float], file: Path) -> list[str]:
     seconds = sum(os.times()[2:4]) - sum(began[2:4])
     plan, utilisation = json.loads(result.stdout), ""
     if device != "t4-2":  # the script knows nothing of the link between two cards
-        shape = starting_point.expected_shape(gpt2_jax.get_config(preset))
+        shape = starting_point.expected_shape(config.load(preset))
         tokens, length = plan["batch_size"] * plan["seq_len"], plan["seq_len"]
         found = ceiling(file.read_text(), device, shape.n_layer, shape.n_embd, tokens, length)
         utilisation = f"{found:.1%}"

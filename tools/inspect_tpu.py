@@ -148,7 +148,7 @@ def main(values: flags.FlagValues) -> None:
     os.environ.update(absent.TPU_COMPILER_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     config = values.config
-    config.train.eval_every = config.train.sample_every = 0
+    config = config.changed({"train.eval_every": 0, "train.sample_every": 0})
     target = targets.absent_tpu(values.device, None)
     shape = starting_point.expected_shape(config)
     plan = plans.make_plan(auto.completed(config, shape, target, None), shape, target)

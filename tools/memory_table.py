@@ -3,7 +3,6 @@
 python tools/memory_table.py
 """
 
-import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.planning import fit
 
@@ -33,7 +32,7 @@ def main() -> None:
         sep="\n",
     )
     for preset, device, changes in ROWS:
-        plan = fit.check(config_lib.changed(gpt2_jax.get_config(preset), changes), device)
+        plan = fit.check(config_lib.load(preset).changed(changes), device)
         settings = "{step_kind}, {weights} weights"
         if changes in ({}, UNFUSED):
             settings = "the preset, with {attention} attention and remat {remat}"

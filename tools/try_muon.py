@@ -41,7 +41,7 @@ SETTINGS: dict = {
 def curve(folder: Path, name: str, rate: float) -> dict[int, float]:
     own = {"data.train": folder / "texts", "optimizer.name": name, "optimizer.learning_rate": rate}
     run = folder / f"{name}-{rate}"
-    gpt2_jax.finetune(config_lib.changed(gpt2_jax.get_config("scratch"), SETTINGS | own), run)
+    gpt2_jax.finetune(config_lib.load("scratch").changed(SETTINGS | own), run)
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return {row["step"]: row["val_loss"] for row in rows if "val_loss" in row}
 

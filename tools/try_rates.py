@@ -37,7 +37,7 @@ SCRATCH = {
 def held_out_loss(config, rate: float) -> float:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        changed = config_lib.changed(config, {"optimizer.learning_rate": rate})
+        changed = config.changed({"optimizer.learning_rate": rate})
         gpt2_jax.finetune(changed, folder, on_update=rows.append)
     return rows[-1]["val_loss"]
 
@@ -51,7 +51,7 @@ def main() -> None:
     preset, changes = ("scratch", SCRATCH) if args.scratch else ("demo", TUNING)
     for name in args.optimizers:
         own = {"data.train": args.text_file, "data.holdout": "end", "optimizer.name": name}
-        config = config_lib.changed(gpt2_jax.get_config(preset), QUIET | changes | own)
+        config = config_lib.load(preset).changed(QUIET | changes | own)
         default = recipes.optimizer_settings(config)["learning_rate"]
         losses = [f"{held_out_loss(config, default * factor):.3f}" for factor in (1 / 3, 1, 3)]
         print(f"| `{name}` | {default:g} | {' | '.join(losses)} |", flush=True)

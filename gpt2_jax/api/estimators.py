@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -15,6 +14,8 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.api import fitting, functions, labels
 from gpt2_jax.api.model import Model
 from gpt2_jax.arguments import PathLike
+from gpt2_jax.config import checks as config_checks
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.errors import UserError
 from gpt2_jax.tasks.base import Inputs, as_rows
@@ -86,7 +87,7 @@ class _Estimator(BaseEstimator):
         self.model_ = fitting.best_model(config, rows, workdir)
         return self
 
-    def _config(self, kind: str) -> ConfigDict:
+    def _config(self, kind: str) -> Config:
         settings = {} if self.settings is None else self.settings
         if not isinstance(settings, Mapping):
             raise arguments.refusal("settings", settings, 'a dict like {"train.patience": 3}')
@@ -97,13 +98,13 @@ class _Estimator(BaseEstimator):
         ]
         for name, key, value in given:
             try:
-                changes[key] = config_lib.check_value(arguments.text("A key", key), value)
+                changes[key] = config_checks.check_value(arguments.text("A key", key), value)
             except UserError as error:
                 raise UserError(f"In the argument {name}: {error}") from None
         if fixed := sorted(changes.keys() & {"task.kind", "data.train"}):
             raise UserError(f"settings cannot hold {fixed[0]}, which fit sets. Leave it out.")
         changes["task.kind"] = kind
-        return config_lib.checked(config_lib.changed(config_lib.get_config("auto"), changes))
+        return config_lib.checked(config_lib.load("auto").changed(changes))
 
     def _fitted(self) -> Model:
         if "model_" not in vars(self):

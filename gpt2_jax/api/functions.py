@@ -41,7 +41,9 @@ def check_fit(
         raise arguments.refusal("device", device, "a name such as t4 or v5e-8")
     if memory_gib is not None:
         memory_gib = arguments.number("memory_gib", memory_gib, 0, 10**6)
-    fields = fit.check(config, device, memory_gib, _path("hlo", hlo), _path("workdir", workdir))
+    fields = fit.check(
+        config_lib.checked(config), device, memory_gib, _path("hlo", hlo), _path("workdir", workdir)
+    )
     print(fit.summary(fields), fit.verdict(fields), sep="\n")
     return dict(fields)
 
@@ -79,7 +81,7 @@ def finetune(
     for index, callback in enumerate(callbacks := list(callbacks)):
         arguments.function(f"callbacks[{index}]", callback)
     source = trainer.train(
-        config,
+        config_lib.checked(config),
         _path("workdir", workdir),
         arguments.switch("allow_changes", allow_changes),
         on_update,

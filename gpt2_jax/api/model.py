@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from gpt2_jax import arguments, sharding
-from gpt2_jax import config as config_lib
 from gpt2_jax import reading as reading_lib
 from gpt2_jax.api import evaluation, labels
 from gpt2_jax.api.resident import Resident, memory_advice
 from gpt2_jax.arguments import PathLike
+from gpt2_jax.config.keys import COMPUTE_TYPES
 from gpt2_jax.data import chat
 from gpt2_jax.data.dataset import open_corpus
 from gpt2_jax.errors import UserError
@@ -45,7 +45,7 @@ class Model:
         if not isinstance(source, Source):
             raise UserError("A Model is not made from its source by hand. Call gpt2_jax.load.")
         if compute is not None:
-            arguments.choice("compute", compute, config_lib.COMPUTE_TYPES)
+            arguments.choice("compute", compute, COMPUTE_TYPES)
         plain = source.tokenizer()  # read now, while the source is as it was found
         self._source = source = dataclasses.replace(source, tokenizer=lambda: plain)
         self._language = Language.of(source)

@@ -10,10 +10,8 @@ import random
 from collections.abc import Iterator
 from typing import cast
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
 from gpt2_jax import reading as reading_lib
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import contents, files, holdout, memory, notices, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.base import Examples
@@ -22,7 +20,7 @@ from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.files import Entry
 from gpt2_jax.data.layouts import tuned
-from gpt2_jax.data.mixture import Mixture, each_source, with_keys
+from gpt2_jax.data.mixture import Mixture, each_source
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import cache_root, reading_options
 from gpt2_jax.data.parts import LEARNED, NEWEST, Then
@@ -89,11 +87,11 @@ class Dataset:
         return dataclasses.replace(self, train=train, validation=validation)
 
 
-def check_paths(data: ConfigDict) -> None:
+def check_paths(data: DataConfig) -> None:
     """Refuses bad reading keys, and missing and empty files, without reading any."""
     reading_options(data)
     cache_root(data)
-    named = [(os.fspath(path), False) for path in config_lib.sources(data)]
+    named = [(os.fspath(path), False) for path in data.sources]
     for path, held_out in (*named, (os.fspath(data.validation), True)):
         if path and not path.startswith(tfds.PREFIX):
             found = files.find(path, held_out=held_out)
@@ -101,7 +99,7 @@ def check_paths(data: ConfigDict) -> None:
                 raise UserError(f"{path} is empty. Check that it was copied or saved completely.")
 
 
-def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) -> Dataset:
+def open_dataset(data: DataConfig, tokenizer: Tokenizer, reading: int = NEWEST) -> Dataset:
     """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
 
     Args:
@@ -115,13 +113,16 @@ def open_dataset(data: ConfigDict, tokenizer: Tokenizer, reading: int = NEWEST) 
     sources = each_source(data)
     if len(sources) == 1:
         examples = holds_rows(data) if data.examples is None else data.examples
-        return _open_source(with_keys(data, examples=examples), tokenizer, reading)
+        return _open_source(dataclasses.replace(data, examples=examples), tokenizer, reading)
     # Beside rows, running text stays running text.
-    sources = [with_keys(x, examples=data.examples is not False and holds_rows(x)) for x in sources]
+    sources = [
+        dataclasses.replace(x, examples=data.examples is not False and holds_rows(x))
+        for x in sources
+    ]
     return _mixed([_open_source(one, tokenizer, reading) for one in sources], data)
 
 
-def _mixed(each: list[Dataset], data: ConfigDict) -> Dataset:
+def _mixed(each: list[Dataset], data: DataConfig) -> Dataset:
     """The model's template is that of the first source that has one."""
     lead = next((one for one in each if one.template), None)
     held_out = [cast(Split, one.validation) for one in each if one.validation]
@@ -138,7 +139,7 @@ def _mixed(each: list[Dataset], data: ConfigDict) -> Dataset:
     )
 
 
-def _open_source(data: ConfigDict, tokenizer: Tokenizer, reading: int) -> Dataset:
+def _open_source(data: DataConfig, tokenizer: Tokenizer, reading: int) -> Dataset:
     root, (corpus, *held_out) = cache_root(data), corpora_of(data, reading)
     cached = corpora.tokenized(corpus, tokenizer, root)
     template = dict(DEFAULT_TEMPLATE) if cached.is_dialogue else cached.facts.get("template")
@@ -189,7 +190,7 @@ def _has_start_token(
 def open_corpus(
     source: object,
     tokenizer: Tokenizer,
-    data: ConfigDict | None = None,
+    data: DataConfig | None = None,
     held_out: bool = True,
     tuned_on: templates.Record | None = None,
     rows_as_examples: bool = False,
@@ -203,10 +204,10 @@ def open_corpus(
         rows_as_examples: whether rows and short texts each follow a start token.
     """
     data = reading_lib.data_config({}) if data is None else data
-    data = with_keys(data, train=memory.stored(source, data))
+    data = dataclasses.replace(data, train=memory.stored(source, data))
     if rows_as_examples:
-        data = with_keys(data, examples=holds_rows(data))
-    corpus = corpora.locate(data.train, reading_options(data, held_out))
+        data = dataclasses.replace(data, examples=holds_rows(data))
+    corpus = corpora.locate(data.path, reading_options(data, held_out))
     if tuned_on:
         corpus = dataclasses.replace(
             corpus,
@@ -217,10 +218,10 @@ def open_corpus(
     return _split(cached, slice(None), data, tokenizer)
 
 
-def holds_rows(data: ConfigDict) -> bool:
+def holds_rows(data: DataConfig) -> bool:
     """Whether `data.train` is rows or many short texts, and not running text or a file of ids."""
     with notices.kept(shown=False):
-        corpus = corpora.locate(os.fspath(data.train), reading_options(data))
+        corpus = corpora.locate(data.path, reading_options(data))
         if not corpus.is_files:
             return corpus.rows is not None
         for _, reader, _ in contents.opened(corpus.entries, corpus.options):
@@ -236,7 +237,7 @@ def holds_rows(data: ConfigDict) -> bool:
         return count == _MANY_DOCUMENTS and size <= _MANY_DOCUMENTS * _SHORT_DOCUMENT
 
 
-def training_texts(data: ConfigDict) -> Iterator[str]:
+def training_texts(data: DataConfig) -> Iterator[str]:
     """An even sample of the corpus, of at most 20 million characters, the same every time."""
     each = (corpora.sources(corpora_of(one)[0], None) for one in each_source(data))
     parts = (part for named in each for _, parts in named for part in parts)
@@ -261,12 +262,12 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
     yield rest
 
 
-def corpora_of(data: ConfigDict, version: int = NEWEST) -> list[Corpus]:
+def corpora_of(data: DataConfig, version: int = NEWEST) -> list[Corpus]:
     """The training corpus, and the one for validation if there is one.
 
     A file that both name stays in one of them.
     """
-    train = corpora.locate(os.fspath(data.train), reading_options(data, False, version))
+    train = corpora.locate(data.path, reading_options(data, False, version))
     options = reading_options(data, True, version)
     if not data.validation:
         if not train.validation:
@@ -293,7 +294,7 @@ def without(corpus: Corpus, others: list[Entry], owner: str) -> Corpus:
     return dataclasses.replace(corpus, entries=rest)
 
 
-def _split(cached: Cached, part: slice, data: ConfigDict, tokenizer: Tokenizer) -> Split:
+def _split(cached: Cached, part: slice, data: DataConfig, tokenizer: Tokenizer) -> Split:
     flags = None if cached.flags is None else cached.flags[part]
     return Split(cached.ids[part], flags, data.seq_len, tokenizer.eot_id)
 

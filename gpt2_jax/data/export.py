@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from os.path import expanduser
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import cache, corpus, dataset, files
 from gpt2_jax.data.options import cache_root, reading_options
 from gpt2_jax.data.readers import tfds
@@ -24,7 +23,7 @@ def check_output(output: Path) -> None:
 
 
 def write_bin(
-    data: ConfigDict, tokenizer: Tokenizer, output: Path, inputs: Sequence[str] = ()
+    data: DataConfig, tokenizer: Tokenizer, output: Path, inputs: Sequence[str] = ()
 ) -> cache.Cached:
     """`inputs` are what else the command reads, such as the tokenizer."""
     if tokenizer.vocab_size > 1 << 16:
@@ -33,13 +32,13 @@ def write_bin(
             f"{tokenizer.vocab_size:,}. Give the text itself as data.train; it is cached too."
         )
     root, target = cache_root(data), output.resolve()
-    found = corpus.locate(data.train, reading_options(data), ignored=target)
+    found = corpus.locate(data.path, reading_options(data), ignored=target)
     rest = dataset.without(found, [files.Entry(output)], "--output")
     if found.files and not rest.files:
         raise _is_input(output)
     outputs.check_output(output, rest.files)
     # What this command wrote into its own corpus is no input when it runs again.
-    written = cache.note(root, "prepared", target, Path(expanduser(data.train)).absolute())
+    written = cache.note(root, "prepared", target, Path(expanduser(data.path)).absolute())
     with atomic.new_file(output) as partial:
         partial.touch()  # a place that cannot be written shows before the long work
         cached = corpus.tokenized(rest, tokenizer, root)
@@ -47,14 +46,14 @@ def write_bin(
         ours = [digest, *([written.read_text("ascii")] if written.is_file() else [])]
         if output.exists() and cache.content_digest(output, root) not in ours:
             outputs.check_output(output, inputs)
-            if _lies_in(target, data.train):
+            if _lies_in(target, data.path):
                 raise _is_input(output)
         shutil.copyfile(cached.folder / cache.TOKENS, partial)
     cache.remember(written, digest)
     if cached.flags is not None:
         notice(
             "A .bin file has no loss mask, so training on it learns the prompts too. To learn "
-            f"only the replies, give {data.train} itself as data.train."
+            f"only the replies, give {data.path} itself as data.train."
         )
     return cached
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import files
 from gpt2_jax.data.options import cache_root, reading_options
 from gpt2_jax.data.parts import Options
@@ -24,7 +24,7 @@ from gpt2_jax.storage import atomic
 NAME = "The data in memory"
 
 
-def stored(value: object, data: ConfigDict) -> str:
+def stored(value: object, data: DataConfig) -> str:
     """A path to give as `data.train` or `data.validation`.
 
     A path comes back as it is. Anything else is written to the cache, under a name that its content

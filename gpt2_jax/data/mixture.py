@@ -1,13 +1,13 @@
 """Several sources of text as one set of sequences, and the keys by which each source is read."""
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import contents, notices, rows, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.base import Examples
@@ -15,32 +15,31 @@ from gpt2_jax.data.options import reading_options
 from gpt2_jax.data.split import Split
 from gpt2_jax.tokenizer import Tokenizer
 
-_NO_FIELDS = dict.fromkeys(("template", "column", "prompt_column"), "")
 _FIRST_ROWS = 50
 
 
-def each_source(data: ConfigDict) -> list[ConfigDict]:
+def each_source(data: DataConfig) -> list[DataConfig]:
     """Returns `data` once for each of its sources.
 
     The keys that name fields apply to the sources that have those fields, or to all if none has.
     """
-    each = [with_keys(data, train=path) for path in config_lib.sources(data) or [""]]
+    each = [dataclasses.replace(data, train=path) for path in data.sources or [""]]
     if len(each) == 1 or not (named := templates.named_fields(reading_options(data))):
         return each
     fitting = [_has_fields(one, named) for one in each]
     return [
-        one if fits or not any(fitting) else with_keys(one, **_NO_FIELDS)
+        one if fits or not any(fitting) else _without_fields(one)
         for one, fits in zip(each, fitting, strict=True)
     ]
 
 
-def with_keys(data: ConfigDict, **changes: object) -> ConfigDict:
-    return ConfigDict({**data, **changes}, type_safe=False)
+def _without_fields(data: DataConfig) -> DataConfig:
+    return dataclasses.replace(data, template="", column="", prompt_column="")
 
 
-def _has_fields(data: ConfigDict, names: list[str]) -> bool:
+def _has_fields(data: DataConfig, names: list[str]) -> bool:
     with notices.kept(shown=False):
-        corpus = corpora.locate(data.train, reading_options(with_keys(data, **_NO_FIELDS)))
+        corpus = corpora.locate(data.path, reading_options(_without_fields(data)))
         if not corpus.is_files:
             return True
         for source, reader, _ in contents.opened(corpus.entries, reading_options(data)):

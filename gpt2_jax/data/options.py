@@ -3,9 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import arguments, reading
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import templates
 from gpt2_jax.data.parts import NEWEST, Options
 from gpt2_jax.errors import UserError
@@ -22,10 +21,12 @@ _SINCE_VERSION_2 = (
 )
 
 
-def reading_options(data: ConfigDict, held_out: bool = False, version: int = NEWEST) -> Options:
+def reading_options(data: DataConfig, held_out: bool = False, version: int = NEWEST) -> Options:
     """The checked options of `data`. An old `version` holds only while no newer key is set."""
     keys = {
-        name: data[name] for name in reading.OPTIONS if name not in ("cache_dir", "label_column")
+        name: getattr(data, name)
+        for name in reading.OPTIONS
+        if name not in ("cache_dir", "label_column")
     }
     options = Options(**keys, examples=bool(data.examples), held_out=held_out)
     if not 1 <= version <= NEWEST:
@@ -52,7 +53,7 @@ def reading_options(data: ConfigDict, held_out: bool = False, version: int = NEW
     return dataclasses.replace(options, version=version)
 
 
-def cache_root(data: ConfigDict) -> Path:
+def cache_root(data: DataConfig) -> Path:
     return (
         Path(arguments.path("data.cache_dir", data.cache_dir))
         if data.cache_dir

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import records
 from gpt2_jax.data.labelled.items import key
 from gpt2_jax.data.options import reading_options
@@ -33,7 +33,7 @@ class Item(NamedTuple):
     label: int
 
 
-def read(source: object, data: ConfigDict) -> Iterator[Item]:
+def read(source: object, data: DataConfig) -> Iterator[Item]:
     """`data` must make a text's lines its rows."""
     rows = records.open_rows(source, reading_options(data, held_out=True))
     for where, cells in rows:

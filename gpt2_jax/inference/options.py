@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt2_jax import arguments
-from gpt2_jax.config import suggestion
+from gpt2_jax.config.checks import suggestion
 from gpt2_jax.errors import UserError
 
 MOST_SAMPLES = MOST_TOKENS = 10**6

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config, TrainConfig
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.data.preferences.pairs import Pairs
 from gpt2_jax.errors import Damaged, UserError, notice
@@ -46,7 +46,7 @@ class _Block:
 
 
 def scored(
-    config: ConfigDict,
+    config: Config,
     setup: Setup,
     layout: Layout,
     dataset: Dataset,
@@ -83,7 +83,7 @@ def scored(
     return dataclasses.replace(dataset, train=train, validation=held_out)
 
 
-def _blocks(dataset: Dataset, train: ConfigDict) -> list[_Block]:
+def _blocks(dataset: Dataset, train: TrainConfig) -> list[_Block]:
     pairs, held_out = dataset.train, dataset.validation
     assert isinstance(pairs, Pairs)
     blocks = [_Block(pairs, pairs.spread(1))]  # on which the last weights are tried
@@ -96,7 +96,7 @@ def _blocks(dataset: Dataset, train: ConfigDict) -> list[_Block]:
     return blocks
 
 
-def _origin(run: RunFolder, config: ConfigDict) -> records.Record:
+def _origin(run: RunFolder, config: Config) -> records.Record:
     """The run's id ends in the fingerprint of its first weights."""
     run_id, precision = run.record()["id"], config.precision
     weights = [run_id.partition("-")[2], precision.weights, precision.compute]

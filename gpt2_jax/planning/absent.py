@@ -13,9 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import gpus, targets
@@ -41,7 +40,7 @@ TPU_COMPILER_ENVIRONMENT = {
 
 
 class Question(NamedTuple):
-    config: ConfigDict
+    config: Config
     shape: Shape
     device: str
     gib: float | None
@@ -94,7 +93,7 @@ def _in_child(question: Question, kind: str) -> Answer:
     config, shape, *rest = question
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=json.dumps([kind, config_lib.flatten(config), shape.to_record(), *rest]),
+        input=json.dumps([kind, config.flat(), shape.to_record(), *rest]),
         env={**environment, **TPU_COMPILER_ENVIRONMENT} if kind == "absent_tpu" else environment,
         capture_output=True,
         encoding="utf-8",
@@ -113,7 +112,7 @@ def _answer_parent() -> None:
     from gpt2_jax.planning import fit  # which imports this module
 
     kind, flat, shape, device, gib, hlo, disk = json.load(sys.stdin)
-    config = config_lib.checked(config_lib.changed(config_lib.default_config(), flat))
+    config = config_lib.checked(Config().changed(flat))
     try:
         target = dataclasses.replace(getattr(targets, kind)(device, gib), disk=Disk.from_json(disk))
         report, step = fit.answer(config, Shape.from_record(shape), target, hlo)

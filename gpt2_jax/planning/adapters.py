@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import os
 
-from ml_collections import ConfigDict
-
+from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.storage.records import Record
@@ -15,7 +14,7 @@ from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 
 
-def shaped(shape: Shape, config: ConfigDict) -> Shape:
+def shaped(shape: Shape, config: Config) -> Shape:
     """With the adapters that `config` asks for, and no others."""
     settings = config.lora
     if not settings.rank:
@@ -38,7 +37,7 @@ def shaped(shape: Shape, config: ConfigDict) -> Shape:
     )
 
 
-def starting_model(config: ConfigDict) -> Source:
+def starting_model(config: Config) -> Source:
     """What `model.source` names. If adapters are to be trained, it is marked as their base."""
     model = config.model
     found = resolve(model.source, model.tokenizer, model.base)
@@ -47,12 +46,12 @@ def starting_model(config: ConfigDict) -> Source:
     return frozen.as_base(found, native.checkpoint_of(found) or found.name, model.base)
 
 
-def added(source: Source, config: ConfigDict) -> Source:
+def added(source: Source, config: Config) -> Source:
     shape = shaped(source.shape, config)
     return lora.with_new_adapters(source, shape, config.train.seed) if shape.lora_rank else source
 
 
-def resumed(source: Source, config: ConfigDict, record: Record) -> Source:
+def resumed(source: Source, config: Config, record: Record) -> Source:
     """`source` has the run's shape and tokenizer. With adapters, it gets the run's base too."""
     if (asked := shaped(source.shape, config)) != source.shape:
         raise UserError(

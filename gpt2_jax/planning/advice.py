@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import adapters, recipes
 from gpt2_jax.planning.plans import Plan, make_plan
@@ -22,7 +20,7 @@ WHEN_OUT_OF_MEMORY = (
 )
 
 
-def _ladder(config: ConfigDict, shape: Shape, devices: int) -> Iterator[dict[str, Any]]:
+def _ladder(config: Config, shape: Shape, devices: int) -> Iterator[dict[str, Any]]:
     """First what leaves the mathematics alone, then what changes it little, then the rest."""
     yield {"train.micro_batch_size": 0}
     yield (free := {"train.micro_batch_size": 0, "memory.remat": "auto", "memory.keep_every": 0})
@@ -48,7 +46,7 @@ def _ladder(config: ConfigDict, shape: Shape, devices: int) -> Iterator[dict[str
     yield lean | {"train.top_layers": max(1, shape.n_layer // 4), "train.embeddings": False}
 
 
-def _disk_ladder(config: ConfigDict) -> Iterator[dict[str, Any]]:
+def _disk_ladder(config: Config) -> Iterator[dict[str, Any]]:
     """Yields ever smaller checkpoints."""
     yield (fewer := {"train.keep_checkpoints": 1})
     yield fewer | _adafactor(config)
@@ -57,20 +55,20 @@ def _disk_ladder(config: ConfigDict) -> Iterator[dict[str, Any]]:
         yield _lora(config)
 
 
-def _adafactor(config: ConfigDict) -> dict[str, Any]:
+def _adafactor(config: Config) -> dict[str, Any]:
     # Another optimizer's numbers do not carry over.
     numbers = ("learning_rate", "beta2", "epsilon") if config.optimizer.name != "adafactor" else ()
     unset = dict.fromkeys(f"optimizer.{key}" for key in ("momentum", *numbers))
     return {"optimizer.name": "adafactor", **unset}
 
 
-def _lora(config: ConfigDict) -> dict[str, Any]:
+def _lora(config: Config) -> dict[str, Any]:
     frozen = {"train.embeddings": False} if config.train.embeddings else {}
     return {"lora.rank": RANK, "optimizer.learning_rate": None, **frozen}
 
 
 def advise(
-    config: ConfigDict,
+    config: Config,
     shape: Shape,
     target: Target,
     workload: Workload | None = None,
@@ -80,7 +78,7 @@ def advise(
 
     With `fits_memory`, it is the disk that is too small.
     """
-    now, checks = config_lib.flatten(config), 0
+    now, checks = config.flat(), 0
     tried: list[dict[str, Any]] = [{}]
 
     def fits(plan: Plan) -> bool:
@@ -93,7 +91,7 @@ def advise(
         if changes in tried:
             continue
         tried.append(changes)
-        other = config_lib.changed(config, changes)
+        other = config.changed(changes)
         # Shorter rows would split the examples anew, so full ones stand in for them.
         load = None if "data.seq_len" in changes else workload
         model = adapters.shaped(shape, other) if "lora.rank" in changes else shape
@@ -106,7 +104,7 @@ def advise(
     return None
 
 
-def _spelled(key: str, config: ConfigDict) -> Any:
+def _spelled(key: str, config: Config) -> Any:
     """A flag cannot unset a value, so it gives the default's number."""
     group, field = key.split(".")
     return recipes.optimizer_settings(config)[field] if group == "optimizer" else config[key]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import optax
 import psutil
-from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.data.parts import NEWEST
@@ -45,7 +45,7 @@ _VALIDATIONS = 8
 _RATE_WIDTH = 768  # the width for which the optimizers' default rates were found
 
 
-def _aims(config: ConfigDict) -> Aims:
+def _aims(config: Config) -> Aims:
     aims = kinds.of(config).aims
     return aims if config.model.source else aims._replace(most_epochs=10, least_updates=1000)
 
@@ -64,13 +64,13 @@ class _Facts:
     token_seconds: float
     held_out_length: float = 0  # those of a labelled row that is held out
 
-    def update_seconds(self, config: ConfigDict) -> float:
+    def update_seconds(self, config: Config) -> float:
         packed = self.examples and config.data.packing
         tokens = config.train.batch_size * (1.15 * self.length if packed else config.data.seq_len)
         return (tokens + _budget(self.target).overhead_tokens) * self.token_seconds
 
 
-def _facts(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | None) -> _Facts:
+def _facts(config: Config, shape: Shape, target: Target, dataset: Dataset | None) -> _Facts:
     """Without data, there are many full rows."""
     if target.hardware.platform == "cpu":
         process = psutil.Process()
@@ -100,13 +100,13 @@ def _power_of_two(most: float) -> int:
     return 1 << max(0, int(most).bit_length() - 1)
 
 
-def _epochs(config: ConfigDict, facts: _Facts) -> Choices:
+def _epochs(config: Config, facts: _Facts) -> Choices:
     budget = _budget(facts.target)
     epoch = facts.sequences * facts.length * facts.token_seconds
     epochs = min(max(budget.repeat_seconds // epoch, 1), _aims(config).most_epochs)
     for _ in range(3):  # a shorter run may get a smaller batch, at which an epoch takes longer
-        trial = config_lib.changed(config, {"train.epochs": float(epochs)})
-        trial = config_lib.filled(trial, _batch(trial, facts))
+        trial = config.changed({"train.epochs": float(epochs)})
+        trial = trial.filled(_batch(trial, facts))
         updates = facts.sequences / trial.train.batch_size
         epochs = min(
             epochs, budget.most_seconds / run_seconds(updates, facts.update_seconds(trial))
@@ -114,7 +114,7 @@ def _epochs(config: ConfigDict, facts: _Facts) -> Choices:
     return {"train.epochs": float(f"{epochs:.3g}")}
 
 
-def _batch(config: ConfigDict, facts: _Facts) -> Choices:
+def _batch(config: Config, facts: _Facts) -> Choices:
     devices, train = len(facts.target.devices), config.train
     updates = train.steps or _aims(config).least_updates
     most = devices * min(_MOST_TOKENS / facts.length, _MOST_EXAMPLES)
@@ -123,7 +123,7 @@ def _batch(config: ConfigDict, facts: _Facts) -> Choices:
     return {"train.batch_size": max(size, least, devices)}
 
 
-def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
+def _intervals(config: Config, facts: _Facts) -> Choices:
     steps, seconds = length(config, facts.sequences), facts.update_seconds(config)
     every = config.train.eval_every or math.ceil(min(steps / _VALIDATIONS, 600 / seconds))
     # Scoring a token costs a third of training on it.
@@ -139,7 +139,7 @@ def _intervals(config: ConfigDict, facts: _Facts) -> Choices:
     } | _schedule(config, steps)
 
 
-def _schedule(config: ConfigDict, steps: int) -> Choices:
+def _schedule(config: Config, steps: int) -> Choices:
     """A run of unknown length, for which `steps` is 0, has nothing to decay towards."""
     return {
         "optimizer.schedule": "cosine" if steps else "constant",
@@ -147,7 +147,7 @@ def _schedule(config: ConfigDict, steps: int) -> Choices:
     }
 
 
-def _optimizers(config: ConfigDict, facts: _Facts) -> list[str]:
+def _optimizers(config: Config, facts: _Facts) -> list[str]:
     """Returns those to try. Adafactor has almost no state, so it stands in for one too large."""
     # Muon's iterations cost as much as 4 x width tokens do. From twice that on, it saves time.
     large = config.train.batch_size * facts.length >= 8 * facts.shape.n_embd
@@ -155,17 +155,17 @@ def _optimizers(config: ConfigDict, facts: _Facts) -> list[str]:
     return list(dict.fromkeys([aim, "adafactor"]))
 
 
-def _rate(config: ConfigDict, width: int) -> float:
+def _rate(config: Config, width: int) -> float:
     """A wider model sums more updates in each of its outputs, so it gets a lower rate."""
     default = recipes.optimizer_settings(config)["learning_rate"]
     return float(f"{default * _aims(config).rate_factor * min(1, _RATE_WIDTH / width):.2g}")
 
 
-def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
+def own_loop_optimizer(config: Config, every: int) -> optax.MultiSteps:
     """Returns the trainer's optimizer for a loop whose data and device are not known."""
     steps = config.optimizer.decay_steps or config.train.steps
     choices = _schedule(config, steps) | {"optimizer.name": _aims(config).optimizer}
-    config = config_lib.checked(config_lib.filled(config, choices))
+    config = config_lib.checked(config.filled(choices))
 
     def rate(width: int) -> float:
         given = config.optimizer.learning_rate
@@ -174,7 +174,7 @@ def own_loop_optimizer(config: ConfigDict, every: int) -> optax.MultiSteps:
     return recipes.own_loop_optimizer(config, rate, every)
 
 
-def _reading(config: ConfigDict, shape: Shape) -> Choices:
+def _reading(config: Config, shape: Shape) -> Choices:
     return {
         "data.seq_len": shape.n_ctx,
         "data.validation_fraction": _aims(config).held_out,
@@ -182,7 +182,7 @@ def _reading(config: ConfigDict, shape: Shape) -> Choices:
     }
 
 
-def length(config: ConfigDict, sequences: int) -> int:
+def length(config: Config, sequences: int) -> int:
     """The run's number of updates, on a corpus of so many sequences."""
     train = config.train
     return train.steps or max(1, math.ceil(train.epochs * sequences / train.batch_size))
@@ -194,7 +194,7 @@ def run_seconds(updates: float, each: float) -> float:
 
 
 def opened(
-    config: ConfigDict,
+    config: Config,
     shape: Shape,
     target: Target,
     tokenizer: Tokenizer,
@@ -205,7 +205,7 @@ def opened(
 
     `start` is the model that it starts from, whose task and template may count.
     """
-    whole = config_lib.filled(config, _reading(config, shape))
+    whole = config.filled(_reading(config, shape))
     dataset = kinds.of(config).open(whole, tokenizer, start, reading)
     if config.data.seq_len is None and (chosen := _seq_len(shape, target, dataset)) < shape.n_ctx:
         dataset = dataset.with_seq_len(chosen)
@@ -215,24 +215,22 @@ def opened(
     return dataset
 
 
-def completed(
-    config: ConfigDict, shape: Shape, target: Target, dataset: Dataset | None
-) -> ConfigDict:
+def completed(config: Config, shape: Shape, target: Target, dataset: Dataset | None) -> Config:
     """A copy with no automatic key unset. `dataset` is from `opened`; None means full rows."""
     read = _reading(config, shape) | {"data.examples": bool(dataset and dataset.examples)}
     read |= {"data.seq_len": dataset.train.seq_len} if dataset else {}
-    config = config_lib.filled(config, read)
+    config = config.filled(read)
     facts = _facts(config, shape, target, dataset)
     for rule in (_epochs, _batch, _intervals):
-        config = config_lib.filled(config, rule(config, facts))
+        config = config.filled(rule(config, facts))
     if dataset:
-        config.train.steps = length(config, facts.sequences)
+        config = config.changed({"train.steps": length(config, facts.sequences)})
     workload = Workload.of(config, dataset) if dataset else Workload.assumed(config)
     config = sizing.fitted(config, shape, target, workload, _optimizers(config, facts))
     rate = {"optimizer.learning_rate": _rate(config, shape.n_embd)}
-    return config_lib.checked(config_lib.filled(config, rate))
+    return config_lib.checked(config.filled(rate))
 
 
-def update_seconds(config: ConfigDict, shape: Shape, target: Target, dataset: Dataset) -> float:
+def update_seconds(config: Config, shape: Shape, target: Target, dataset: Dataset) -> float:
     """A rough guess, from the device's kind alone. All hosts call it together."""
     return _facts(config, shape, target, dataset).update_seconds(config)

@@ -4,9 +4,8 @@ import dataclasses
 import math
 from statistics import NormalDist
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import sharding
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.shape import Shape, weight_count
 from gpt2_jax.planning import estimate
 from gpt2_jax.planning.recipes import base_recipe
@@ -29,7 +28,7 @@ _LINK_COST = {"cpu": 0, "gpu": 6000, "tpu": 2000}
 
 
 def candidates(
-    config: ConfigDict, shape: Shape, target: Target, workload: Workload | None = None
+    config: Config, shape: Shape, target: Target, workload: Workload | None = None
 ) -> list[Recipe]:
     workload, memory = workload or Workload.assumed(config), config.memory
     base = base_recipe(config, shape, target, workload)

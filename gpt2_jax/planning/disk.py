@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from ml_collections import ConfigDict
 
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config
 from gpt2_jax.step.state import Recipe, abstract_state, saved_tensors
 from gpt2_jax.storage import atomic, files
 from gpt2_jax.storage.run_folder import RunFolder
@@ -83,13 +83,13 @@ def checkpoint_bytes(recipe: Recipe) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))
 
 
-def validates(config: ConfigDict) -> bool:
+def validates(config: Config) -> bool:
     return bool(
         config.train.eval_every and (config.data.validation or config.data.validation_fraction)
     )
 
 
-def copies(config: ConfigDict, disk: Disk) -> tuple[int, int]:
+def copies(config: Config, disk: Disk) -> tuple[int, int]:
     """Returns the most checkpoints that the run's folder and its backup hold at once."""
     train, best = config.train, validates(config)
     saves = math.inf  # a plan without data may not know the run's length
@@ -103,7 +103,7 @@ def copies(config: ConfigDict, disk: Disk) -> tuple[int, int]:
     return int(min(saves, here)), int(min(saves, 1 + best + 1))
 
 
-def needs(config: ConfigDict, disk: Disk, size: int) -> list[Need]:
+def needs(config: Config, disk: Disk, size: int) -> list[Need]:
     """Returns the need on each disk whose room is known, for checkpoints of `size` bytes."""
     each = [
         Need(folder.path, int(_MARGIN * size * max(1, count - folder.held)), folder.free)

@@ -6,10 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
+from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape, weight_count
 from gpt2_jax.planning import (
@@ -34,7 +33,7 @@ Report = dict[str, Any]
 
 
 def check(
-    config: ConfigDict,
+    config: Config,
     device: str | None = None,
     memory_gib: float | None = None,
     hlo: str | os.PathLike[str] | None = None,
@@ -80,14 +79,14 @@ def check(
     return fields
 
 
-def _disk(config: ConfigDict, workdir: str | os.PathLike[str] | None) -> disk.Disk:
+def _disk(config: Config, workdir: str | os.PathLike[str] | None) -> disk.Disk:
     if workdir is None:
         return disk.Disk()
     run, backup = RunFolder(workdir), config.train.backup_dir
     return disk.found(run, RunFolder(backup) if backup else None, max(run.steps(), default=0))
 
 
-def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absent.Answer:
+def answer(config: Config, shape: Shape, target: Target, hlo: bool) -> absent.Answer:
     """The report, and the step's text if `hlo` asks for it."""
     if hlo and target.method != "compiler":
         raise UserError(
@@ -108,7 +107,7 @@ def answer(config: ConfigDict, shape: Shape, target: Target, hlo: bool) -> absen
     return report(config, plan), text
 
 
-def report(config: ConfigDict, plan: Plan) -> Report:
+def report(config: Config, plan: Plan) -> Report:
     recipe, target, setup = plan.recipe, plan.target, plan.recipe.setup
     found = (
         None

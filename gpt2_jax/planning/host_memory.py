@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.shape import EMBEDDINGS
 from gpt2_jax.planning import estimate
 from gpt2_jax.planning.targets import Target
@@ -25,7 +25,7 @@ class Saving(NamedTuple):
     in_background: bool
 
 
-def saving(config: ConfigDict, recipe: Recipe, target: Target) -> Saving:
+def saving(config: Config, recipe: Recipe, target: Target) -> Saving:
     state, platform = abstract_state(recipe), target.hardware.platform
     shape = recipe.setup.shape
     summed = shape.n_vocab * shape.n_embd // recipe.setup.mesh.size  # the most at a time

@@ -1,8 +1,6 @@
 """Chooses a run's attention kernel."""
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.objectives.base import BRANCH, Objective
 from gpt2_jax.planning.targets import Target
@@ -10,7 +8,7 @@ from gpt2_jax.step.state import Recipe
 
 
 def attention(
-    config: ConfigDict, shape: Shape, target: Target, objective: Objective, packed: bool = False
+    config: Config, shape: Shape, target: Target, objective: Objective, packed: bool = False
 ) -> tuple[str, str]:
     """The kernel for rows of `data.seq_len`, and the reason. All hosts must call this together."""
     if config.model.attention == "xla":
@@ -21,10 +19,10 @@ def attention(
     return target.hardware.kernel(shape, config.data.seq_len, compute, config.model.dropout, packed)
 
 
-def reason(config: ConfigDict, recipe: Recipe, target: Target) -> str:
+def reason(config: Config, recipe: Recipe, target: Target) -> str:
     """Why a recipe has its kernel. That has been tried already, so one host may ask alone."""
     setup = recipe.setup
     if setup.kernel != "xla":
         return target.hardware.offered_kernel(setup.shape, recipe.seq_len, setup.compute, 0)[1]
-    rows = config_lib.changed(config, {"data.seq_len": recipe.seq_len})
+    rows = config.changed({"data.seq_len": recipe.seq_len})
     return attention(rows, setup.shape, target, recipe.objective)[1]

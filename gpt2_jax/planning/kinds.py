@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
+from gpt2_jax.config.keys import Config, TrainConfig
 from gpt2_jax.data.dataset import Dataset, open_dataset
 from gpt2_jax.data.labelled.opening import assumed_task, open_labelled
 from gpt2_jax.data.labelled.splits import Labelled
@@ -36,7 +35,7 @@ class Aims(NamedTuple):
 class Preparation(NamedTuple):
     """What a kind is given at every start of a run, before any validation or update."""
 
-    config: ConfigDict  # resolved
+    config: Config  # resolved
     setup: Setup  # for inference
     layout: Layout
     dataset: Dataset
@@ -44,32 +43,32 @@ class Preparation(NamedTuple):
     first_weights: Callable[[], Weights]  # a resumed run must load them again
 
 
-# From the weights, some text and a remark on it. The ConfigDict is `config.train`.
-Show = Callable[[Setup, Layout, Weights, Source, Dataset, ConfigDict], tuple[str, str]]
+# From the weights, some text and a remark on it.
+Show = Callable[[Setup, Layout, Weights, Source, Dataset, TrainConfig], tuple[str, str]]
 
 
 class Kind(NamedTuple):
     # Is given the starting model, for its task and template, and the version of the reading.
-    open: Callable[[ConfigDict, Tokenizer, Source | None, int], Dataset]
-    objective: Callable[[ConfigDict, Dataset | None], Objective]  # a plan may have no data
+    open: Callable[[Config, Tokenizer, Source | None, int], Dataset]
+    objective: Callable[[Config, Dataset | None], Objective]  # a plan may have no data
     aims: Aims
     metric: str = "loss"  # picks the best checkpoint; of any other, more is better
     prepare: Callable[[Preparation], Dataset] | None = None  # for labels that need the model
     show: Show | None = None  # in place of a sample
 
 
-def _open_text(config: ConfigDict, tokenizer: Tokenizer, _: Source | None, reading: int) -> Dataset:
+def _open_text(config: Config, tokenizer: Tokenizer, _: Source | None, reading: int) -> Dataset:
     return open_dataset(config.data, tokenizer, reading)
 
 
-def _head(config: ConfigDict, dataset: Dataset | None) -> Objective:
+def _head(config: Config, dataset: Dataset | None) -> Objective:
     split = dataset.train if dataset and isinstance(dataset.train, Labelled) else None
     task, balanced = split.task if split else assumed_task(config), config.task.class_weights
     return objective_for(task, split, config.task.lm_weight, balanced == "balanced")
 
 
 def _show_labels(
-    setup: Setup, layout: Layout, weights: Weights, source: Source, dataset: Dataset, _: ConfigDict
+    setup: Setup, layout: Layout, weights: Weights, source: Source, dataset: Dataset, _: TrainConfig
 ) -> tuple[str, str]:
     split = dataset.validation or dataset.train
     assert isinstance(split, Labelled)
@@ -84,7 +83,7 @@ def _with_head(metric: str, most_epochs: int) -> Kind:
 
 
 def _open_pairs(
-    config: ConfigDict, tokenizer: Tokenizer, start: Source | None, reading: int
+    config: Config, tokenizer: Tokenizer, start: Source | None, reading: int
 ) -> Dataset:
     return open_pairs(config.data, tokenizer, start.template if start else None, reading)
 
@@ -106,5 +105,5 @@ KINDS = {
 }
 
 
-def of(config: ConfigDict) -> Kind:
+def of(config: Config) -> Kind:
     return KINDS[config.task.kind]

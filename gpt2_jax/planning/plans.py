@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import jax
 from jax.stages import Compiled
-from ml_collections import ConfigDict
 
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config
 from gpt2_jax.inference import generation
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, disk, estimate, host_memory, measure
@@ -52,7 +52,7 @@ def usable(target: Target) -> float:
 
 
 def make_plan(
-    config: ConfigDict,
+    config: Config,
     shape: Shape,
     target: Target,
     tries: int = MOST_TRIES,
@@ -145,7 +145,7 @@ def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
     return parts
 
 
-def _between_updates(config: ConfigDict, recipe: Recipe, free: int) -> dict[str, tuple[int, ...]]:
+def _between_updates(config: Config, recipe: Recipe, free: int) -> dict[str, tuple[int, ...]]:
     """The run's other programs: their functions in `estimate` and `measure`, and the sizes."""
     programs: dict[str, tuple[int, ...]] = {"validation": ()} if disk.validates(config) else {}
     if config.train.sample_every:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import optax
-from ml_collections import ConfigDict
 
-from gpt2_jax import config as config_lib
 from gpt2_jax import sharding
+from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.shape import Shape
@@ -25,17 +24,17 @@ Built = TypeVar("Built")
 _ADAPTER_RATE = 10  # times the default: a change in an adapter passes through a small factor
 
 
-def optimizer_settings(config: ConfigDict) -> dict[str, Any]:
+def optimizer_settings(config: Config) -> dict[str, Any]:
     """`config.optimizer`, with the optimizer's own defaults for what is unset."""
     defaults = dict(optimizers.DEFAULTS[config.optimizer.name])
     if not config.model.source:
         defaults["learning_rate"] = optimizers.SCRATCH_RATES[config.optimizer.name]
     if config.lora.rank:
         defaults["learning_rate"] = float(f"{_ADAPTER_RATE * defaults['learning_rate']:.2g}")
-    return {key: defaults[key] if v is None else v for key, v in config.optimizer.items()}
+    return {key: defaults[key] if v is None else v for key, v in vars(config.optimizer).items()}
 
 
-def trains_embeddings(config: ConfigDict) -> bool:
+def trains_embeddings(config: Config) -> bool:
     train = config.train
     if train.embeddings is None:
         return not (train.top_layers or config.lora.rank)
@@ -47,7 +46,7 @@ def built(kind: type[Built], settings: dict[str, Any]) -> Built:
 
 
 def own_loop_optimizer(
-    config: ConfigDict, rate: Callable[[int], float], every: int
+    config: Config, rate: Callable[[int], float], every: int
 ) -> optax.MultiSteps:
     """Returns the trainer's chain, applied to the mean of `every` gradients.
 
@@ -75,7 +74,7 @@ def own_loop_optimizer(
     return optax.MultiSteps(chain(optimizer, shares, rate, select), every)
 
 
-def base_recipe(config: ConfigDict, shape: Shape, target: Target, workload: Workload) -> Recipe:
+def base_recipe(config: Config, shape: Shape, target: Target, workload: Workload) -> Recipe:
     train, length = config.train, workload.row_length(config, target.hardware.platform)
     new = range(shape.n_vocab - len(config.model.added_tokens), shape.n_vocab)
     if config.data.seq_len > shape.n_ctx:
@@ -90,11 +89,11 @@ def base_recipe(config: ConfigDict, shape: Shape, target: Target, workload: Work
         )
     setup = Setup(
         shape,
-        sharding.make_mesh([config.mesh[axis] for axis in sharding.AXES], target.devices),
+        sharding.make_mesh([config[f"mesh.{axis}"] for axis in sharding.AXES], target.devices),
         compute=target.hardware.compute_type(config.precision.compute),
         platform=target.hardware.platform,
         kernel=kernels.attention(
-            config_lib.changed(config, {"data.seq_len": length}),
+            config.changed({"data.seq_len": length}),
             shape,
             target,
             workload.objective,

@@ -6,10 +6,8 @@ It decides by estimates, and only for the keys that the user has left unset.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
 from gpt2_jax import sharding
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import candidates, disk, estimate, plans, recipes
 from gpt2_jax.planning.plans import Plan
@@ -25,31 +23,31 @@ _LEANER = 0.75  # of the memory beside the state, in an update that ran out of i
 
 
 def fitted(
-    config: ConfigDict, shape: Shape, target: Target, workload: Workload, optimizers: Sequence[str]
-) -> ConfigDict:
+    config: Config, shape: Shape, target: Target, workload: Workload, optimizers: Sequence[str]
+) -> Config:
     """Returns the config with the first of `optimizers` and the most exact step that fit.
 
     An optimizer that is not the last must fit with the standard step. If nothing fits with room to
     spare, the result has the leanest settings.
     """
-    trials: list[ConfigDict] = []
+    trials: list[Config] = []
     for name in optimizers:
         for way in _ways(config) if name == optimizers[-1] else _ways(config)[:-2]:
-            trial = config_lib.filled(config, way | {"optimizer.name": name})
+            trial = config.filled(way | {"optimizer.name": name})
             trials += [] if trial in trials else [trial]
     meshes = _meshes(config, len(target.devices))
     if len(trials) == len(meshes) == 1 and config.train.keep_checkpoints:
-        return config_lib.filled(trials[0], meshes[0])
+        return trials[0].filled(meshes[0])
     for trial in trials:
         trial, has_room = _with_checkpoints(trial, shape, target, workload)
         if len(trials) == len(meshes) == 1:
             break
         if has_room and (mesh := _best_mesh(trial, meshes, shape, target, workload)):
-            return config_lib.filled(trial, mesh)
-    return config_lib.filled(trial, meshes[-1])
+            return trial.filled(mesh)
+    return trial.filled(meshes[-1])
 
 
-def _ways(config: ConfigDict) -> list[Choices]:
+def _ways(config: Config) -> list[Choices]:
     """Returns the kinds of step with their weights' types, the most exact first."""
     frozen = [("standard", "bfloat16")] if config.lora.rank else []  # such weights lose little
     ways = [("standard", "float32"), *frozen, ("layerwise", "float32"), ("layerwise", "bfloat16")]
@@ -61,9 +59,9 @@ def _ways(config: ConfigDict) -> list[Choices]:
     ]
 
 
-def _meshes(config: ConfigDict, devices: int) -> list[Choices]:
+def _meshes(config: Config, devices: int) -> list[Choices]:
     """Returns the meshes that the config allows, the least sharded first."""
-    sizes = sharding.mesh_sizes([config.mesh[axis] for axis in sharding.AXES], devices)
+    sizes = sharding.mesh_sizes([config[f"mesh.{axis}"] for axis in sharding.AXES], devices)
     rows, shards = sizes[0] * sizes[1], [sizes[1]]
     if config.mesh.data is None and config.mesh.fsdp is None:
         shards = [count for count in range(1, rows + 1) if rows % count == 0]
@@ -71,21 +69,21 @@ def _meshes(config: ConfigDict, devices: int) -> list[Choices]:
 
 
 def _with_checkpoints(
-    config: ConfigDict, shape: Shape, target: Target, workload: Workload
-) -> tuple[ConfigDict, bool]:
+    config: Config, shape: Shape, target: Target, workload: Workload
+) -> tuple[Config, bool]:
     """Returns the config with as many kept as the disk holds, and whether it holds any."""
     size = 0
     if target.disk.run or target.disk.backup:
         size = disk.checkpoint_bytes(recipes.base_recipe(config, shape, target, workload))
     for kept in _KEPT:
-        trial = config_lib.filled(config, {"train.keep_checkpoints": kept})
+        trial = config.filled({"train.keep_checkpoints": kept})
         if has_room := disk.fits(disk.needs(trial, target.disk, size)):
             break
     return trial, has_room
 
 
 def _best_mesh(
-    config: ConfigDict, meshes: list[Choices], shape: Shape, target: Target, workload: Workload
+    config: Config, meshes: list[Choices], shape: Shape, target: Target, workload: Workload
 ) -> Choices | None:
     """Returns the least sharded mesh that fits, unless another sends far less between devices.
 
@@ -93,7 +91,7 @@ def _best_mesh(
     """
     best, least = None, float("inf")
     for mesh in meshes:
-        trial = config_lib.filled(config, mesh)
+        trial = config.filled(mesh)
         plan = plans.make_plan(trial, shape, target, 0, workload=workload)
         room = plans.usable(target) - sum(plan.resident.values())
         if not plan.fits or plan.passing["update"] > room:
@@ -111,7 +109,7 @@ def _best_mesh(
     return best
 
 
-def leaner(asked: ConfigDict, config: ConfigDict, failed: Plan, leanest: bool) -> Choices | None:
+def leaner(asked: Config, config: Config, failed: Plan, leanest: bool) -> Choices | None:
     """Returns the settings to try after an update ran out of memory, or None if none are left.
 
     Args:
@@ -131,16 +129,14 @@ def leaner(asked: ConfigDict, config: ConfigDict, failed: Plan, leanest: bool) -
     return best
 
 
-def _alternatives(
-    asked: ConfigDict, config: ConfigDict, failed: Plan
-) -> Iterator[tuple[Choices, int]]:
+def _alternatives(asked: Config, config: Config, failed: Plan) -> Iterator[tuple[Choices, int]]:
     """Yields the settings that `asked` allows, each with its memory, in the order of preference."""
     shape, target = failed.recipe.setup.shape, failed.target
     free = {key: asked[key] for key in candidates.CHOSEN if key != "precision.compute"}
     for way in _ways(asked):
         for mesh in _meshes(asked, len(target.devices)):
             layout = {key: x for key, x in (way | mesh).items() if asked[key] is None}
-            trial = config_lib.changed(config, free | layout)
+            trial = config.changed(free | layout)
             if (config.precision.weights, trial.precision.weights) == ("bfloat16", "float32"):
                 continue  # the disk may have no room for wider weights
             options = candidates.candidates(trial, shape, target, failed.workload)

@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from gpt2_jax import tokenizer as tokenizers
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import training_texts
 from gpt2_jax.data.labelled.opening import assumed_task
 from gpt2_jax.errors import UserError, notice
@@ -24,7 +24,7 @@ from gpt2_jax.weights.task import HEADS, Task
 LEARNED = "train"  # as `model.tokenizer`
 
 
-def expected_shape(config: ConfigDict) -> Shape:
+def expected_shape(config: Config) -> Shape:
     """Known with no corpus and no download. The real vocabulary may be a few tokens smaller."""
     model = config.model
     if model.source and model.tokenizer == LEARNED:
@@ -49,7 +49,7 @@ def expected_shape(config: ConfigDict) -> Shape:
     return assumed_task(config).shaped(shape) if config.task.kind in HEADS else shape
 
 
-def source(config: ConfigDict) -> Source:
+def source(config: Config) -> Source:
     model = config.model
     if not model.source:
         tokenizer = _for_scratch(config).with_added(model.added_tokens)
@@ -89,14 +89,14 @@ def with_task(start: Source, task: Task | None, seed: int) -> Source:
     return dataclasses.replace(start, shape=shape, task=task, open=open_with_head)
 
 
-def _for_scratch(config: ConfigDict) -> Tokenizer:
+def _for_scratch(config: Config) -> Tokenizer:
     if config.model.tokenizer != LEARNED:
         return resolve_tokenizer(config.model.tokenizer or "124M")
     notice(f"Learning a vocabulary of {config.model.vocab_size:,} tokens.")
     return tokenizers.train_sentencepiece(training_texts(config.data), config.model.vocab_size)
 
 
-def _mismatch(config: ConfigDict) -> UserError:
+def _mismatch(config: Config) -> UserError:
     return UserError(
         f"model.tokenizer={config.model.tokenizer} gives other ids than those that "
         f"{config.model.source} learned, so its weights would mean nothing. Leave model.tokenizer "

@@ -4,8 +4,8 @@ import dataclasses
 import math
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.base import spread
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.model.hardware import training_flops
@@ -31,13 +31,13 @@ class Workload:
     sample: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
-    def assumed(cls, config: ConfigDict) -> "Workload":
+    def assumed(cls, config: Config) -> "Workload":
         return cls(kinds.of(config).objective(config, None))
 
     @classmethod
     def of(
         cls,
-        config: ConfigDict,
+        config: Config,
         dataset: Dataset,
         tokenizer: Tokenizer | None = None,
         objective: Objective | None = None,
@@ -60,7 +60,7 @@ class Workload:
             shape if has_logits else dataclasses.replace(shape, n_vocab=0), seq_len
         )
 
-    def row_length(self, config: ConfigDict, platform: str) -> int:
+    def row_length(self, config: Config, platform: str) -> int:
         """For packed rows, the one at which an update costs least."""
         if not self.sample:
             return config.data.seq_len
@@ -83,7 +83,7 @@ class Workload:
         return batch_size * totals.mean() / room, batch_size**0.5 * totals.std() / room
 
 
-def _added(config: ConfigDict, tokenizer: Tokenizer) -> range:
+def _added(config: Config, tokenizer: Tokenizer) -> range:
     ids = [i for token in config.model.added_tokens for i in tokenizer.encode(token)]
     # A token that the vocabulary had already is no new one.
     new = [i for i in ids if i >= tokenizer.vocab_size - len(tokenizer.added_tokens)]

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tokenizers
-from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
 from gpt2_jax import runtime, sharding
+from gpt2_jax.config.keys import Config
 from gpt2_jax.model.hardware import inference_setup, training_flops
 from gpt2_jax.model.products import contract
 from gpt2_jax.model.shape import Shape
@@ -52,7 +52,7 @@ def product_rate() -> float:
 
 def configured(
     folder: Path, shape: Shape, source: str = "", changes: Mapping[str, object] | None = None
-) -> ConfigDict:
+) -> Config:
     """Returns the config of a run on random tokens, with nothing between its updates.
 
     Args:
@@ -80,10 +80,10 @@ def configured(
         settings |= {f"model.{key}": getattr(shape, key) for key in sizes}
         settings["model.tokenizer"] = vocabulary
     settings |= changes or {}
-    return config_lib.checked(config_lib.changed(config_lib.default_config(), settings))
+    return config_lib.checked(Config().changed(settings))
 
 
-def planned(config: ConfigDict) -> Job:
+def planned(config: Config) -> Job:
     """Returns the job that training would make of `config`, with its step compiled."""
     target, unused = targets.present(), RunFolder(Path(config.data.cache_dir, "run"))
     settled = settling.settle(config, target, unused, None, False)

@@ -5,9 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import AUTOMATIC, KEYS, Config
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.shape import Shape
@@ -19,7 +17,7 @@ from gpt2_jax.weights import fingerprint
 from gpt2_jax.weights.source import Source
 
 _MATHEMATICS = (
-    *(key for key in config_lib.KEYS if key.startswith("optimizer.")),
+    *(key for key in KEYS if key.startswith("optimizer.")),
     "train.seed",
     "train.batch_size",
     "train.top_layers",
@@ -53,13 +51,13 @@ _PLANNED_FOR = (
 )
 
 
-def with_recorded_choices(config: ConfigDict, record: Record, same_devices: bool) -> ConfigDict:
+def with_recorded_choices(config: Config, record: Record, same_devices: bool) -> Config:
     """Returns the config with the run's own values for the keys that it leaves unset.
 
     The checkpoints kept follow the disk, and on other devices the ways to save memory follow those.
     """
     asked, resolved = stored(record, "asked"), stored(record, "resolved")
-    unset = [key for key in config_lib.AUTOMATIC if config[key] is None]
+    unset = [key for key in AUTOMATIC if config[key] is None]
     anew = ["train.keep_checkpoints"]
     if not same_devices or any(config[key] is not None for key in _MESH):
         anew += _MESH
@@ -75,10 +73,10 @@ def with_recorded_choices(config: ConfigDict, record: Record, same_devices: bool
         choices["optimizer.learning_rate"] = resolved.optimizer.learning_rate
     if config.data.packing == asked.data.packing:
         choices["data.packing"] = resolved.data.packing
-    return config_lib.changed(config, choices)
+    return config.changed(choices)
 
 
-def length(asked: ConfigDict, config: ConfigDict, dataset: Dataset, record: Record) -> int:
+def length(asked: Config, config: Config, dataset: Dataset, record: Record) -> int:
     """Returns a resumed run's number of updates. Epochs that are unchanged never shorten it."""
     before = stored(record, "resolved")
     unchanged = (
@@ -90,7 +88,7 @@ def length(asked: ConfigDict, config: ConfigDict, dataset: Dataset, record: Reco
     return max(config.train.steps, before.train.steps) if unchanged else config.train.steps
 
 
-def with_optimizer_settings(config: ConfigDict, record: Record | None) -> ConfigDict:
+def with_optimizer_settings(config: Config, record: Record | None) -> Config:
     """Returns a complete config with the optimizer's defaults. A run keeps those of its start.
 
     The schedule ends with the run, at any new length too, unless `decay_steps` was given.
@@ -99,39 +97,37 @@ def with_optimizer_settings(config: ConfigDict, record: Record | None) -> Config
     if record:
         asked, resolved = stored(record, "asked"), stored(record, "resolved")
         if resolved.optimizer.name == config.optimizer.name:
-            settings |= {
-                key: resolved.optimizer[key]
-                for key in settings
-                if asked.optimizer[key] == config.optimizer[key]
-            }
+            before, now = vars(asked.optimizer), vars(config.optimizer)
+            settings |= {k: x for k, x in vars(resolved.optimizer).items() if before[k] == now[k]}
         if asked.optimizer.decay_steps or resolved.train.steps == config.train.steps:
             decay_steps = resolved.optimizer.decay_steps
     settings["decay_steps"] = config.optimizer.decay_steps or decay_steps
     changes = {f"optimizer.{key}": value for key, value in settings.items()}
-    return config_lib.changed(
-        config, changes | {"train.embeddings": recipes.trains_embeddings(config)}
-    )
+    return config.changed(changes | {"train.embeddings": recipes.trains_embeddings(config)})
 
 
-def earlier_choices(config: ConfigDict, record: Record, devices: str) -> dict[str, Any]:
+def earlier_choices(config: Config, record: Record, devices: str) -> dict[str, Any]:
     """Automatic values stay while the devices do, since they decide the rounding."""
     if record["devices"] != devices:
         return {}
     asked, resolved = stored(record, "asked"), stored(record, "resolved")
-    same = [key for key in config_lib.KEYS if config[key] in (None, asked[key])]
-    planned_for = [key for key in config_lib.KEYS if key.startswith(_PLANNED_FOR)]
+    same = [key for key in KEYS if config[key] in (None, asked[key])]
+    planned_for = [key for key in KEYS if key.startswith(_PLANNED_FOR)]
     keys = candidates.CHOSEN if set(planned_for) <= set(same) else ["precision.compute"]
     return {key: resolved[key] for key in keys if key in same}
 
 
-def check_model(config: ConfigDict, run: RunFolder, record: Record) -> None:
+def check_model(config: Config, run: RunFolder, record: Record) -> None:
     before, now = stored(record, "asked").model, config.model
     for key in ("task.kind", "task.lookahead"):
         if (was := stored(record, "asked")[key]) != config[key]:
             raise _another_task(run, f"{key} was {was}, now {config[key]}")
-    different = [key for key in _MODEL if before[key] != now[key]]
+    different = [key for key in _MODEL if getattr(before, key) != getattr(now, key)]
     if different and not _is_same_model(config, record):
-        named = ", ".join(f"model.{key} was {before[key]!r}, now {now[key]!r}" for key in different)
+        named = ", ".join(
+            f"model.{key} was {getattr(before, key)!r}, now {getattr(now, key)!r}"
+            for key in different
+        )
         raise _another_model(run, named)
     # A folder may have been filled anew. One that is gone, or a run that went on, is no matter.
     if (
@@ -147,7 +143,7 @@ def check_model(config: ConfigDict, run: RunFolder, record: Record) -> None:
             raise _another_model(run, f"the model in {now.source} has changed")
 
 
-def _is_same_model(config: ConfigDict, record: Record) -> bool:
+def _is_same_model(config: Config, record: Record) -> bool:
     """Another name or path may lead to the same weights. The quickest tests come first."""
     shapes = starting_point.expected_shape(config), Shape.from_record(record["shape"])
     if (
@@ -161,7 +157,7 @@ def _is_same_model(config: ConfigDict, record: Record) -> bool:
     return same_tokenizer and _has_first_weights(source, record)
 
 
-def first_model(config: ConfigDict, run: RunFolder, record: Record) -> Source:
+def first_model(config: Config, run: RunFolder, record: Record) -> Source:
     """The model that a run began with, found again."""
     source = starting_point.source(config)
     if not _has_first_weights(source, record):
@@ -191,8 +187,8 @@ def _another_task(run: RunFolder, difference: str) -> UserError:
 
 
 def check_changes(
-    asked: ConfigDict,
-    config: ConfigDict,
+    asked: Config,
+    config: Config,
     dataset: Dataset,
     run: RunFolder,
     record: Record,
@@ -209,8 +205,7 @@ def check_changes(
     ]
     if dataset.fingerprint != record["corpus"]:
         was, now = (
-            " and ".join(config_lib.sources(one.data)) or "Python's reference text"
-            for one in (before, config)
+            " and ".join(one.data.sources) or "Python's reference text" for one in (before, config)
         )
         changes.append(
             f"the corpus (data.train) or its held-out part differs: it was {was}, now {now}"

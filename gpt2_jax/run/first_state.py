@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import notice
 from gpt2_jax.planning import starting_point
 from gpt2_jax.run import folders, restoring, standing
@@ -18,7 +17,7 @@ from gpt2_jax.storage.records import Record
 from gpt2_jax.weights import fingerprint, placement
 
 
-def begun(job: Job, asked: ConfigDict, restart: bool) -> State:
+def begun(job: Job, asked: Config, restart: bool) -> State:
     """Loads the first weights, and only then touches the run folder."""
     recipe, noted = job.plan.recipe, list[str]()
     source = fingerprint.noting(job.source, noted.append)
@@ -42,7 +41,7 @@ def begun(job: Job, asked: ConfigDict, restart: bool) -> State:
 
 
 def resumed(
-    job: Job, asked: ConfigDict, record: Record, changes: bool
+    job: Job, asked: Config, record: Record, changes: bool
 ) -> tuple[State, Callable[[], None] | None]:
     """The newest whole state. With `changes`, also a function that records them once used."""
     load = functools.partial(restoring.load_state, job.plan.recipe, source=job.source)
@@ -66,7 +65,7 @@ def resumed(
     return state, None
 
 
-def _record(job: Job, asked: ConfigDict, identity: Identity) -> Record:
+def _record(job: Job, asked: Config, identity: Identity) -> Record:
     return record_lib.build(
         identity, asked, job.config, job.source, job.dataset, job.plan, job.validation_mark
     )

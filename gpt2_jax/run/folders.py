@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 from etils import epath
-from ml_collections import ConfigDict
 
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.run import restoring, saving
 from gpt2_jax.run.history import History
@@ -15,7 +15,7 @@ from gpt2_jax.storage.records import Record
 from gpt2_jax.storage.run_folder import RunFolder
 
 
-def named(config: ConfigDict, workdir: files.PathLike) -> tuple[RunFolder, RunFolder | None]:
+def named(config: Config, workdir: files.PathLike) -> tuple[RunFolder, RunFolder | None]:
     """The run folder and its backup, if any. Touches neither."""
     if not str(workdir):
         raise UserError("The workdir is empty. Name a folder for the run.")
@@ -88,7 +88,7 @@ def restart(run: RunFolder, mirror: RunFolder | None) -> None:
 
 
 def is_finished(
-    config: ConfigDict,
+    config: Config,
     run: RunFolder,
     mirror: RunFolder | None,
     advice: str = "raise train.steps or train.epochs",

@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Callable
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data import templates
 from gpt2_jax.data.base import Examples
 from gpt2_jax.data.dataset import Dataset
@@ -27,7 +27,7 @@ Metrics = dict[str, float]  # by their names in `metrics.jsonl`; `val_loss` is a
 _TIE_BREAK = 1e-6  # of the loss, so that it decides between equal accuracies
 
 
-def validation_mark(config: ConfigDict, dataset: Dataset) -> str:
+def validation_mark(config: Config, dataset: Dataset) -> str:
     """Equal only where validation losses can be compared."""
     split, most = dataset.validation, config.train.eval_sequences
     return hashlib.sha256(split.digest(split.spread(most)) if split else b"").hexdigest()
@@ -35,7 +35,7 @@ def validation_mark(config: ConfigDict, dataset: Dataset) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    config: ConfigDict  # resolved: no value is automatic, and `train.steps` is the length
+    config: Config  # resolved: no value is automatic, and `train.steps` is the length
     run: RunFolder
     mirror: RunFolder | None
     source: Source

@@ -61,7 +61,7 @@ class Loop:
         self.job, self.state, self._train = job, state, job.config.train
         self._hooks, self._abort, self._record_changes = hooks, abort, record_changes
         self._start = self.step = int(state.step)
-        self._schedule = recipes.built(Schedule, job.config.optimizer.to_dict())
+        self._schedule = recipes.built(Schedule, vars(job.config.optimizer))
         self._deadline = began + (self._train.max_hours * 3600 or math.inf)
         self._standing = standing.stored(job.run, job.validation_mark, self._start)
         self._time = TimeLeft(self._train, job.validates, self._deadline)

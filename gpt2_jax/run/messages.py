@@ -1,9 +1,7 @@
 """What a run says before its first update, and after its last."""
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
 from gpt2_jax import runtime
+from gpt2_jax.config.keys import AUTOMATIC, Config
 from gpt2_jax.errors import notice
 from gpt2_jax.planning import auto, fit
 from gpt2_jax.run.job import Job
@@ -12,7 +10,7 @@ from gpt2_jax.weights.task import Task
 PATIENCE = "train.patience"
 
 
-def announce(job: Job, asked: ConfigDict, done: int) -> None:
+def announce(job: Job, asked: Config, done: int) -> None:
     """The plan, the data and the choices, with what looks wrong. `done` updates are saved."""
     config, train, split = job.config, job.config.train, job.dataset.train
     epochs = train.steps * train.batch_size / split.sequences
@@ -41,8 +39,8 @@ def _task(task: Task) -> str:
     return task.kind + f" {task.template}" * bool(task.template) + f" as {labels}" * bool(labels)
 
 
-def _choices(asked: ConfigDict, config: ConfigDict) -> str:
-    keys = [key for key in (*config_lib.AUTOMATIC, "optimizer.learning_rate") if asked[key] is None]
+def _choices(asked: Config, config: Config) -> str:
+    keys = [key for key in (*AUTOMATIC, "optimizer.learning_rate") if asked[key] is None]
     if asked.train.epochs is None:  # the length is chosen, unless it is given in updates
         keys = [key for key in keys if key != "train.epochs"]
         keys += [] if asked.train.steps else ["train.steps"]

@@ -4,9 +4,7 @@ import os
 import uuid
 from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.storage.records import Record
@@ -38,10 +36,10 @@ class Identity(NamedTuple):
         return self.id.partition("-")[2]
 
 
-def stored(record: Record, which: str) -> ConfigDict:
+def stored(record: Record, which: str) -> Config:
     """Returns the run's config as "asked" or as "resolved"."""
     values = {key: tuple(x) if isinstance(x, list) else x for key, x in record[which].items()}
-    return config_lib.changed(config_lib.default_config(), values)
+    return Config().changed(values)
 
 
 def task_of(record: Record) -> Task | None:
@@ -50,8 +48,8 @@ def task_of(record: Record) -> Task | None:
 
 def build(
     identity: Identity,
-    asked: ConfigDict,
-    config: ConfigDict,
+    asked: Config,
+    config: Config,
     source: Source,
     dataset: Dataset,
     plan: Plan,
@@ -65,8 +63,8 @@ def build(
         "reading": dataset.reading,
         "validation": validation,
         "devices": plan.target.name,
-        "asked": config_lib.flatten(asked),
-        "resolved": config_lib.flatten(config) | mesh | places,
+        "asked": asked.flat(),
+        "resolved": config.flat() | mesh | places,
     }
 
 

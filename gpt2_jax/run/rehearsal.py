@@ -3,9 +3,8 @@
 import dataclasses
 import os
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import runtime
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data import preview
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.errors import notice
@@ -20,7 +19,7 @@ _MOST_CHARACTERS = 1500
 
 
 def _found(
-    asked: ConfigDict, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
+    asked: Config, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
 ) -> tuple[RunFolder, RunFolder | None, Record | None, Target, settling.Settled]:
     """The run's folders, and what it has recorded and would settle on."""
     run, mirror = folders.named(asked, workdir)
@@ -33,7 +32,7 @@ def _found(
     return run, mirror, record, target, settling.settle(asked, target, home, record, allow_changes)
 
 
-def describe_dataset(config: ConfigDict, workdir: str | os.PathLike[str], step: int | None) -> str:
+def describe_dataset(config: Config, workdir: str | os.PathLike[str], step: int | None) -> str:
     """What `--check_dataset` prints. Loads no weights and changes no run."""
     run, mirror, _, _, settled = _found(config, workdir, allow_changes=True, restart=False)
     step, train = step or restoring.newest_step(run, mirror) + 1, settled.config.train
@@ -43,7 +42,7 @@ def describe_dataset(config: ConfigDict, workdir: str | os.PathLike[str], step: 
 
 
 def show(
-    asked: ConfigDict, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
+    asked: Config, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
 ) -> None:
     """Prints a decoded example, the plan and the time, or raises what `trainer.train` would.
 

@@ -4,8 +4,8 @@ import itertools
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import TrainConfig
 from gpt2_jax.data import templates
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.inference import copying, generation
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 
 
 def draw(
-    setup: Setup, weights: Weights, source: Source, dataset: Dataset, train: ConfigDict
+    setup: Setup, weights: Weights, source: Source, dataset: Dataset, train: TrainConfig
 ) -> Sample:
     """The prompt and the seed are the same at every step, so that the samples show progress."""
     tokenizer, context, corpus = (

@@ -5,9 +5,8 @@ import os
 import re
 from pathlib import PurePath
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.run.record import PLACES, stored
 from gpt2_jax.storage.run_folder import RunFolder
 
@@ -15,7 +14,7 @@ _LONGEST_NAME, _MOST_NAMES = 40, 4
 _NAMING = ("model.source", "data.train")
 
 
-def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
+def of_run(workdir: str | os.PathLike[str]) -> Config | None:
     """The config that the run in `workdir` was last started with, or None if there is no run."""
     run = RunFolder(workdir)
     if not run.exists():
@@ -24,7 +23,7 @@ def of_run(workdir: str | os.PathLike[str]) -> ConfigDict | None:
     asked, resolved = stored(record, "asked"), stored(record, "resolved")
     # A relative path means what it meant then, unless that place is gone.
     found = {key: resolved[key] for key in PLACES if _is_there(resolved[key])}
-    return config_lib.checked(config_lib.changed(asked, found))
+    return config_lib.checked(asked.changed(found))
 
 
 def _is_there(path: str | tuple[str, ...]) -> bool:
@@ -33,7 +32,7 @@ def _is_there(path: str | tuple[str, ...]) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
-def folder_of(config: ConfigDict) -> str:
+def folder_of(config: Config) -> str:
     """Returns the folder for a config that comes without a name.
 
     That is the default one, unless `runs/MODEL` holds the run, as it does after `--config=MODEL`.
@@ -48,14 +47,14 @@ def folder_of(config: ConfigDict) -> str:
     return short if all(begun[key] == config[key] for key in _NAMING) else own
 
 
-def default_workdir(config: ConfigDict) -> str:
+def default_workdir(config: Config) -> str:
     """Returns `runs/MODEL-DATA`, as in `runs/124m-poems`."""
     source = PurePath(os.fspath(config.model.source) or "scratch")
     if source.parent.name == "checkpoints":
         source = source.parent.parent
     elif source.name in ("best", "last"):
         source = source.parent
-    data = map(_data_name, config_lib.sources(config.data)[:_MOST_NAMES])
+    data = map(_data_name, config.data.sources[:_MOST_NAMES])
     return "runs/" + "-".join(filter(None, (_plain(source.name) or "model", *data)))
 
 

@@ -6,10 +6,9 @@ import functools
 from typing import NamedTuple
 
 import jax
-from ml_collections import ConfigDict
 
-from gpt2_jax import config as config_lib
 from gpt2_jax import hosts
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.errors import DoesNotFit, UserError, notice
 from gpt2_jax.model.shape import Shape
@@ -32,12 +31,12 @@ _SHORT_ROW = 128
 class Settled(NamedTuple):
     source: Source
     dataset: Dataset
-    config: ConfigDict  # with all filled in but what the plan chooses
+    config: Config  # with all filled in but what the plan chooses
     changes: bool  # whether a resumed run's mathematics changes
 
 
 def settle(
-    asked: ConfigDict, target: Target, run: RunFolder, record: Record | None, allow_changes: bool
+    asked: Config, target: Target, run: RunFolder, record: Record | None, allow_changes: bool
 ) -> Settled:
     """Reads the tokenizer and the data, and loads no weight onto a device."""
     if record:
@@ -52,9 +51,10 @@ def settle(
         source = _with_head(source, dataset.task, config.train.seed)
     config = auto.completed(config, source.shape, target, dataset)
     if record:
-        config.train.steps = continuity.length(asked, config, dataset, record)
+        config = config.changed({"train.steps": continuity.length(asked, config, dataset, record)})
     config = continuity.with_optimizer_settings(config, record)
-    config.data.packing &= dataset.train.examples  # full rows have nothing to pack
+    if not dataset.train.examples:  # full rows have nothing to pack
+        config = config.changed({"data.packing": False})
     changes = bool(
         record and continuity.check_changes(asked, config, dataset, run, record, allow_changes)
     )
@@ -73,7 +73,7 @@ def _with_head(start: Source, task: Task | None, seed: int) -> Source:
     return starting_point.with_task(start, task, seed)
 
 
-def _run_source(asked: ConfigDict, run: RunFolder, record: Record) -> Source:
+def _run_source(asked: Config, run: RunFolder, record: Record) -> Source:
     """The run's own shape and tokenizer. The weights come from its checkpoints, and its base."""
     tokenizer = run_folder.read_tokenizer(run.path, record["tokenizer"])
     source = placement.random_source(
@@ -86,7 +86,7 @@ def _run_source(asked: ConfigDict, run: RunFolder, record: Record) -> Source:
 
 
 def _run_dataset(
-    config: ConfigDict, source: Source, target: Target, record: Record, allow_changes: bool
+    config: Config, source: Source, target: Target, record: Record, allow_changes: bool
 ) -> Dataset:
     """Read as it was at the start. Other data has no such past, and gets the newest readers."""
     opened = functools.partial(
@@ -99,39 +99,35 @@ def _run_dataset(
     return opened()
 
 
-def refuse_misfit(asked: ConfigDict, target: Target) -> None:
+def refuse_misfit(asked: Config, target: Target) -> None:
     """Before any download or tokenizing, where the config says enough to know."""
     shape = starting_point.expected_shape(asked)
     # The data may turn out to be one update of short examples, which are packed into short rows.
-    least = config_lib.filled(
-        asked, {"data.seq_len": min(shape.n_ctx, _SHORT_ROW), "train.batch_size": 1}
-    )
-    least.train.steps = least.train.steps or 1
+    least = asked.filled({"data.seq_len": min(shape.n_ctx, _SHORT_ROW), "train.batch_size": 1})
+    least = least.changed({"train.steps": least.train.steps or 1})
     least = auto.completed(least, shape, target, None)
     candidates.candidates(least, shape, target)  # refuses a bad mesh or length
     rows = min(least.data.seq_len, _SHORT_ROW) if least.data.packing else least.data.seq_len
-    plan = make_plan(config_lib.changed(least, {"data.seq_len": rows}), shape, target, 0)
+    plan = make_plan(least.changed({"data.seq_len": rows}), shape, target, 0)
     if not plan.fits:
         config = auto.completed(asked, shape, target, None)  # the advice is for any data
         _checked(config, make_plan(config, shape, target, tries=0 if plan.fits_memory else 1))
 
 
-def planned(asked: ConfigDict, settled: Settled, target: Target, record: Record | None) -> Plan:
+def planned(asked: Config, settled: Settled, target: Target, record: Record | None) -> Plan:
     config, shape = settled.config, settled.source.shape
     workload = Workload.of(config, settled.dataset, settled.source.tokenizer())
     candidates.candidates(config, shape, target, workload)  # refuses mistakes before the notice
     if hosts.is_leader():
         notice("Planning and compiling; a first time can take a few minutes.")
     earlier = continuity.earlier_choices(asked, record, target.name) if record else {}
-    plan = make_plan(config_lib.changed(config, earlier), shape, target, workload=workload)
+    plan = make_plan(config.changed(earlier), shape, target, workload=workload)
     if earlier and not plan.fits_memory:
         plan = make_plan(config, shape, target, workload=workload)
     return _checked(config, plan)
 
 
-def leaner(
-    asked: ConfigDict, config: ConfigDict, failed: Plan, last: bool
-) -> tuple[ConfigDict, Plan]:
+def leaner(asked: Config, config: Config, failed: Plan, last: bool) -> tuple[Config, Plan]:
     """Returns the next settings and their plan, after `failed` ran out of memory on the devices.
 
     Raises:
@@ -145,11 +141,11 @@ def leaner(
     if jax.process_count() > 1:
         raise DoesNotFit(f"The memory ran out. Start every host again with:\n  {flags}")
     notice(f"The memory ran out before the first update ended. Trying again with:\n  {flags}")
-    config, shape = config_lib.changed(config, choices), failed.recipe.setup.shape
+    config, shape = config.changed(choices), failed.recipe.setup.shape
     return config, _checked(config, make_plan(config, shape, failed.target, 1, failed.workload))
 
 
-def _checked(config: ConfigDict, plan: Plan) -> Plan:
+def _checked(config: Config, plan: Plan) -> Plan:
     if not plan.fits:
         raise DoesNotFit(fit.verdict(fit.report(config, plan)))
     return plan

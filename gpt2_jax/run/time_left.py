@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 
 import jax.monitoring
-from ml_collections import ConfigDict
+
+from gpt2_jax.config.keys import TrainConfig
 
 _RECENT = 50  # measurements of one kind, so that the estimate follows a machine's load
 
@@ -22,7 +23,7 @@ class TimeLeft:
 
     def __init__(
         self,
-        train: ConfigDict,
+        train: TrainConfig,
         validates: bool,
         deadline: float = math.inf,
         now: Callable[[], float] = time.monotonic,

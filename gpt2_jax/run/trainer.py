@@ -9,10 +9,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
+from gpt2_jax.config import checks as config_checks
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data import memory
 from gpt2_jax.data.dataset import check_paths
 from gpt2_jax.errors import UserError
@@ -45,7 +45,7 @@ _MOST_TRIES = 5  # at the first update
 
 
 def train(
-    config: ConfigDict,
+    config: Config,
     workdir: str | os.PathLike[str] | None,
     allow_changes: bool = False,
     on_update: Callable[[Row], object] | None = None,
@@ -77,7 +77,8 @@ def train(
     began, asked = time.monotonic(), config_lib.checked(config)
     for key, value in (("train", data), ("validation", validation)):
         if value is not None:
-            asked.data[key] = config_lib.expanded(key, memory.stored(value, asked.data))
+            path = config_checks.expanded(key, memory.stored(value, asked.data))
+            asked = asked.changed({f"data.{key}": path})
     check_paths(asked.data)
     hosts.join()
     runtime.start(cache_folder("programs"))
@@ -108,7 +109,7 @@ def train(
 class _Start:
     """What every try at a run's first update begins from."""
 
-    asked: ConfigDict
+    asked: Config
     record: Record | None  # of the run to resume
     restart: bool  # whether earlier checkpoints are still to be set aside
     changes: bool  # whether a resumed run's mathematics changes
@@ -199,7 +200,7 @@ def _is_finished(settled: settling.Settled, run: RunFolder, mirror: RunFolder | 
     if config.train.patience and step == restoring.newest_step(run, mirror) < config.train.steps:
         mark = validation_mark(config, settled.dataset)
         if standing.stored(run, mark, step).is_past(config.train.patience):
-            config = config_lib.changed(config, {"train.steps": step})
+            config = config.changed({"train.steps": step})
             return folders.is_finished(config, run, mirror, f"raise {messages.PATIENCE}")
     return folders.is_finished(config, run, mirror)
 
@@ -208,6 +209,6 @@ def planned_job(
     settled: settling.Settled, plan: Plan, run: RunFolder, mirror: RunFolder | None
 ) -> Job:
     source, dataset = settled.source, settled.dataset
-    config = config_lib.changed(settled.config, candidates.choices(plan.recipe))
+    config = settled.config.changed(candidates.choices(plan.recipe))
     seconds = auto.update_seconds(config, source.shape, plan.target, dataset)
     return Job(config, run, mirror, source, dataset, plan, seconds)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from ml_collections import ConfigDict
 
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.planning import starting_point
 from gpt2_jax.run import benchmark, trainer
 from gpt2_jax.storage.run_folder import RunFolder
@@ -71,7 +71,7 @@ class Trial:
             plan = benchmark.planned(self._config(_WHOLE_JOB)).plan
         return plan.host if plan.target.hardware.platform == "cpu" else plan.peak
 
-    def _train(self, config: ConfigDict, name: str) -> Outcome:
+    def _train(self, config: Config, name: str) -> Outcome:
         outcome = Outcome([], RunFolder(self._folder / name))
         with _silence():
             trainer.train(config, self._folder / name, on_update=outcome.rows.append)
@@ -88,7 +88,7 @@ class Trial:
         file.write_text("\n".join(lines), encoding="utf-8")
         return file
 
-    def _config(self, changes: dict[str, object]) -> ConfigDict:
+    def _config(self, changes: dict[str, object]) -> Config:
         settings: dict[str, object] = {
             "model.n_layer": 2,
             "model.n_embd": self._width,
@@ -118,6 +118,4 @@ class Trial:
             "mesh.data": 1,
             "mesh.fsdp": -1,
         }
-        return config_lib.checked(
-            config_lib.changed(config_lib.default_config(), settings | changes)
-        )
+        return config_lib.checked(Config().changed(settings | changes))

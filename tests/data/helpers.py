@@ -10,6 +10,7 @@ from pathlib import Path
 import tokenizers
 
 from gpt2_jax import config, tokenizer
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import open_corpus, open_dataset
 
 EOT = "<|endoftext|>"
@@ -39,7 +40,7 @@ def data_config(**keys):
         "validation_fraction": 0.05,
     } | keys
     changes = {f"data.{name}": value for name, value in keys.items()}
-    return config.checked(config.changed(config.default_config(), changes)).data
+    return config.checked(Config().changed(changes)).data
 
 
 def tokens_of(path, tok=None, **keys):

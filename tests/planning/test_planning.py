@@ -104,7 +104,7 @@ def test_without_the_gpu_compiler_it_estimates_and_says_so(monkeypatch, capsys, 
 
 @pytest.mark.parametrize("preset, name", [("774m", "t4"), ("1558m", "t4"), ("124m", "h100")])
 def test_the_presets_fit_by_the_estimate(preset, name):
-    asked = gpt2_jax.get_config(preset)
+    asked = config_lib.load(preset)
     assert planned(asked, targets.estimated_gpu(name)).fits
     assert not planned(asked, targets.estimated_gpu(name, gib=0.5)).fits
 
@@ -143,7 +143,7 @@ def test_a_small_host_saves_a_gpus_state_in_pieces():
 
 @pytest.mark.parametrize("preset", ["774m", "1558m"])
 def test_the_presets_fit_a_v5e_without_splash_by_the_estimate(preset):
-    asked = config_lib.changed(gpt2_jax.get_config(preset), {"model.attention": "xla"})
+    asked = config_lib.load(preset).changed({"model.attention": "xla"})
     v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
     target = dataclasses.replace(targets.estimated_gpu("t4", 15.75), hardware=v5e)
     plan = planned(asked, target)
@@ -153,9 +153,9 @@ def test_the_presets_fit_a_v5e_without_splash_by_the_estimate(preset):
 def test_auto_is_planned_from_the_data(small, tmp_path):
     rows = [{"prompt": "the cat " * (1 + i % 2), "completion": "sat"} for i in range(200)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    asked = config_lib.changed(gpt2_jax.get_config("auto"), {"model.source": str(small.model)})
+    asked = config_lib.load("auto").changed({"model.source": str(small.model)})
     assert not fit.check(asked, memory_gib=8)["packed"]
-    asked.data.train = str(tmp_path / "rows.jsonl")
+    asked = asked.changed({"data.train": str(tmp_path / "rows.jsonl")})
     fields = fit.check(asked, memory_gib=8)
     assert fields["fits"] and fields["packed"] and "examples, packed" in fit.summary(fields)
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-import gpt2_jax
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import TASK_KINDS, Config
 from gpt2_jax.errors import DoesNotFit
 from gpt2_jax.planning import auto, disk, fit, measure, plans, starting_point, targets
 from gpt2_jax.run import settings, settling
@@ -20,8 +20,8 @@ DRIVE = 15 * 10**9
 
 
 def planned(target, model, changes=None):
-    asked = config_lib.changed(config_lib.default_config(), {"model.source": model})
-    asked = config_lib.changed(asked, changes or {})
+    asked = Config().changed({"model.source": model})
+    asked = asked.changed(changes or {})
     shape = starting_point.expected_shape(asked)
     config = auto.completed(asked, shape, target, None)
     return config, plans.make_plan(config, shape, target)
@@ -68,7 +68,7 @@ def free(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", config_lib.TASK_KINDS)
+@pytest.mark.parametrize("kind", TASK_KINDS)
 @pytest.mark.parametrize("model", ["774M", "1558M"])
 def test_every_task_fits_a_free_drive(model, kind, free, tmp_path):
     free(DRIVE)
@@ -99,7 +99,7 @@ def test_fewer_are_kept_before_the_optimizer_gives_way(tmp_path):
 
 def test_settings_that_would_fill_the_disk_are_refused_with_the_sizes(free, tmp_path, one_device):
     free(DRIVE)
-    asked = config_lib.changed(gpt2_jax.get_config("774m"), {"optimizer.name": "adamw"})
+    asked = config_lib.load("774m").changed({"optimizer.name": "adamw"})
     fields = fit.check(asked, memory_gib=40, workdir=tmp_path / "run")
     assert not fields["fits"] and "of 13.97 GiB free in" in fit.summary(fields)
     assert "13.97 are free" in fit.verdict(fields)
@@ -108,7 +108,7 @@ def test_settings_that_would_fill_the_disk_are_refused_with_the_sizes(free, tmp_
 
 
 def test_hosts_that_run_out_of_memory_are_told_what_to_start_with(monkeypatch):
-    asked = gpt2_jax.get_config("774m")
+    asked = config_lib.load("774m")
     config, plan = planned(targets.estimated_gpu("t4"), "774M")
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with pytest.raises(DoesNotFit, match=r"every host again with:\s+--config"):

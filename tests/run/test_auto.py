@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-import gpt2_jax
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import AUTOMATIC
 from gpt2_jax.data.dataset import open_dataset
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import auto, kinds
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("one_device")
 
 
 def automatic(changes):
-    return config_lib.changed(gpt2_jax.get_config("auto"), changes)
+    return config_lib.load("auto").changed(changes)
 
 
 def t4(gib=13.5):
@@ -45,7 +45,7 @@ def test_any_corpus_gets_a_sensible_run(small, tmp_path):
     draw = random.Random(0)
     for count in (1, 20, 300, 3000):
         config, dataset, steps = chosen(small, table(tmp_path, count, draw.randint(1, 60)))
-        assert None not in [config[key] for key in config_lib.AUTOMATIC] and config.data.examples
+        assert None not in [config[key] for key in AUTOMATIC] and config.data.examples
         assert dataset.train.seq_len == config.data.seq_len and config.data.seq_len % 128 == 0
         assert not dataset.train.shortened and config.train.batch_size <= dataset.train.sequences
         assert config.optimizer.warmup_steps <= steps / 10 and config.train.eval_every <= steps
@@ -62,12 +62,12 @@ def test_no_example_that_fits_the_context_is_cut(small, tmp_path):
 
 
 def test_a_named_preset_makes_a_sensible_run_of_few_rows(small, tmp_path):
-    asked = config_lib.changed(gpt2_jax.get_config("774m"), {"data.train": table(tmp_path, 300, 9)})
+    asked = config_lib.load("774m").changed({"data.train": table(tmp_path, 300, 9)})
     dataset = auto.opened(asked, shape := SIZES["774M"][1], t4(), small.tokenizer)
     config = auto.completed(asked, shape, t4(), dataset)
     assert config.train.steps >= max(50, 10 * config.optimizer.warmup_steps)
     assert (config.data.holdout, config.optimizer.schedule) == ("random", "cosine")
-    asked.task.kind = "prefer"
+    asked = asked.changed({"task.kind": "prefer"})
     assert auto.completed(asked, shape, t4(), None).optimizer.learning_rate == 6e-6
 
 
@@ -154,7 +154,7 @@ def test_a_run_from_memory_shows_its_task_and_keeps_its_choices(
         "--- The true answer ---",
         "a word",
     ]
-    dataset = open_dataset(config_lib.changed(config, record["resolved"]).data, small.tokenizer)
+    dataset = open_dataset(config.changed(record["resolved"]).data, small.tokenizer)
     assert sample[1] in small.tokenizer.decode(dataset.validation.stream())
     assert sample[1] not in small.tokenizer.decode(dataset.train.stream())
 

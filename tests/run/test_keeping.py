@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import gpt2_jax
 from gpt2_jax import UserError
+from gpt2_jax.config.keys import Config
 from gpt2_jax.run import folders, restoring, saving
 from gpt2_jax.storage import checkpoint, files, lineage, orbax_io
 from gpt2_jax.storage.run_folder import RunFolder
@@ -114,7 +114,7 @@ def test_only_a_restart_begins_at_step_0_again(small, run, lost):
 @pytest.mark.parametrize("name", ["a[1]", "a\\b", os.fsdecode(b"caf\xe9")])
 def test_a_path_that_orbax_misreads_is_refused_before_training(tmp_path, name):
     with pytest.raises(UserError, match="Choose another folder"):
-        folders.named(gpt2_jax.get_config("124m"), tmp_path / name)
+        folders.named(Config(), tmp_path / name)
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import gpt2_jax
-from gpt2_jax import config as config_lib
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import adapters, advice, recipes, starting_point, targets
@@ -184,11 +183,11 @@ def test_the_keys_give_the_shape_and_the_rate():
     asked = config(**{"lora.rank": 8, "lora.targets": ("mlp.c_fc",)})
     shape = starting_point.expected_shape(asked)
     assert (shape.lora_rank, shape.lora_alpha, shape.lora_targets) == (8, 16, ("mlp/c_fc",))
-    asked.optimizer.learning_rate = None
+    asked = asked.changed({"optimizer.learning_rate": None})
     assert recipes.optimizer_settings(asked)["learning_rate"] == 1e-3
     for key, value in [("model.source", ""), ("train.embeddings", True)]:
         with pytest.raises(UserError, match="lora.rank"):
-            adapters.shaped(shape, config_lib.changed(asked, {key: value}))
+            adapters.shaped(shape, asked.changed({key: value}))
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ import re
 
 import jax
 import pytest
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import TrainConfig
 from gpt2_jax.run import time_left
 from gpt2_jax.run.time_left import TimeLeft
 
@@ -16,7 +16,9 @@ NOTHING = {"eval_every": 0, "sample_every": 0, "save_every": 0, "save_minutes": 
 def after_ten_updates(improving=False, deadline=1e9, **train):
     """Of a hundred that take 2 s each. Every activity has run once, and compiled for a minute."""
     clock = [0.0]
-    left = TimeLeft(ConfigDict(NOTHING | {"steps": 100} | train), True, deadline, lambda: clock[0])
+    left = TimeLeft(
+        TrainConfig(**NOTHING | {"steps": 100} | train), True, deadline, lambda: clock[0]
+    )
     for activity, seconds in SECONDS.items():
         with left.timing(activity):
             for event, *span in [

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import gpt2_jax
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.storage import checksums
 from tests import runs
 from tests.support import ROOT
@@ -36,7 +36,7 @@ def test_a_run_of_format_1_resumes_as_if_never_stopped(tmp_path, capsys):
     run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
     asked = json.loads((run / "run.json").read_text())["asked"]
     changes = {"data.train": FIXTURES / "corpus.txt", "train.steps": 6}
-    gpt2_jax.finetune(config_lib.changed(config_lib.default_config(), asked | changes), run)
+    gpt2_jax.finetune(Config().changed(asked | changes), run)
     assert "Resuming from step 3" in capsys.readouterr().err
     np.testing.assert_allclose(runs.losses(run), EXPECTED["losses"], atol=1e-4)
 

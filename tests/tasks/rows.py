@@ -4,6 +4,7 @@ import json
 import random
 
 from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.labelled.opening import open_labelled
 
 WORDS = ["a", "of", "it", "we", "up"]
@@ -41,5 +42,5 @@ def opened(file, kind, tokenizer, start=None, **keys):
     changes = {"task.kind": kind, "data.train": str(file), "data.seq_len": 32}
     changes |= {"data.examples": False, "data.holdout": "end", "data.validation_fraction": 0.05}
     changes |= {f"data.{name}": value for name, value in keys.items()}
-    config = config_lib.checked(config_lib.changed(config_lib.default_config(), changes))
+    config = config_lib.checked(Config().changed(changes))
     return open_labelled(config, tokenizer, start)

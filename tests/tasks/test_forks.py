@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from gpt2_jax import config as config_lib
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data.labelled import splits
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.inference import labelling
@@ -85,5 +85,5 @@ def test_a_run_shares_contexts_where_that_pays(
         assert len(sizes) == objective.sequences == (1 if shared else 2)
         assert (max(sizes), sum(sizes)) == (split.lengths()[0], split.tokens)
     tpu = Target("v5e-1", Hardware("tpu", "TPU v5 lite", "bfloat16"), [], 2**34, None, "estimate")
-    kernel, _ = kernels.attention(config_lib.default_config(), SIZES["124M"][1], tpu, objective)
+    kernel, _ = kernels.attention(Config(), SIZES["124M"][1], tpu, objective)
     assert kernel == ("xla" if shared else "splash")

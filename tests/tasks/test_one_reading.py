@@ -117,7 +117,7 @@ def trained(small, folder, table, keys, seen):
         "train.sample_every": 0,
         "precision.compute": "float32",
     }
-    config = config_lib.changed(gpt2_jax.get_config("auto"), settings | keys)
+    config = config_lib.load("auto").changed(settings | keys)
     gpt2_jax.finetune(config, folder / "run")
     found = seen.since()
     return gpt2_jax.load(folder / "run/last"), found[:-1], found[-2:]

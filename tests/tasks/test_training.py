@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pytest
 
-import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
@@ -148,7 +147,7 @@ def test_looking_ahead_stays_inside_a_sequence():
 def automatic(small, file, kind, **more):
     changes = {"model.source": str(small.model), "data.train": str(file), "task.kind": kind}
     changes |= {"optimizer.learning_rate": 1e-2, "train.steps": 60, "train.batch_size": 16}
-    return config_lib.changed(gpt2_jax.get_config("auto"), changes | more)
+    return config_lib.load("auto").changed(changes | more)
 
 
 @slow
@@ -174,13 +173,13 @@ def test_auto_trains_a_tagger_that_looks_ahead_and_resumes_exactly(
     trainer.train(config, tmp_path / "parts", callbacks=stop)
     assert max(runs.saved(tmp_path / "parts")) == 20
     with pytest.raises(UserError, match="task.lookahead was True"):
-        trainer.train(config_lib.changed(config, {"task.lookahead": False}), tmp_path / "parts")
+        trainer.train(config.changed({"task.lookahead": False}), tmp_path / "parts")
     trainer.train(config, tmp_path / "parts")
     runs.assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
     # Other held-out rows, by which the kept checkpoints are scored again.
     held = rows.table(tmp_path / "whole", "tag", 20)
-    longer = config_lib.changed(config, {"data.validation": str(held), "train.steps": 61})
+    longer = config.changed({"data.validation": str(held), "train.steps": 61})
     trainer.train(longer, tmp_path / "parts", allow_changes=True)
     assert "The held-out data has changed" in capsys.readouterr().err
     assert resolve(str(tmp_path / "parts" / "best")).training().step >= 20

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import Config, DataConfig
 from gpt2_jax.data import holdout
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.dataset import Dataset, check_paths, corpora_of
@@ -29,7 +29,7 @@ MOST_LABELS = 10_000
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
 
 
-def assumed_task(config: ConfigDict) -> Task:
+def assumed_task(config: Config) -> Task:
     """As far as it is known without the data."""
     kind, data = config.task.kind, config.data
     labels = {"classify": (0, 1), "multilabel": (0, 1), "tag": words.tag_names("x")}.get(kind, ())
@@ -38,7 +38,7 @@ def assumed_task(config: ConfigDict) -> Task:
 
 
 def open_labelled(
-    config: ConfigDict, tokenizer: Tokenizer, start: Source | None, version: int = NEWEST
+    config: Config, tokenizer: Tokenizer, start: Source | None, version: int = NEWEST
 ) -> Dataset:
     """The outputs of the model `start` keep their meaning if they can."""
     data, task = config.data, assumed_task(config)
@@ -92,7 +92,7 @@ def open_labelled(
 
 
 def _splits(
-    train: list[Item], held: list[Item], task: Task, tokenizer: Tokenizer, data: ConfigDict
+    train: list[Item], held: list[Item], task: Task, tokenizer: Tokenizer, data: DataConfig
 ) -> tuple[splits.Labelled, splits.Labelled | None]:
     if task.kind != "choose":
         first = splits.split_of(train, task, tokenizer, data.seq_len)

@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from gpt2_jax import reading
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import contents, dialogue, notices, records, rows, tables, templates
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data.corpus import Corpus
@@ -32,7 +31,7 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 def each_item(
-    source: object, task: Task, data: ConfigDict | None = None, labels_needed: bool = False
+    source: object, task: Task, data: DataConfig | None = None, labels_needed: bool = False
 ) -> Iterator[Item]:
     """Every row of a path or of data in memory, in order. Nothing is written to the cache.
 
@@ -71,7 +70,7 @@ def _with_columns(corpus: Corpus, task: Task) -> Corpus:
 
 
 def read_items(
-    source: object, task: Task, data: ConfigDict | None = None, labels_needed: bool = False
+    source: object, task: Task, data: DataConfig | None = None, labels_needed: bool = False
 ) -> list[Item]:
     """All of `each_item`."""
     return list(each_item(source, task, data, labels_needed))

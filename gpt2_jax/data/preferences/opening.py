@@ -6,8 +6,8 @@ import hashlib
 import json
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import corpus as corpora
 from gpt2_jax.data import holdout, notices, tables, templates
 from gpt2_jax.data.base import checked_weights
@@ -26,7 +26,7 @@ from gpt2_jax.tokenizer import Tokenizer
 
 
 def open_pairs(
-    data: ConfigDict, tokenizer: Tokenizer, tuned: templates.Record | None, version: int = NEWEST
+    data: DataConfig, tokenizer: Tokenizer, tuned: templates.Record | None, version: int = NEWEST
 ) -> Dataset:
     """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
 
@@ -92,7 +92,7 @@ def _first_template(corpus: Corpus, tuned: templates.Record | None) -> templates
 
 
 def _tokenized(
-    corpus: Corpus, template: templates.Record | None, tokenizer: Tokenizer, data: ConfigDict
+    corpus: Corpus, template: templates.Record | None, tokenizer: Tokenizer, data: DataConfig
 ) -> Cached:
     """Its documents are each pair's chosen and rejected side in turn."""
     corpus = dataclasses.replace(
