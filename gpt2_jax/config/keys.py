@@ -92,7 +92,9 @@ class DataConfig:
         "The share that is held out if there is no `data.validation`. 0 holds out nothing.", below=1
     )
     holdout: str = chosen(
-        "Holds out a seeded draw of documents, or the end.", choices=("end", "random")
+        "[Holds out](data.md#examples-batches-and-validation) a draw of documents, a draw of "
+        "whole prompts, or the end.",
+        choices=("random", "prompts", "end"),
     )
     seq_len: int = chosen(
         "The tokens in a sequence, at most the model's context.", least=1, is_common=True

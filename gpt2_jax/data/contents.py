@@ -58,21 +58,19 @@ def _member(archive: zipfile.ZipFile, entry: Entry) -> IO[bytes]:
 def _unpacked(
     entry: Entry, stream: IO[bytes], first: bytes, options: Options, stack: contextlib.ExitStack
 ) -> tuple[Source, Reader]:
-    kind = files.format_of(entry.name, options.version) or "text"
+    kind = files.format_of(entry.name) or "text"
     suffix = os.path.splitext(entry.name.lower())[1]
-    compression = "gzip" * (suffix == ".gz")
-    if options.version > 1:
-        files.refuse_pointer(entry.name, first)
-        # Names mislead: pandas calls a Parquet file with compressed columns .parquet.gzip. But any
-        # bytes may begin a file of ids.
-        shown = "" if kind in ("bin", "tfrecord") else streams.compression_of(first)
-        is_parquet = kind == "parquet" and first.startswith(b"PAR1")
-        compression = "" if is_parquet else shown or streams.COMPRESSIONS.get(suffix, "")
+    files.refuse_pointer(entry.name, first)
+    # Names mislead: pandas calls a Parquet file with compressed columns .parquet.gzip. But any
+    # bytes may begin a file of ids.
+    shown = "" if kind in ("bin", "tfrecord") else streams.compression_of(first)
+    is_parquet = kind == "parquet" and first.startswith(b"PAR1")
+    compression = "" if is_parquet else shown or streams.COMPRESSIONS.get(suffix, "")
     reader, stream = READERS[kind], streams.unpacked(stream, compression)
     if reader.seeks and (compression or entry.member):
         stream = stack.enter_context(streams.seekable(stream))
     source = Source(entry.name, stream, options)
-    if kind == "text" and options.version > 1:
+    if kind == "text":
         if len(options.names) > 1:
             reader = READERS["tsv"]
         elif files.is_script(entry.name) and json_rows.is_assignment(source):

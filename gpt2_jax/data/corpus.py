@@ -53,7 +53,7 @@ class Corpus:
         return self.rows is None and self.texts is None
 
     def formats(self) -> list[str | None]:
-        return [files.format_of(entry.name, self.options.version) for entry in self.entries]
+        return [files.format_of(entry.name) for entry in self.entries]
 
 
 def locate(path: str, options: Options, ignored: Path | None = None) -> Corpus:
@@ -69,7 +69,7 @@ def locate(path: str, options: Options, ignored: Path | None = None) -> Corpus:
         found = tfds.locate(path, options)
         entries = [Entry(file) for file in found.files]
         return Corpus(path, options, entries, rows=found.rows, identity=found.identity)
-    entries, validation, others = files.find(path, options.version, options.held_out, ignored)
+    entries, validation, others = files.find(path, options.held_out, ignored)
     if others:
         names = sorted(Path(entry.name).name for entry in others)
         shown = sorted(names, key=lambda name: not files.format_of(name))[:3]
@@ -86,7 +86,7 @@ def locate(path: str, options: Options, ignored: Path | None = None) -> Corpus:
 def _check_column(corpus: Corpus) -> None:
     """A text beside a table, or held out from one, gets a notice when it is read."""
     options = corpus.options
-    if options.version == 1 or options.held_out or options.names:
+    if options.held_out or options.names:
         return
     has_rows = any(kind and READERS[kind].rows for kind in corpus.formats())
     has_rows |= any(files.is_script(entry.name) for entry in corpus.entries)
@@ -200,7 +200,7 @@ def sources(
             parts = examples.separate(parts, tokenizer.eot_id)
         yield (
             name,
-            examples.started(parts, tokenizer, corpus.options.version) if tokenizer else parts,
+            examples.started(parts, tokenizer) if tokenizer else parts,
         )
 
 

@@ -23,7 +23,7 @@ from gpt2_jax.data.layouts import tuned
 from gpt2_jax.data.mixture import Mixture, each_source
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import cache_root, reading_options
-from gpt2_jax.data.parts import LEARNED, NEWEST, Then
+from gpt2_jax.data.parts import LEARNED, Then
 from gpt2_jax.data.readers import tfds
 from gpt2_jax.data.split import Batch, Split
 from gpt2_jax.errors import UserError
@@ -56,7 +56,6 @@ class Dataset:
     files: int
     documents: int
     template: templates.Record | None  # what made the rows into text
-    reading: int = NEWEST  # the version of the reading that gave these batches
     examples: bool = False  # what data.examples came to
     task: Task | None = None  # what a head is to learn from it
     start_token: bool = False  # whether its examples begin with one
@@ -99,13 +98,12 @@ def check_paths(data: DataConfig) -> None:
                 raise UserError(f"{path} is empty. Check that it was copied or saved completely.")
 
 
-def open_dataset(data: DataConfig, tokenizer: Tokenizer, reading: int = NEWEST) -> Dataset:
+def open_dataset(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
     """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
 
     Args:
       data: `config.data`. If `examples` is None, rows are examples and other text is not.
       tokenizer: the model's.
-      reading: the version of the reading. A run resumes with the one that it has recorded.
     """
     check_paths(data)
     if not data.train:
@@ -113,13 +111,13 @@ def open_dataset(data: DataConfig, tokenizer: Tokenizer, reading: int = NEWEST) 
     sources = each_source(data)
     if len(sources) == 1:
         examples = holds_rows(data) if data.examples is None else data.examples
-        return _open_source(dataclasses.replace(data, examples=examples), tokenizer, reading)
+        return _open_source(dataclasses.replace(data, examples=examples), tokenizer)
     # Beside rows, running text stays running text.
     sources = [
         dataclasses.replace(x, examples=data.examples is not False and holds_rows(x))
         for x in sources
     ]
-    return _mixed([_open_source(one, tokenizer, reading) for one in sources], data)
+    return _mixed([_open_source(one, tokenizer) for one in sources], data)
 
 
 def _mixed(each: list[Dataset], data: DataConfig) -> Dataset:
@@ -133,14 +131,13 @@ def _mixed(each: list[Dataset], data: DataConfig) -> Dataset:
         sum(one.files for one in each),
         sum(one.documents for one in each),
         lead.template if lead else None,
-        each[0].reading,
         examples=data.examples is not False,
         start_token=lead.start_token if lead else any(one.start_token for one in each),
     )
 
 
-def _open_source(data: DataConfig, tokenizer: Tokenizer, reading: int) -> Dataset:
-    root, (corpus, *held_out) = cache_root(data), corpora_of(data, reading)
+def _open_source(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
+    root, (corpus, *held_out) = cache_root(data), corpora_of(data)
     cached = corpora.tokenized(corpus, tokenizer, root)
     template = dict(DEFAULT_TEMPLATE) if cached.is_dialogue else cached.facts.get("template")
     validation, cut, drawn = None, len(cached.ids), None
@@ -153,11 +150,11 @@ def _open_source(data: DataConfig, tokenizer: Tokenizer, reading: int) -> Datase
             )
         validation = _split(other, slice(None), data, tokenizer)
     elif fraction := data.validation_fraction:
-        if data.holdout == "random":
-            drawn = holdout.at_random(cached, fraction, tokenizer, root, reading)
+        if data.holdout != "end":
+            drawn = holdout.at_random(cached, fraction, tokenizer, root, data.holdout)
         if drawn:
             cached, cut = drawn
-        elif data.holdout != "random" or cached.flags is None:
+        elif data.holdout == "end" or cached.flags is None:
             cut = holdout.end_start(cached, fraction, tokenizer.eot_id)
         if cut < len(cached.ids):
             validation = _split(cached, slice(cut, None), data, tokenizer)
@@ -170,7 +167,6 @@ def _open_source(data: DataConfig, tokenizer: Tokenizer, reading: int) -> Datase
         len(corpus.entries),
         cached.documents,
         template,
-        reading=reading,
         examples=bool(data.examples),
         start_token=_has_start_token(cached, template, tokenizer),
     )
@@ -262,13 +258,13 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
     yield rest
 
 
-def corpora_of(data: DataConfig, version: int = NEWEST) -> list[Corpus]:
+def corpora_of(data: DataConfig) -> list[Corpus]:
     """The training corpus, and the one for validation if there is one.
 
     A file that both name stays in one of them.
     """
-    train = corpora.locate(data.path, reading_options(data, False, version))
-    options = reading_options(data, True, version)
+    train = corpora.locate(data.path, reading_options(data))
+    options = reading_options(data, True)
     if not data.validation:
         if not train.validation:
             return [train]

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt2_jax.data import rows
 from gpt2_jax.data.encode import at_once
-from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, NEWEST, Part, Then
+from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, Part, Then
 from gpt2_jax.data.rows import BadRow
 from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -24,7 +24,7 @@ _SPEAKERS = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "bot", "gpt", "model", "chatgpt", "bing", "bard"), "reply"),
 }
-# PersonaChat's user turn where the bot speaks first. Version 1 of the reading knew only the first.
+# PersonaChat's user turn where the bot speaks first.
 _SILENCES = ("__ SILENCE __", "__SILENCE__")
 
 
@@ -42,19 +42,17 @@ def is_messages(value: Any) -> bool:
     return bool(rows.first_of(first, ["role"])) or first.keys() >= {"from", "value"}
 
 
-def from_messages(messages: Any, where: str, version: int = NEWEST) -> list[Turn]:
+def from_messages(messages: Any, where: str) -> list[Turn]:
     """The turns of OpenAI's or ShareGPT's messages."""
     turns = []
     for message in messages if isinstance(messages, list) else [None]:
         fields = message if isinstance(message, dict) else {}
-        role, content, learned = fields.get("role"), fields.get("content"), True
-        if version > 1:
-            role = role or fields.get(rows.first_of(fields, ("role", "from")))
-            if content is None:
-                content = fields.get(rows.first_of(fields, ("content", "value", "text")))
-            if isinstance(content, list) and rows.is_rich_text(content):
-                content = rows.text(content, where)
-            learned = str(fields.get("weight")) not in ("0", "0.0", "False")
+        role = fields.get("role") or fields.get(rows.first_of(fields, ("role", "from")))
+        if (content := fields.get("content")) is None:
+            content = fields.get(rows.first_of(fields, ("content", "value", "text")))
+        if isinstance(content, list) and rows.is_rich_text(content):
+            content = rows.text(content, where)
+        learned = str(fields.get("weight")) not in ("0", "0.0", "False")
         speaker = _SPEAKERS.get(str(role).strip().lower())
         if speaker is None or not isinstance(content, str):
             raise BadRow(
@@ -65,9 +63,7 @@ def from_messages(messages: Any, where: str, version: int = NEWEST) -> list[Turn
     return turns
 
 
-def from_personachat(
-    row: Mapping[str, Any], where: str, version: int = NEWEST
-) -> Iterator[list[Turn]]:
+def from_personachat(row: Mapping[str, Any], where: str) -> Iterator[list[Turn]]:
     """An entry repeats its history before every reply, so only the longest is given."""
     try:
         persona = [Turn("persona", line) for line in _texts(row["personality"])]
@@ -80,7 +76,7 @@ def from_personachat(
     for talk, following in zip(talks, [*talks[1:], []], strict=False):
         if following[: len(talk)] != talk:
             turns = _alternating(talk, last="reply")
-            yield persona + [turn for turn in turns if turn.text not in _SILENCES[:version]]
+            yield persona + [turn for turn in turns if turn.text not in _SILENCES]
 
 
 def _texts(value: Any) -> list[str]:

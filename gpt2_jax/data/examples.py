@@ -42,11 +42,10 @@ def _by_document(part: Part, eot_id: int) -> Iterator[tuple[str | np.ndarray, Th
         yield part.content[start:], part.then
 
 
-def started(parts: Iterable[Part], tokenizer: Tokenizer, version: int) -> Iterator[Part]:
+def started(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[Part]:
     """Puts the tokenizer's prefix before each text, and its start id before a lone answer."""
     prefix = np.array(tokenizer.prefix, np.uint32)
-    start_id = tokenizer.start_id if version > 1 else tokenizer.eot_id
-    start = prefix if prefix.size else np.array([start_id], np.uint32)
+    start = prefix if prefix.size else np.array([tokenizer.start_id], np.uint32)
     at_start = True
     for part in parts:
         content, then, flags = part

@@ -10,7 +10,6 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from gpt2_jax.data import folders
-from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.data.readers.table import READERS
 from gpt2_jax.data.streams import COMPRESSIONS, damaged, head, opened
 from gpt2_jax.errors import UserError
@@ -51,32 +50,29 @@ class Found(NamedTuple):
         return list(dict.fromkeys(entry.path for entry in self.entries))
 
 
-def _suffix(name: str | PurePath, version: int) -> str:
+def _suffix(name: str | PurePath) -> str:
     name = os.path.basename(name).lower()
     stem, last = os.path.splitext(name)
-    if last in (COMPRESSIONS if version > 1 else [".gz"]):
+    if last in COMPRESSIONS:
         name = stem
     return os.path.splitext(re.sub(r"-\d+-of-\d+$", "", name))[1]
 
 
-def format_of(name: str | PurePath, version: int = NEWEST) -> str | None:
+def format_of(name: str | PurePath) -> str | None:
     """The key in READERS for a file's name, if its extension is known."""
-    kind = _FORMATS.get(_suffix(name, version))
-    return kind if kind and READERS[kind].since <= version else None
+    return _FORMATS.get(_suffix(name))
 
 
 def names_data(text: str) -> bool:
     """Whether a string is the path of some data, and not a word that a file happens to bear."""
-    is_spelled_as_path = os.sep in text.lstrip(os.sep) or format_of(text) or _is_zip(text, NEWEST)
+    is_spelled_as_path = os.sep in text.lstrip(os.sep) or format_of(text) or _is_zip(text)
     if not is_spelled_as_path or "\0" in text:
         return False
     path = os.path.expanduser(text)
     return os.path.exists(path) or bool(format_of(text) and next(glob.iglob(path), ""))
 
 
-def find(
-    path: str, version: int = NEWEST, held_out: bool = False, ignored: Path | None = None
-) -> Found:
+def find(path: str, held_out: bool = False, ignored: Path | None = None) -> Found:
     """The data of a file, folder, archive or glob, in an order that no file system changes.
 
     Of a data set with splits it takes the training one, or with `held_out` the validation or test.
@@ -84,7 +80,7 @@ def find(
     """
     pattern = os.path.expanduser(path)
     if pattern.endswith(PATH_LIST):
-        return _joined([find(one, version, held_out) for one in _listed(Path(pattern))])
+        return _joined([find(one, held_out) for one in _listed(Path(pattern))])
     names = [pattern] if os.path.exists(pattern) else _matches(pattern)
     if not names:
         raise UserError(
@@ -94,9 +90,9 @@ def find(
     found = []
     for name in map(Path, names):
         if name.is_dir():
-            found.append(_folder(name, version, held_out, ignored))
+            found.append(_folder(name, held_out, ignored))
         elif name.is_file():
-            found.append(_file(name, version, held_out))
+            found.append(_file(name, held_out))
     entries, validation, others = (
         sorted(group, key=lambda entry: (entry.path.parts, entry.member.split("/")))
         for group in _joined(found)
@@ -143,27 +139,27 @@ def _is_ours(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in marks) or layout.looks_like_run(folder)
 
 
-def _is_zip(name: str | PurePath, version: int) -> bool:
-    return version > 1 and str(name).lower().endswith(".zip")
+def _is_zip(name: str | PurePath) -> bool:
+    return str(name).lower().endswith(".zip")
 
 
-def _file(file: Path, version: int, held_out: bool) -> Found:
-    if _is_zip(file, version):
+def _file(file: Path, held_out: bool) -> Found:
+    if _is_zip(file):
         return _archive(file, held_out)
-    if not format_of(file, version) and (advice := _ADVICE.get(suffix := _suffix(file, version))):
+    if not format_of(file) and (advice := _ADVICE.get(suffix := _suffix(file))):
         raise UserError(f"Cannot read {file}: {suffix} is no data format. {advice}.")
     return Found([Entry(file)], [], [])
 
 
-def _folder(folder: Path, version: int, held_out: bool, ignored: Path | None) -> Found:
+def _folder(folder: Path, held_out: bool, ignored: Path | None) -> Found:
     visible = dict(_walk(folder))
     if ignored:
         visible = {file: seen for file, seen in visible.items() if file.resolve() != ignored}
     entries = {PurePath(file.relative_to(folder)): Entry(file) for file in visible}
     candidates = [path for path, entry in entries.items() if visible[entry.path]]
-    found = _chosen(entries, candidates, version, held_out)
+    found = _chosen(entries, candidates, held_out)
     # Beside other data, an archive is most often what that was unpacked from.
-    archives = [entries[path].path for path in candidates if _is_zip(path, version)]
+    archives = [entries[path].path for path in candidates if _is_zip(path)]
     if archives and all(folders.is_prose(entry.path) for entry in found.entries):
         return _joined([_archive(file, held_out) for file in archives])
     return found
@@ -176,7 +172,7 @@ def _archive(file: Path, held_out: bool) -> Found:
             names = [info.filename for info in archive.infolist() if not info.is_dir()]
     entries = {PurePath(name): Entry(file, name) for name in names}
     visible = [p for p in entries if not any(n.startswith((".", "__MACOSX")) for n in p.parts)]
-    found = _chosen(entries, visible, NEWEST, held_out)
+    found = _chosen(entries, visible, held_out)
     if not found.entries:
         raise UserError(
             f"{file} holds no data file ({' '.join(_FORMATS)}). To read other files as text, "
@@ -185,11 +181,9 @@ def _archive(file: Path, held_out: bool) -> Found:
     return found
 
 
-def _chosen(
-    entries: dict[PurePath, Entry], visible: list[PurePath], version: int, held_out: bool
-) -> Found:
-    formats = {path: kind for path in visible if (kind := format_of(path, version))}
-    splits = folders.splits(formats) if version > 1 else {"train": list(formats)}
+def _chosen(entries: dict[PurePath, Entry], visible: list[PurePath], held_out: bool) -> Found:
+    formats = {path: kind for path in visible if (kind := format_of(path))}
+    splits = folders.splits(formats)
     order = ("validation", "test", "train") if held_out else ("train",)
     taken = next(splits[name] for name in order if name in splits)
     validation = [] if held_out else splits.get("validation", [])
@@ -228,4 +222,4 @@ def refuse_pointer(name: str, first: bytes) -> None:
 
 
 def is_script(name: str) -> bool:
-    return _suffix(name, NEWEST) == ".js"
+    return _suffix(name) == ".js"

@@ -65,13 +65,20 @@ def draw(
 
 
 def by_prompt(
-    prompts: np.ndarray, contents: Callable[[], np.ndarray], sizes: np.ndarray, wanted: float
+    prompts: np.ndarray,
+    contents: Callable[[], np.ndarray],
+    sizes: np.ndarray,
+    wanted: float,
+    way: str,
 ) -> np.ndarray | None:
     """Returns bool [examples] as `draw` does, from the keys of their prompts and their contents.
 
     All examples of one prompt stay on one side. But prompts that are few and shared by many
-    examples, such as authors, are conditions: then training keeps some examples of each.
+    examples, such as authors, are conditions: then training keeps some examples of each, unless
+    `way`, which is `data.holdout`, asks for whole prompts.
     """
+    if way == "prompts":
+        return draw(prompts, sizes, wanted, sizes.sum() / 3)
     _, first = np.unique(prompts, return_index=True)
     are_conditions = len(prompts) >= len(first) * np.clip(len(first) / 10, *_CONDITION_ROWS)
     # A prompt whose examples are many times what is wanted is never drawn, but one long example is.
@@ -88,17 +95,17 @@ def by_prompt(
 
 
 def at_random(
-    cached: Cached, fraction: float, tokenizer: Tokenizer, root: Path, reading: int
+    cached: Cached, fraction: float, tokenizer: Tokenizer, root: Path, way: str
 ) -> tuple[Cached, int] | None:
     """The corpus with its drawn documents moved to the end, and where those begin.
 
     Gives None if its documents are too few or too uneven for a draw.
     """
-    name = f"random {max(reading - 1, 1)} {cached.folder.name} {cached.digest} {fraction!r}"
+    name = f"{way} 2 {cached.folder.name} {cached.digest} {fraction!r}"
     folder = root / hashlib.sha256(name.encode()).hexdigest()[:32]
     if not (moved := cache.read(folder)):
         edges = _edges(cached, tokenizer.eot_id)
-        if (held := _drawn(cached, edges, fraction, tokenizer, reading)) is None:
+        if (held := _drawn(cached, edges, fraction, tokenizer, way)) is None:
             return None
         facts = {"cut": int(np.diff(edges)[~held].sum())}
         moved = cache.obtain(folder, lambda: _reordered(cached, edges, held), tokenizer, facts)
@@ -116,7 +123,7 @@ def _edges(cached: Cached, eot_id: int) -> np.ndarray:
 
 
 def _drawn(
-    cached: Cached, edges: np.ndarray, fraction: float, tokenizer: Tokenizer, reading: int
+    cached: Cached, edges: np.ndarray, fraction: float, tokenizer: Tokenizer, way: str
 ) -> np.ndarray | None:
     """bool [documents]: those that are held out."""
     size, sizes = len(cached.ids), np.diff(edges)
@@ -130,10 +137,8 @@ def _drawn(
     if cached.flags is None:  # running text can be cut anywhere instead
         return draw(contents(), sizes, wanted)
     prompts = group_keys(_prompts(cached, edges, tokenizer))
-    if reading > 2:
-        return by_prompt(prompts, contents, sizes, wanted)
-    held = draw(prompts, sizes, wanted, size / 3)
-    return draw(contents(), sizes, wanted, size / 3) if held is None else held
+    held = by_prompt(prompts, contents, sizes, wanted, way)
+    return draw(contents(), sizes, wanted, size / 3) if held is None and way == "prompts" else held
 
 
 def _ranges(edges: np.ndarray) -> Iterator[tuple[int, int]]:

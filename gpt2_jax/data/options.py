@@ -1,36 +1,25 @@
 """From the keys of `data` to what the readers take."""
 
-import dataclasses
 from pathlib import Path
 
 from gpt2_jax import arguments, reading
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import templates
-from gpt2_jax.data.parts import NEWEST, Options
+from gpt2_jax.data.parts import Options
 from gpt2_jax.errors import UserError
 from gpt2_jax.storage.cache import cache_folder
 
 TOKEN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
-_SINCE_VERSION_2 = (
-    "columns",
-    "template",
-    "encoding_errors",
-    "skip_bad_rows",
-    "token_dtype",
-    "examples",
-)
 
 
-def reading_options(data: DataConfig, held_out: bool = False, version: int = NEWEST) -> Options:
-    """The checked options of `data`. An old `version` holds only while no newer key is set."""
+def reading_options(data: DataConfig, held_out: bool = False) -> Options:
+    """Returns the checked options by which `data` is read."""
     keys = {
         name: getattr(data, name)
         for name in reading.OPTIONS
         if name not in ("cache_dir", "label_column")
     }
     options = Options(**keys, examples=bool(data.examples), held_out=held_out)
-    if not 1 <= version <= NEWEST:
-        raise UserError(f"This run reads its data by version {version}. Upgrade gpt2_jax.")
     if options.token_dtype not in ("", *TOKEN_DTYPES):
         raise UserError(
             f"data.token_dtype cannot be {options.token_dtype!r}. Choose from: "
@@ -48,9 +37,7 @@ def reading_options(data: DataConfig, held_out: bool = False, version: int = NEW
                 "data.template names the fields itself, so data.column and data.prompt_column "
                 "cannot apply beside it. Unset them, or the template."
             )
-    if any(getattr(options, name) != getattr(Options, name) for name in _SINCE_VERSION_2):
-        return options
-    return dataclasses.replace(options, version=version)
+    return options
 
 
 def cache_root(data: DataConfig) -> Path:

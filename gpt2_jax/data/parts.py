@@ -11,10 +11,6 @@ LEARNED = 1
 EXCHANGE_START = 2
 DOCUMENT_START = 4
 
-# The version of the reading. A run records its own and resumes with it, so whatever changes the
-# tokens of a file that an earlier version reads belongs to a new one.
-NEWEST = 3
-
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -31,7 +27,6 @@ class Options:
     skip_bad_rows: bool = False
     token_dtype: str = ""
     examples: bool = False
-    version: int = NEWEST
 
     @property
     def names(self) -> list[str]:

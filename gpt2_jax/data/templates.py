@@ -67,7 +67,7 @@ class Template:
         given = any(value not in (MISSING, None) and str(value).strip() for value in own)
         return self if given else self.short
 
-    def fill(self, cells: Cells, where: str, move_spaces: bool = True) -> list[Filled]:
+    def fill(self, cells: Cells, where: str) -> list[Filled]:
         """A row's texts, to be encoded one by one. There are none if its answers are empty."""
         own = self.for_row(cells)
         answers = [value(cells, name, where).removesuffix(END_OF_TEXT) for name in own.answers]
@@ -75,7 +75,7 @@ class Template:
             return []
         filled = [Filled(span.learned, _joined(span.pieces, cells, where)) for span in own.spans]
         filled[-1] = filled[-1]._replace(text=filled[-1].text.removesuffix(END_OF_TEXT))
-        return _tidy(filled, move_spaces)
+        return _tidy(filled)
 
     def question(self, cells: Cells, where: str) -> tuple[list[str], str | None]:
         """The texts before a row's answer, as `fill` gives them, and the answer if it has one."""
@@ -88,7 +88,7 @@ class Template:
                 if not all(_is_given(cells, name) for name in span.fields):
                     break
         before = [Filled(span.learned, _joined(span.pieces, cells, where)) for span in spans[:cut]]
-        *prompt, start = _tidy([*before, Filled(True, "?")], move_spaces=True)
+        *prompt, start = _tidy([*before, Filled(True, "?")])
         answer = None
         if (
             cut < len(spans)
@@ -125,11 +125,11 @@ def _joined(pieces: tuple[str | Field, ...], cells: Cells, where: str) -> str:
     return "".join(value(cells, p.name, where) if isinstance(p, Field) else p for p in pieces)
 
 
-def _tidy(filled: list[Filled], move_spaces: bool) -> list[Filled]:
+def _tidy(filled: list[Filled]) -> list[Filled]:
     """Without a blank prompt. A text's last space goes to the next, whose first token holds it."""
     if not filled[0].learned and not filled[0].text.strip():
         filled = filled[1:]
-    for i in range(len(filled) - 1 if move_spaces else 0):
+    for i in range(len(filled) - 1):
         if filled[i].text.endswith(" "):
             filled[i] = Filled(filled[i].learned, filled[i].text[:-1])
             filled[i + 1] = Filled(filled[i + 1].learned, " " + filled[i + 1].text)

@@ -15,7 +15,6 @@ from gpt2_jax import hosts
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.data.labelled.splits import Labelled, cut_notice
-from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.errors import notice
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import kinds, recipes, sizing
@@ -199,14 +198,13 @@ def opened(
     target: Target,
     tokenizer: Tokenizer,
     start: Source | None = None,
-    reading: int = NEWEST,
 ) -> Dataset:
     """The run's data, in sequences of the length that is given, or else chosen.
 
     `start` is the model that it starts from, whose task and template may count.
     """
     whole = config.filled(_reading(config, shape))
-    dataset = kinds.of(config).open(whole, tokenizer, start, reading)
+    dataset = kinds.of(config).open(whole, tokenizer, start)
     if config.data.seq_len is None and (chosen := _seq_len(shape, target, dataset)) < shape.n_ctx:
         dataset = dataset.with_seq_len(chosen)
     labelled = [part for part in (dataset.train, dataset.validation) if isinstance(part, Labelled)]

@@ -48,8 +48,8 @@ Show = Callable[[Setup, Layout, Weights, Source, Dataset, TrainConfig], tuple[st
 
 
 class Kind(NamedTuple):
-    # Is given the starting model, for its task and template, and the version of the reading.
-    open: Callable[[Config, Tokenizer, Source | None, int], Dataset]
+    # Is given the starting model, for its task and template.
+    open: Callable[[Config, Tokenizer, Source | None], Dataset]
     objective: Callable[[Config, Dataset | None], Objective]  # a plan may have no data
     aims: Aims
     metric: str = "loss"  # picks the best checkpoint; of any other, more is better
@@ -57,8 +57,8 @@ class Kind(NamedTuple):
     show: Show | None = None  # in place of a sample
 
 
-def _open_text(config: Config, tokenizer: Tokenizer, _: Source | None, reading: int) -> Dataset:
-    return open_dataset(config.data, tokenizer, reading)
+def _open_text(config: Config, tokenizer: Tokenizer, _: Source | None) -> Dataset:
+    return open_dataset(config.data, tokenizer)
 
 
 def _head(config: Config, dataset: Dataset | None) -> Objective:
@@ -82,10 +82,8 @@ def _with_head(metric: str, most_epochs: int) -> Kind:
     return Kind(open_labelled, _head, aims, metric, show=_show_labels)
 
 
-def _open_pairs(
-    config: Config, tokenizer: Tokenizer, start: Source | None, reading: int
-) -> Dataset:
-    return open_pairs(config.data, tokenizer, start.template if start else None, reading)
+def _open_pairs(config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:
+    return open_pairs(config.data, tokenizer, start.template if start else None)
 
 
 KINDS = {

@@ -71,8 +71,9 @@ def with_recorded_choices(config: Config, record: Record, same_devices: bool) ->
     same_optimizer = config.optimizer.name in (None, resolved.optimizer.name)
     if config.optimizer.learning_rate is None and same_optimizer:
         choices["optimizer.learning_rate"] = resolved.optimizer.learning_rate
-    if config.data.packing == asked.data.packing:
-        choices["data.packing"] = resolved.data.packing
+    for key in ("data.packing", "data.holdout"):  # these may come to another value than was asked
+        if config[key] == asked[key]:
+            choices[key] = resolved[key]
     return config.changed(choices)
 
 
@@ -203,7 +204,14 @@ def check_changes(
         for key in _MATHEMATICS
         if before[key] != config[key] and (key != "optimizer.decay_steps" or asked[key])
     ]
-    if dataset.fingerprint != record["corpus"]:
+    differs = dataset.fingerprint != record["corpus"]
+    same_files = config.data.sources in (before.data.sources, stored(record, "asked").data.sources)
+    if reread := differs and same_files and record.get("read_otherwise", False):
+        notice(
+            "This run began with an earlier way of reading its data. It goes on with today's, "
+            "which gives other tokens."
+        )
+    elif differs:
         was, now = (
             " and ".join(one.data.sources) or "Python's reference text" for one in (before, config)
         )
@@ -218,4 +226,4 @@ def check_changes(
         )
     if changes:
         notice(f"Continuing with changes: {'; '.join(changes)}.")
-    return bool(changes)
+    return bool(changes or reread)

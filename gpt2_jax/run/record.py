@@ -60,7 +60,6 @@ def build(
     return native.describe(source) | {
         **identity._asdict(),
         "corpus": dataset.fingerprint,
-        "reading": dataset.reading,
         "validation": validation,
         "devices": plan.target.name,
         "asked": asked.flat(),

@@ -1,6 +1,5 @@
 """From what the user asks, and what a run has recorded, to its model, data, config and plan."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import jax
 from gpt2_jax import hosts
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.errors import DoesNotFit, UserError, notice
+from gpt2_jax.errors import DoesNotFit, notice
 from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import adapters, advice, auto, candidates, fit, sizing, starting_point
 from gpt2_jax.planning.plans import Plan, make_plan
@@ -43,7 +42,7 @@ def settle(
         continuity.check_model(asked, run, record)
         config = continuity.with_recorded_choices(asked, record, record["devices"] == target.name)
         source = _run_source(asked, run, record)
-        dataset = _run_dataset(config, source, target, record, allow_changes)
+        dataset = auto.opened(config, source.shape, target, source.tokenizer(), source)
     else:
         config, source = asked, starting_point.source(asked)
         source = dataclasses.replace(source, tokenizer=functools.cache(source.tokenizer))
@@ -83,20 +82,6 @@ def _run_source(asked: Config, run: RunFolder, record: Record) -> Source:
         source, name=str(run.path), template=record["template"], task=task_of(record)
     )
     return adapters.resumed(source, asked, record)
-
-
-def _run_dataset(
-    config: Config, source: Source, target: Target, record: Record, allow_changes: bool
-) -> Dataset:
-    """Read as it was at the start. Other data has no such past, and gets the newest readers."""
-    opened = functools.partial(
-        auto.opened, config, source.shape, target, source.tokenizer(), source
-    )
-    with contextlib.suppress(*[UserError] * allow_changes):
-        dataset = opened(reading=record["reading"])
-        if dataset.fingerprint == record["corpus"] or not allow_changes:
-            return dataset
-    return opened()
 
 
 def refuse_misfit(asked: Config, target: Target) -> None:

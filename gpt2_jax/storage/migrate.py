@@ -26,9 +26,15 @@ def _from_1(record: Record) -> Record:
 
 
 def _from_2(record: Record) -> Record:
-    """Says whether the examples began with the start token, which those without a prompt did."""
+    """Works out from the settings what format 3 records, and names the old hold-out as it does."""
     config, template = record["resolved"], record["template"] or {}
     has_prompt = "reply" in template or template.get("row", "").startswith("[[")
     is_examples = config["data.examples"] or "[[" in template.get("row", "")
     is_language = config.get("task.kind", "language") == "language"
-    return record | {"start_token": is_language and is_examples and not has_prompt}
+    holdout = "prompts" if config["data.holdout"] == "random" else "end"
+    return {key: value for key, value in record.items() if key != "reading"} | {
+        "resolved": config | {"data.holdout": holdout},
+        "start_token": is_language and is_examples and not has_prompt,
+        # The first readers made other tokens of some tables and folders, but not of a plain text.
+        "read_otherwise": record["reading"] == 1 and not config["data.train"].endswith(".txt"),
+    }

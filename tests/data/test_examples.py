@@ -97,6 +97,13 @@ def test_few_prompts_with_many_rows_are_conditions_and_each_is_learned(tmp_path,
     assert len(held_out) == len(rows) // 10 and not set(train) & set(held_out)
 
 
+def test_whole_prompts_can_be_asked_for(tmp_path):
+    rows = [{"prompt": f"{i % 5}?", "completion": f"{i:03}"} for i in range(200)]
+    file = write(tmp_path / "a.jsonl", json_lines(rows))
+    held_out = examples_of(opened(file, **DRAW | {"holdout": "prompts"}).validation)
+    assert len(held_out) == 40 and len({text[:4] for text in held_out}) == 1
+
+
 def test_one_prompt_for_all_still_leaves_a_held_out_part(tmp_path):
     file = write(tmp_path / "a.jsonl", json_lines(f"{i % 100:02}" for i in range(200)))
     train, held_out = sides(file, template="[[Joke:]] {text}")

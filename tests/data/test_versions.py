@@ -1,15 +1,13 @@
-"""Version 1 of the reading gives what commit 6458e31 gave, so that its runs resume.
+"""What commit 6458e31 read right gives the same batches today, so that its runs resume exactly.
 
-The recorded results are that commit's own. To record them again, with it checked out in OLD:
-PYTHONPATH=OLD python -P tests/data/test_versions.py > tests/fixtures/format1/reading.json
+The recorded results are that commit's own.
 """
 
+import contextlib
 import gzip
 import hashlib
 import io
 import json
-import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +16,6 @@ import pyarrow.parquet
 import pytest
 
 from gpt2_jax.data.dataset import open_dataset
-from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.data.templates import is_dialogue
 from gpt2_jax.errors import UserError
 from tests.data.helpers import byte_tokenizer, data_config, json_lines, write
@@ -48,7 +45,7 @@ def persona(line, first):
     return {"personality": [line], "utterances": [{"history": [first], "candidates": ["a", line]}]}
 
 
-# The files, the keys, and whether the newest version reads them alike.
+# The files, the keys, and whether today's reading is the same.
 CASES = {
     "text": ({"a.txt": TEXT}, {}, True),
     "lines": ({"a.txt.gz": gzip.compress(TEXT.encode())}, {"documents": "lines"}, True),
@@ -114,13 +111,13 @@ CASES = {
 }
 
 
-def opened(name, folder, **reading):
+def opened(name, folder):
     files, keys, _ = CASES[name]
     for file, content in files.items():
         write(folder / file, content)
     keys = {"train": next(iter(files)), "seq_len": 48} | keys
     keys |= {key: folder / keys[key] for key in ("train", "validation") if key in keys}
-    return open_dataset(data_config(**keys), byte_tokenizer(), **reading)
+    return open_dataset(data_config(**keys), byte_tokenizer())
 
 
 def result(dataset):
@@ -132,26 +129,12 @@ def result(dataset):
     return f"{counts} {dataset.fingerprint[:16]} {digest[:16]} {is_dialogue(dataset.template)}"
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_run_without_a_version_gets_its_old_batches(tmp_path, name):
-    recorded = json.loads(RECORDED.read_text())[name]
-    old = opened(name, tmp_path, reading=1)
-    assert (result(old), old.reading) == (recorded, 1)
-    try:
-        new = opened(name, tmp_path)
-    except UserError:
-        assert not CASES[name][2]
-    else:
-        assert (result(new) == recorded) == CASES[name][2]
+@pytest.mark.parametrize("name", [name for name, (*_, alike) in CASES.items() if alike])
+def test_a_run_of_format_1_gets_its_old_batches(tmp_path, name):
+    assert result(opened(name, tmp_path)) == json.loads(RECORDED.read_text())[name]
 
 
-def test_a_newer_reading_is_refused(tmp_path):
-    with pytest.raises(UserError, match=f"version {NEWEST + 1}. Upgrade"):
-        opened("text", tmp_path, reading=NEWEST + 1)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["GPT2_JAX_CACHE"] = scratch
-        results = {name: result(opened(name, Path(scratch, name))) for name in CASES}
-    print(json.dumps(results, indent=1))
+@pytest.mark.parametrize("name", [name for name, (*_, alike) in CASES.items() if not alike])
+def test_what_it_misread_is_read_otherwise_or_refused(tmp_path, name):
+    with contextlib.suppress(UserError):
+        assert result(opened(name, tmp_path)) != json.loads(RECORDED.read_text())[name]

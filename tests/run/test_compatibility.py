@@ -44,8 +44,10 @@ def released_runs(folder, jobs):
     assert result.returncode == 0, result.stderr
 
 
-def test_its_runs_resume_with_the_same_losses(small, tmp_path):
-    rows = [{"q": f"n {i} is ", "a": "odd" if i % 2 else "even"} for i in range(200)]
+def test_its_runs_resume_with_the_same_losses(small, tmp_path, capsys):
+    rows = [{"q": f"n {i} is", "a": " odd" if i % 2 else " even"} for i in range(200)]
+    spaced = [{"q": row["q"] + " ", "a": row["a"].strip()} for row in rows]
+    (other := tmp_path / "spaced.jsonl").write_text("\n".join(map(json.dumps, spaced)))
     (table := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     kinds = {
         "text": {"eval_every": 4},
@@ -53,6 +55,7 @@ def test_its_runs_resume_with_the_same_losses(small, tmp_path):
     }
     # Adafactor turns the key bias's rounding noise into whole updates. SGD shows the batches alone.
     kinds["prompts"] |= {"name": "sgd", "learning_rate": 0.1}
+    kinds["spaced"] = kinds["prompts"] | {"corpus": other}  # its space went to the prompt then
     kinds = {name: own | {"keep_checkpoints": 9} for name, own in kinds.items()}
     later = ("data.examples", "data.holdout")  # keys that it did not have
     jobs = [
@@ -67,6 +70,8 @@ def test_its_runs_resume_with_the_same_losses(small, tmp_path):
         for step in (6, 8):
             shutil.rmtree(run / f"checkpoints/{step}")
         small.finetune(run, **own)
-        np.testing.assert_allclose(runs.losses(run), [row["loss"] for row in theirs], atol=1e-4)
-        assert runs.rows(run)[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=1e-4)
-        assert runs.record(run)["reading"] == 1
+        reread = "It goes on with today's" in capsys.readouterr().err
+        assert reread == (name == "spaced") and len(runs.losses(run)) == 8
+        if not reread:
+            np.testing.assert_allclose(runs.losses(run), [row["loss"] for row in theirs], atol=1e-4)
+            assert runs.rows(run)[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=1e-4)

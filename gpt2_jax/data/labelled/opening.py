@@ -17,7 +17,6 @@ from gpt2_jax.data.labelled import encoding, reading, splits, words
 from gpt2_jax.data.labelled.items import Item, classes_of, key, quoted
 from gpt2_jax.data.mixture import each_source
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.formats.huggingface_heads import padding
@@ -37,15 +36,13 @@ def assumed_task(config: Config) -> Task:
     return Task(kind, labels, 0.0, 1.0, "", data.label_column, data.columns, lookahead)
 
 
-def open_labelled(
-    config: Config, tokenizer: Tokenizer, start: Source | None, version: int = NEWEST
-) -> Dataset:
+def open_labelled(config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:
     """The outputs of the model `start` keep their meaning if they can."""
     data, task = config.data, assumed_task(config)
     if not data.train:
         raise UserError(f"task.kind={task.kind} needs rows with labels. Give them as --data.")
     check_paths(data)
-    found = [corpora_of(one, version) for one in each_source(data)]
+    found = [corpora_of(one) for one in each_source(data)]
     corpus = found[0][0]
     others = [x for _, *own in found[: 1 if data.validation else None] for x in own]
     known = start.task if start and start.task and start.task.kind == task.kind else None
@@ -85,7 +82,6 @@ def open_labelled(
         sum(len(own.entries) for own, *_ in found),
         len(train) + len(held) * (not others),
         None,
-        reading=NEWEST,
         examples=True,
         task=task,
     )
@@ -121,7 +117,7 @@ def _held_out(
     for index, item in enumerate(items):
         groups.setdefault(_group(item).encode(), []).append(index)
     members = list(groups.values())
-    order = np.argsort(holdout.group_keys(groups)) if way == "random" else range(len(groups))[::-1]
+    order = np.argsort(holdout.group_keys(groups)) if way != "end" else range(len(groups))[::-1]
     rarest = [min(own, key=lambda name: (counts[name], name), default=None) for own in classes]
     sizes, taken = collections.Counter(rarest), collections.Counter[str | None]()
     is_held, least = [False] * len(items), 1 if fraction * len(items) >= 1 else 0

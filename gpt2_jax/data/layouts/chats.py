@@ -15,10 +15,7 @@ _PERSONACHAT = ("personality", "utterances")
 def recognise_personachat(sample: Sample) -> Layout | None:
     if not all(name in sample.cells for name in _PERSONACHAT):
         return None
-    version = sample.options.version
-    return layout(
-        _PERSONACHAT, lambda cells, where: list(dialogue.from_personachat(cells, where, version))
-    )
+    return layout(_PERSONACHAT, lambda cells, where: list(dialogue.from_personachat(cells, where)))
 
 
 def layout(fields: tuple[str, ...], talks: Talks, announced: str = "") -> Layout:

@@ -23,7 +23,7 @@ _OTHER_TEXTS = ("full_text", "content", "contents", "message")
 def recognise(sample: Sample) -> Layout | None:
     """`data.column`, else the only field, else `text`, else `messages`."""
     name = chosen(sample, list(sample.cells))
-    if not name or sample.options.version == 1 or sample.options.column:
+    if not name or sample.options.column:
         return _layout(sample, name) if name else None
     value = rows.find(sample.cells, name)
     holds_more = isinstance(value, list) and any(isinstance(item, dict) for item in value)
@@ -38,7 +38,7 @@ def recognise(sample: Sample) -> Layout | None:
 def recognise_others(sample: Sample) -> Layout | None:
     """ShareGPT's field, or a usual name for a text, at any depth."""
     leaves = rows.leaves(sample.cells)
-    talks = [name for name, value in leaves.items() if messages_of(value, name, 2)]
+    talks = [name for name, value in leaves.items() if messages_of(value, name)]
     if name := talks[0] if len(talks) == 1 else rows.first_of(dict.fromkeys(talks), _DIALOGUES):
         return _layout(sample, name)
     for usual in ("text", *_OTHER_TEXTS):
@@ -74,19 +74,17 @@ def refuse(sample: Sample, names: Sequence[str]) -> NoReturn:
 
 
 def _layout(sample: Sample, name: str) -> Layout:
-    version, first = sample.options.version, sample.cells.keys()
+    first = sample.cells.keys()
     is_only = len(first) == 1 and not sample.options.column
 
     def read(cells: Cells, where: str) -> str | list[Turn]:
         value = rows.cell(cells, name, where)
         if is_only and cells.keys() != first and name in first:
             _check_later_row(Sample(where, cells, sample.options), name)
-        if messages := messages_of(value, name, version):
-            system = rows.text(cells.get("system"), where) if version > 1 else ""
-            turns = dialogue.from_messages(messages, where, version)
+        if messages := messages_of(value, name):
+            system = rows.text(cells.get("system"), where)
+            turns = dialogue.from_messages(messages, where)
             return [Turn("persona", system), *turns] if system else turns
-        if version == 1 and isinstance(value, list) and value:
-            raise BadRow(f"{where} holds a list where a text belongs. Correct it.")
         return "" if value == [] else rows.text(value, where)
 
     def parts(cells: Cells, where: str) -> list[Part]:
@@ -97,7 +95,7 @@ def _layout(sample: Sample, name: str) -> Layout:
         value = read(cells, where)
         return Question([value]) if isinstance(value, str) else chats.question(value, where)
 
-    is_talk = bool(messages_of(rows.find(sample.cells, name), name, version))
+    is_talk = bool(messages_of(rows.find(sample.cells, name), name))
     is_plain = sample.options.column or name.strip().casefold() == "text"
     announced = f"{name[:40]!r} as dialogues" if is_talk else "" if is_plain else repr(name[:40])
     return Layout((name, "system") if is_talk else (name,), parts, question, announced)
@@ -114,11 +112,8 @@ def _check_later_row(sample: Sample, name: str) -> None:
         )
 
 
-def messages_of(value: Any, name: str, version: int) -> list[Any]:
+def messages_of(value: Any, name: str) -> list[Any]:
     """The cell's messages, if it holds some. A CSV file holds them spelled out."""
-    if version == 1:
-        is_list = isinstance(value, list) and all(isinstance(item, dict) for item in value)
-        return value if is_list else []
     if isinstance(value, str) and value.startswith("[") and rows.matching(_DIALOGUES, name):
         # pandas writes a list as Python spells it. Only literals are read, and nothing runs.
         is_python = value.startswith("[{'") and len(value) < _MAX_LITERAL

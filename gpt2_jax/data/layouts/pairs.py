@@ -33,10 +33,9 @@ def recognise(sample: Sample) -> Layout | None:
 
 
 def _layout(sample: Sample, prompt: str, answer: str, between: str, announced: str) -> Layout:
-    version = sample.options.version
     values = (rows.find(sample.cells, name) for name in (prompt, answer))
-    if version == 1 or not any(map(dialogue.is_messages, values)):
-        return templated.layout(templated.of_pair(prompt, answer, between), announced, version)
+    if not any(map(dialogue.is_messages, values)):
+        return templated.layout(templated.of_pair(prompt, answer, between), announced)
 
     def turns(cells: Cells, where: str, name: str, speaker: str) -> list[Turn]:
         value = rows.cell(cells, name, where)

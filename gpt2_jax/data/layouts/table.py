@@ -4,40 +4,34 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from gpt2_jax.data import nested, templates
+from gpt2_jax.data import nested
 from gpt2_jax.data.layouts import alpaca, chats, column, pairs, templated, token_ids
 from gpt2_jax.data.layouts.base import Layout, Sample
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Options
-from gpt2_jax.data.rows import BadRow, Row, Unreadable, first_of
+from gpt2_jax.data.rows import BadRow, Row, Unreadable
 from gpt2_jax.tokenizer import Tokenizer
 
 Recognise = Callable[[Sample], Layout | None]
 Choose = Callable[[Sample], Layout]  # raises BadRow
 
-# In the order in which they are asked. Each has the version of the reading that first knew it, and
-# whether it applies where data.column is set.
-LAYOUTS: tuple[tuple[Recognise, int, bool], ...] = (
-    (templated.recognise, 2, False),
-    (pairs.recognise_named, 1, True),
-    (chats.recognise_personachat, 1, False),
-    (alpaca.recognise, 2, False),
-    (token_ids.recognise, 2, True),
-    (column.recognise, 1, True),
-    (pairs.recognise, 2, False),
-    (column.recognise_others, 2, False),
+# In the order in which they are asked, each with whether it applies where data.column is set.
+LAYOUTS: tuple[tuple[Recognise, bool], ...] = (
+    (templated.recognise, False),
+    (pairs.recognise_named, True),
+    (chats.recognise_personachat, False),
+    (alpaca.recognise, False),
+    (token_ids.recognise, True),
+    (column.recognise, True),
+    (pairs.recognise, False),
+    (column.recognise_others, False),
 )
 _FIRST_ROWS = 50
 
 
 def choose(sample: Sample) -> Layout:
-    options = sample.options
-    asked = templates.named_fields(options)
-    if options.version == 1 and not all(first_of(sample.cells, [name]) for name in asked):
-        return column.refuse(sample, list(sample.cells))  # it knew no dotted paths
-    for recognise, since, takes_column in LAYOUTS:
-        applies = since <= options.version and (takes_column or not options.column)
-        if applies and (layout := recognise(sample)):
+    for recognise, takes_column in LAYOUTS:
+        if (takes_column or not sample.options.column) and (layout := recognise(sample)):
             return layout
     return column.refuse(sample, list(sample.cells))
 
@@ -63,7 +57,7 @@ def laid_out(
         except BadRow as error:
             refusal = refusal or error
     rows = itertools.chain(first, rows)
-    if options.version > 1 and (found := _inside(samples, by)):
+    if found := _inside(samples, by):
         layout, path, by_path = found
         name = first[0][0].rpartition(", ")[0]
         notice(f"{name}: its rows are the items of {'.'.join(path)!r}.", topic=f"inside {path}")

@@ -5,7 +5,7 @@ import numpy as np
 from gpt2_jax.data import rows, templates
 from gpt2_jax.data.layouts import column
 from gpt2_jax.data.layouts.base import Layout, Question, Sample
-from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, NEWEST, Part, Then
+from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Part, Then
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.data.templates import Template, field
 from gpt2_jax.errors import UserError
@@ -33,14 +33,14 @@ def of_pair(prompt: str, answer: str, between: str = "") -> Template:
     return templates.parse(f"[[{field(prompt)}{between}]]{field(answer)}")
 
 
-def layout(template: Template, announced: str = "", version: int = NEWEST) -> Layout:
+def layout(template: Template, announced: str = "") -> Layout:
     def parts(cells: Cells, where: str) -> list[Part]:
         if not any(span.learned for span in template.spans):
             raise UserError(
                 f"data.template={template.text!r} leaves nothing to learn. Put the answer "
                 "outside [[ ]]."
             )
-        filled = template.fill(cells, where, move_spaces=version > 1)
+        filled = template.fill(cells, where)
         if not template.masked:
             return column.documents("".join(text for _, text in filled), where)
         found = [Part(text, Then.NEXT, LEARNED * learned) for learned, text in filled]

@@ -9,7 +9,7 @@ from gpt2_jax.data import dialogue, rows, templates
 from gpt2_jax.data.dialogue import Turn
 from gpt2_jax.data.layouts import alpaca, chats, column, templated
 from gpt2_jax.data.layouts.base import Layout, Question, Sample
-from gpt2_jax.data.parts import NEWEST, Part
+from gpt2_jax.data.parts import Part
 from gpt2_jax.data.rows import MISSING, BadRow, Cells
 from gpt2_jax.data.templates import Template
 from gpt2_jax.errors import UserError
@@ -165,7 +165,7 @@ def _by_turns(prompt: str) -> Layout:
 
 
 def _messages(value: Any) -> list[Any]:
-    return column.messages_of([value] if isinstance(value, dict) else value, "messages", NEWEST)
+    return column.messages_of([value] if isinstance(value, dict) else value, "messages")
 
 
 def _turns(value: Any, speaker: str, where: str) -> list[Turn]:

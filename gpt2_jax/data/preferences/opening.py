@@ -18,30 +18,26 @@ from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
 from gpt2_jax.data.mixture import each_source
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import cache_root
-from gpt2_jax.data.parts import NEWEST
 from gpt2_jax.data.preferences import layout
 from gpt2_jax.data.preferences.pairs import Pairs, edges_of, prompt_size
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
 
-def open_pairs(
-    data: DataConfig, tokenizer: Tokenizer, tuned: templates.Record | None, version: int = NEWEST
-) -> Dataset:
+def open_pairs(data: DataConfig, tokenizer: Tokenizer, tuned: templates.Record | None) -> Dataset:
     """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
 
     Args:
       data: `config.data`.
       tokenizer: the model's.
       tuned: the starting model's template.
-      version: the version of the reading.
     """
     if not data.train:
         raise UserError(
             "task.kind=prefer needs rows with 'chosen' and 'rejected'. Give them as --data."
         )
     check_paths(data)
-    found = [corpora_of(one, version) for one in each_source(data)]
+    found = [corpora_of(one) for one in each_source(data)]
     corpus = found[0][0]
     others = [x for _, *own in found[: 1 if data.validation else None] for x in own]
     # The run records this one. So a resumed run, which knows no other, reads every file alike.
@@ -60,7 +56,7 @@ def open_pairs(
         other = _joined(held_out)
         validation = _pairs(other, edges_of(_flags(other)), data.seq_len)
     elif data.validation_fraction:
-        held = _held_out(cached, edges, data.validation_fraction, data.holdout, version)
+        held = _held_out(cached, edges, data.validation_fraction, data.holdout)
         if held.any():
             validation = _pairs(cached, edges[held], data.seq_len)
         else:
@@ -77,7 +73,7 @@ def open_pairs(
         )
     fingerprint = hashlib.sha256(f"pairs {cached.digest}".encode() + held.tobytes()).hexdigest()
     files, pairs = sum(len(own.entries) for own, *_ in found), len(edges)
-    return Dataset(train, validation, fingerprint, files, pairs, template, version, examples=True)
+    return Dataset(train, validation, fingerprint, files, pairs, template, examples=True)
 
 
 def _first_template(corpus: Corpus, tuned: templates.Record | None) -> templates.Record | None:
@@ -122,19 +118,14 @@ def _pairs(cached: Cached, edges: np.ndarray, seq_len: int) -> Pairs:
     return Pairs(cached.ids, _flags(cached), edges, seq_len)
 
 
-def _held_out(
-    cached: Cached, edges: np.ndarray, fraction: float, way: str, version: int
-) -> np.ndarray:
+def _held_out(cached: Cached, edges: np.ndarray, fraction: float, way: str) -> np.ndarray:
     """bool [pairs]. The draw is that of examples with prompts."""
     count = len(edges)
     wanted = min(round(fraction * count), count - 1)
-    if way != "random" or not wanted:
+    if way == "end" or not wanted:
         return np.arange(count) >= count - wanted
     prompts = (cached.ids[own[0] :][: prompt_size(_flags(cached), own)].tobytes() for own in edges)
     keys, sizes = holdout.group_keys(prompts), np.ones(count)
-    if version > 2:
-        pairs = (cached.ids[start:stop].tobytes() for start, _, stop in edges)
-        held = holdout.by_prompt(keys, lambda: holdout.group_keys(pairs), sizes, wanted)
-    else:
-        held = holdout.draw(keys, sizes, wanted, count / 3)
+    pairs = (cached.ids[start:stop].tobytes() for start, _, stop in edges)
+    held = holdout.by_prompt(keys, lambda: holdout.group_keys(pairs), sizes, wanted, way)
     return np.zeros(count, bool) if held is None else held

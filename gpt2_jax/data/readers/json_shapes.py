@@ -26,7 +26,7 @@ def named(value: Any, where: str, source: Source) -> Cells:
             f"{where} has {len(cells)} cells and data.columns names {len(options.names)}. Give "
             "one name for each."
         )
-    if options.version > 1 and is_cells and not _is_ids(value):
+    if is_cells and not _is_ids(value):
         if len(value) > 1:
             return Unreadable(
                 f"{where} is a list of {len(value)} cells. Name them with data.columns, such as "
@@ -42,7 +42,7 @@ def rows_of_list(items: Iterator[Any], source: Source) -> Iterator[Any]:
     """Its items, unless they are bare messages, which together are one dialogue."""
     first = list(itertools.islice(items, 1))
     is_talk = dialogue.is_messages(first) and first[0].keys() <= _MESSAGE_FIELDS
-    if is_talk and source.options.version > 1 and not templates.named_fields(source.options):
+    if is_talk and not templates.named_fields(source.options):
         return iter([{"messages": [*first, *items]}])
     return itertools.chain(first, items)
 
@@ -61,13 +61,11 @@ def rows_inside(value: Any, source: Source) -> list[Any]:
         name = held_out[0] if options.held_out and held_out else "train"
         notice(f"{source.name}: reading its {name!r} part.")
         return value[name]
-    column = options.column or "text"
-    if options.version > 1:
-        asked = templates.named_fields(options)
-        if (found := _since_version_2(value, asked, source.name)) is not None:
-            return found
-        column = asked[0] if asked else "text"
-    is_talk = "messages" in value and not (options.version > 1 and _are_columns(value))
+    asked = templates.named_fields(options)
+    if (found := _rows_within(value, asked, source.name)) is not None:
+        return found
+    column = asked[0] if asked else "text"
+    is_talk = "messages" in value and not _are_columns(value)
     if is_talk or "utterances" in value:
         return [value]
     of_rows = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
@@ -94,7 +92,7 @@ def _are_columns(value: dict[str, Any]) -> bool:
     return isinstance(cells, list) and any(map(dialogue.is_messages, cells))
 
 
-def _since_version_2(value: dict[str, Any], asked: list[str], file: str) -> list[Any] | None:
+def _rows_within(value: dict[str, Any], asked: list[str], file: str) -> list[Any] | None:
     items, fields = list(value.values()), asked or _USUAL_FIELDS
     if isinstance(data := value.get("data"), list):  # pandas' "split" and "table"
         if isinstance(names := value.get("columns"), list):

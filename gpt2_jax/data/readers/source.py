@@ -20,5 +20,4 @@ class Reader(NamedTuple):
     suffixes: tuple[str, ...]
     rows: Callable[[Source], Iterator[Row]] | None = None
     ids: Callable[[Source, Tokenizer], Iterator[Part]] | None = None
-    since: int = 1  # the version of the reading
     seeks: bool = False  # whether it needs a stream that can go anywhere

@@ -10,10 +10,10 @@ READERS = {
     "jsonl": Reader((".jsonl", ".ndjson"), json_rows.read_lines),
     "json": Reader((".json",), json_rows.read_json),
     "parquet": Reader((".parquet",), parquet.read, seeks=True),
-    "arrow": Reader((".arrow", ".feather"), arrow.read, since=2, seeks=True),
-    "xlsx": Reader((".xlsx", ".xlsm"), xlsx.read, since=2, seeks=True),
+    "arrow": Reader((".arrow", ".feather"), arrow.read, seeks=True),
+    "xlsx": Reader((".xlsx", ".xlsm"), xlsx.read, seeks=True),
     "npz": Reader((".npz",), ids=token_files.read_npz, seeks=True),
-    "npy": Reader((".npy",), ids=token_files.read_npy, since=2),
+    "npy": Reader((".npy",), ids=token_files.read_npy),
     "bin": Reader((".bin",), ids=token_files.read_bin),
     "tfrecord": Reader((".tfrecord", ".tfrecords"), ids=token_files.read_tfrecord),
 }

@@ -83,9 +83,9 @@ def read_bin(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
     if first[:8] in _LLMC_TYPES:
         dtype, count = np.dtype(_LLMC_TYPES[first[:8]]), int.from_bytes(first[8:12], "little")
         stream.read(_LLMC_HEADER_BYTES)
-        if options.version > 1 and dtype.itemsize == 4 and tokenizer.vocab_size < _LLAMA3_TOKENS:
+        if dtype.itemsize == 4 and tokenizer.vocab_size < _LLAMA3_TOKENS:
             raise _other_vocabulary(source.name, "Llama 3's vocabulary, by its header", tokenizer)
-    elif options.version > 1:
+    else:
         if not options.token_dtype:
             _refuse_wide_ids(source.name, first, tokenizer)
         if (size := _nanogpt_vocabulary(Path(source.name))) not in (None, tokenizer.vocab_size):
@@ -131,11 +131,11 @@ def _other_vocabulary(name: str, which: str, tokenizer: Tokenizer) -> UserError:
 
 def read_tfrecord(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
     stream = source.stream
-    if source.options.version > 1:  # TensorFlow's writer compresses without a sign in the name
-        first = streams.head(stream)
-        if not tfrecord.starts_a_record(first):
-            is_zlib = first[:1] == b"\x78" and int.from_bytes(first[:2]) % 31 == 0
-            stream = streams.unpacked(stream, "zlib" if is_zlib else streams.compression_of(first))
+    # TensorFlow's writer compresses without a sign in the name
+    first = streams.head(stream)
+    if not tfrecord.starts_a_record(first):
+        is_zlib = first[:1] == b"\x78" and int.from_bytes(first[:2]) % 31 == 0
+        stream = streams.unpacked(stream, "zlib" if is_zlib else streams.compression_of(first))
     records = tfrecord.records(source.name, stream)
     return _records(((at, tfrecord.text_ids(data, at)) for at, data in records), tokenizer)
 
