@@ -279,7 +279,7 @@ def _settle_config(values: Flags, changes: dict[str, object]) -> None:
     preset, workdir = values.config, values.workdir if "workdir" in values else None
     if not (preset or workdir or changes):
         raise UserError("Name a model and its data, as in --model=124M --data=FILE, or a --config.")
-    from gpt2_jax.run import settings
+    from gpt2_jax.training import settings
 
     base = settings.of_run(workdir) if workdir and not preset else None
     if base is None and not (preset or changes):

@@ -23,7 +23,7 @@ def define_flags() -> cli.Flags:
 
 def main(values: cli.Flags) -> None:
     notice("Checking this machine; it takes about a minute.")
-    from gpt2_jax.run import checkup
+    from gpt2_jax.training import checkup
 
     report = checkup.examine()
     print(json.dumps(report, allow_nan=False) if values.json else checkup.text(report))

@@ -29,9 +29,9 @@ def define_flags() -> cli.Flags:
 
 
 def main(values: cli.Flags) -> None:
+    from gpt2_jax.checkpoint.run_folder import RunFolder
     from gpt2_jax.planning import fit
-    from gpt2_jax.run import continuity
-    from gpt2_jax.storage.run_folder import RunFolder
+    from gpt2_jax.training import continuity
 
     config, run = values.config, RunFolder(values.workdir)
     named, elsewhere = values["workdir"].present, values.device or values.memory_gib

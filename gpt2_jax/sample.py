@@ -15,7 +15,7 @@ from absl import flags
 
 from gpt2_jax import arguments, cli
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.inference.options import Options, from_keywords
+from gpt2_jax.generation.options import Options, from_keywords
 
 if TYPE_CHECKING:
     from gpt2_jax.api import Model
@@ -80,8 +80,8 @@ def main(values: cli.Flags) -> None:
     options, reading = _options(values), cli.reading_options(values)
     from gpt2_jax.api import Model
     from gpt2_jax.data import records
-    from gpt2_jax.inference import copying, generation, sample_files
-    from gpt2_jax.inference.text import without_markers
+    from gpt2_jax.generation import batching, copying, sample_files
+    from gpt2_jax.generation.text import without_markers
 
     file = values.prompts_file
     texts = sample_files.read_prompts(Path(file)) if file else [values.prompt]
@@ -105,7 +105,7 @@ def main(values: cli.Flags) -> None:
         prompts = model._prompts(texts, options)
         pieces = model._text_pieces(prompts, options, 4)
         rows, field = [{"prompt": text} for text in texts], "text"
-    each, in_order = options.num_samples, generation.in_order(pieces)
+    each, in_order = options.num_samples, batching.in_order(pieces)
     texts = sample_files.write(in_order, rows, field, each, values.output, bool(values.data))
     if values.corpus:
         starts = [len(without_markers(x.text)) * options.include_prompt for x in prompts]

@@ -13,14 +13,14 @@ import gpt2_jax
 from gpt2_jax import config as config_lib
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.config.keys import KEYS
-from gpt2_jax.model.shape import Shape, tensor_shapes
-from gpt2_jax.run import trainer
+from gpt2_jax.model.config import ModelConfig, tensor_shapes
+from gpt2_jax.training import trainer
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 from tests import support, tiny
 
-SHAPE = Shape(n_layer=2, n_head=2, n_embd=32, n_ctx=64, n_vocab=257)
+SHAPE = ModelConfig(n_layer=2, n_head=2, n_embd=32, n_ctx=64, n_vocab=257)
 
 
 def byte_tokenizer(folder):

@@ -9,7 +9,7 @@ from gpt2_jax.config import checks as config_checks
 from gpt2_jax.config import manual
 from gpt2_jax.config.keys import KEYS, Config
 from gpt2_jax.errors import UserError
-from gpt2_jax.run import settings
+from gpt2_jax.training import settings
 from tests.support import ROOT
 
 

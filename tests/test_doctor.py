@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from gpt2_jax import cli, doctor, runtime
-from gpt2_jax.inference import generation
+from gpt2_jax.generation import batching
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.run import checkup, trial
+from gpt2_jax.training import checkup, trial
 from tests import support
 
 pytestmark = pytest.mark.slow
@@ -79,7 +79,7 @@ def test_a_sample_that_does_not_compile_is_found_out(monkeypatch, one_device):
 
     checks = checkup._checks
     monkeypatch.setattr(checkup, "_checks", lambda x: (c for c in checks(x) if c[0] == "sampling"))
-    monkeypatch.setattr(generation.Generator, "pieces", fail)
+    monkeypatch.setattr(batching.Generator, "pieces", fail)
     report = checkup.examine()
     assert not report["ok"] and "no top_k on this mesh" in checkup.text(report)
 

@@ -17,8 +17,9 @@ COMMANDS = [
     "convert",
     "prepare",
 ]
-LAYERS = ["notebook", "__main__", *COMMANDS, "__init__", "cli", "serving", "api", "run", "planning"]
-LAYERS += ["step", "inference", "objectives", "tasks", "data", "weights", "storage", "model"]
+LAYERS = ["notebook", "__main__", *COMMANDS, "__init__", "cli", "serving", "api", "training"]
+LAYERS += ["planning", "step", "evaluation", "generation", "tasks", "data", "weights"]
+LAYERS += ["checkpoint", "model"]
 FILES = sorted((ROOT / "gpt2_jax").rglob("*.py"))
 
 

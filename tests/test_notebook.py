@@ -19,10 +19,10 @@ import pytest
 from nbclient.exceptions import CellExecutionError
 
 import gpt2_jax
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config import checked
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import checkpoints, form, machine
-from gpt2_jax.storage.run_folder import RunFolder
 from tests import runs, support
 from tools import run_notebook
 
@@ -235,7 +235,9 @@ def test_the_gpus_share_is_set_before_the_devices_open(monkeypatch):
 def test_the_forms_as_they_come_leave_everything_to_auto(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     configs, names = [], {}
-    monkeypatch.setattr("gpt2_jax.run.rehearsal.show", lambda config, *_: configs.append(config))
+    monkeypatch.setattr(
+        "gpt2_jax.training.rehearsal.show", lambda config, *_: configs.append(config)
+    )
     for cell in run_notebook.filled_in({"DOCTOR": False, "DATA": "example"})[2:6]:
         exec(cell.source, names)
     expected = gpt2_jax.get_config("auto")

@@ -8,16 +8,15 @@ import jax
 import numpy as np
 
 from gpt2_jax import config, sharding
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape, is_matrix, tensor_shapes
+from gpt2_jax.model.config import ComputeConfig, ModelConfig, is_matrix, tensor_shapes
 from gpt2_jax.step import optimizers, steps
-from gpt2_jax.step.state import Recipe, first_state
+from gpt2_jax.step.state import StepConfig, first_state
 from gpt2_jax.weights.placement import place
 from gpt2_jax.weights.source import Source
 from tests.support import oracle
 
 # Neither the vocabulary nor the heads divide by 2, and Adafactor factors a width of 128 or more.
-SHAPE = Shape(n_layer=3, n_head=5, n_embd=160, n_ctx=32, n_vocab=257)
+SHAPE = ModelConfig(n_layer=3, n_head=5, n_embd=160, n_ctx=32, n_vocab=257)
 
 
 # Values for the keys that a run would choose, for tests that plan or read without choosing.
@@ -70,12 +69,14 @@ def weights(shape=SHAPE, on=None, dtype="float32"):
 
 
 def recipe(optimizer="adafactor", sizes=(), shape=SHAPE, **options):
-    setup = {f.name: options.pop(f.name) for f in dataclasses.fields(Setup) if f.name in options}
+    setup = {
+        f.name: options.pop(f.name) for f in dataclasses.fields(ComputeConfig) if f.name in options
+    }
     if isinstance(optimizer, str):
         defaults = optimizers.DEFAULTS[optimizer]
         optimizer = optimizers.Optimizer(optimizer, *list(defaults.values())[1:])
     options = {"seq_len": 15, "batch_size": 6, "micro_batch_size": 6} | options
-    return Recipe(Setup(shape, mesh(*sizes), **setup), optimizer, **options)
+    return StepConfig(ComputeConfig(shape, mesh(*sizes), **setup), optimizer, **options)
 
 
 @dataclasses.dataclass

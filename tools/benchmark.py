@@ -17,8 +17,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import training_flops
-from gpt2_jax.model.shape import Shape
 from gpt2_jax.weights.releases import SIZES
 
 LENGTH, NEW_TOKENS = 1024, 256
@@ -38,13 +38,13 @@ CPU_PARTS = [
 Ways = dict[str, tuple[str, str, dict]]  # by each contender's name: who, the task, and its options
 
 
-def shape_of(size: str) -> Shape:
+def shape_of(size: str) -> ModelConfig:
     """A size is a release's name, or LAYERSxHEADSxWIDTH for random weights."""
     if size in SIZES:
         return SIZES[size][1]
     if not (match := re.fullmatch(r"(\d+)x(\d+)x(\d+)", size)):
         sys.exit(f"There is no size {size}. Give {', '.join(SIZES)} or LAYERSxHEADSxWIDTH.")
-    return Shape(int(match[1]), int(match[2]), int(match[3]))
+    return ModelConfig(int(match[1]), int(match[2]), int(match[3]))
 
 
 class Bench:

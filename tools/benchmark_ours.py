@@ -11,16 +11,16 @@ import jax
 import gpt2_jax
 from gpt2_jax import runtime
 from gpt2_jax.api import Model
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.model.shape import Shape
 from gpt2_jax.planning import starting_point, targets
-from gpt2_jax.run import benchmark, checkup
-from gpt2_jax.run.job import Job
+from gpt2_jax.training import benchmark, checkup
+from gpt2_jax.training.job import Job
 
 
 def configured(work: dict):
     """The optimizer is the peer's, unless the work names another."""
-    shape = dataclasses.replace(Shape.from_record(work["shape"]), n_ctx=work["length"])
+    shape = dataclasses.replace(ModelConfig.from_record(work["shape"]), n_ctx=work["length"])
     changes = {"train.batch_size": work["batch"], "optimizer.name": "adafactor"}
     return benchmark.configured(Path.cwd(), shape, work["hub"], changes | work.get("config", {}))
 

@@ -104,7 +104,7 @@ class Killer:
 
     def __init__(self) -> None:
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["gpt2_jax.run.trainer", "matplotlib.figure"])
+        self.context.set_forkserver_preload(["gpt2_jax.training.trainer", "matplotlib.figure"])
         self.pattern = ""
 
     def on_request(self, line: str) -> None:
@@ -125,8 +125,8 @@ class Killer:
 
 
 def trial(folder: Path, killer: Killer, kills: int, rng: random.Random) -> None:
-    from gpt2_jax.storage import files
-    from gpt2_jax.storage.run_folder import RunFolder
+    from gpt2_jax.checkpoint import files
+    from gpt2_jax.checkpoint.run_folder import RunFolder
 
     write_inputs(folder)
     run, hits, uncommitted = RunFolder(RUN), collections.Counter[str](), 0

@@ -12,18 +12,18 @@ import jax
 
 from gpt2_jax.config import keys
 from gpt2_jax.config.keys import Config
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import candidates, estimate, measure, targets
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.runtime import GIB
 
 SHAPES = {
-    "tiny": Shape(4, 4, 256, 512, 8000),
-    "124M": Shape(12, 12, 768),
-    "355M": Shape(24, 16, 1024),
-    "774M": Shape(36, 20, 1280),
-    "1558M": Shape(48, 25, 1600),
-    "Neo-2.7B": Shape(32, 20, 2560, 2048, qkv_bias=False, windows=(0, 256) * 16),
+    "tiny": ModelConfig(4, 4, 256, 512, 8000),
+    "124M": ModelConfig(12, 12, 768),
+    "355M": ModelConfig(24, 16, 1024),
+    "774M": ModelConfig(36, 20, 1280),
+    "1558M": ModelConfig(48, 25, 1600),
+    "Neo-2.7B": ModelConfig(32, 20, 2560, 2048, qkv_bias=False, windows=(0, 256) * 16),
 }
 SHAPES["wide-untied"] = dataclasses.replace(SHAPES["355M"], n_inner=8192, tied=False)
 LEAN = "step=layerwise weights=bfloat16"
@@ -49,7 +49,7 @@ KEYS = {key.split(".")[1]: key for key in keys.KEYS}
 SHORT_EXAMPLES = Workload(masked=True, longest=250, sample=tuple((n,) for n in range(20, 120)))
 
 
-def recipe_of(case: str) -> candidates.Recipe:
+def recipe_of(case: str) -> candidates.StepConfig:
     model, device, *words = case.split()
     settings = {KEYS[name]: x for name, x in (word.split("=") for word in words if "=" in word)}
     changes = {key: keys.KEYS[key].kind(value) for key, value in settings.items()}

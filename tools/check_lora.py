@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 from gpt2_jax import config as config_lib
-from gpt2_jax.run import trainer
+from gpt2_jax.training import trainer
 
 
 def tuned(run: Path, settings: dict[str, object]) -> tuple[float, float, float]:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from gpt2_jax import sharding
-from gpt2_jax.inference import scoring
-from gpt2_jax.model.setup import Setup
+from gpt2_jax.evaluation import scoring
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.weights.placement import place
 from gpt2_jax.weights.resolve import resolve
 
@@ -25,7 +25,7 @@ def agrees(size: str, text: str) -> bool:
     ids = np.array(source.tokenizer().encode(text[:5000])[:1024])
     weights, verdicts = place(source, mesh), []
     for compute, tolerance in TOLERANCES.items():
-        setup = Setup(source.shape, mesh, compute, jax.default_backend())
+        setup = ComputeConfig(source.shape, mesh, compute, jax.default_backend())
         ((total, tokens, _),) = scoring.scores(
             setup, weights, [scoring.Example(ids, np.ones(1023))]
         )

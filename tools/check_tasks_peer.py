@@ -12,16 +12,16 @@ from typing import Any
 import torch
 import transformers
 
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.data.base import shuffled, spread
 from gpt2_jax.data.labelled import words
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.data.labelled.opening import open_labelled
 from gpt2_jax.data.labelled.reading import read_items
-from gpt2_jax.objectives.metrics import Prediction, metrics
-from gpt2_jax.planning import recipes
-from gpt2_jax.run.record import stored
+from gpt2_jax.planning import step_configs
 from gpt2_jax.step.optimizers import Schedule
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.tasks.metrics import Prediction, metrics
+from gpt2_jax.training.record import stored
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 
@@ -74,7 +74,7 @@ def tagger_f1(run: Path, test: Path) -> float:
     optimizer = torch.optim.AdamW(
         model.parameters(), weight_decay=config.optimizer.weight_decay, fused=True
     )
-    schedule, best = recipes.built(Schedule, vars(config.optimizer)), (-1.0, {})
+    schedule, best = step_configs.built(Schedule, vars(config.optimizer)), (-1.0, {})
     for step in range(1, train.steps + 1):
         places = (
             divmod((step - 1) * train.batch_size + i, len(items)) for i in range(train.batch_size)

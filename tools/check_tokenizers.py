@@ -13,8 +13,8 @@ import transformers
 
 from gpt2_jax import tokenizer
 from gpt2_jax.data import chat, dialogue
-from gpt2_jax.storage import hub
 from gpt2_jax.tokenizer import END_OF_TEXT, loading
+from gpt2_jax.weights import hub
 from tests.tokenizer.folders import awkward_texts
 
 TEXTS = awkward_texts(2000)

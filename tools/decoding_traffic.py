@@ -14,9 +14,8 @@ import sys
 import jax
 
 from gpt2_jax import sharding
-from gpt2_jax.inference import cache, decoding, layers
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import weight_count
+from gpt2_jax.generation import cache, decoding, layers
+from gpt2_jax.model.config import ComputeConfig, weight_count
 from gpt2_jax.planning import targets
 from gpt2_jax.weights.placement import abstract_weights
 from gpt2_jax.weights.resolve import resolve
@@ -39,7 +38,9 @@ def moved_bytes(text: str, roofline: str) -> float:
 def traffic(model: str, device: str, rows: int, room: int, roofline: str) -> tuple[float, int]:
     target, shape = targets.absent_gpu(device), resolve(model).shape
     hardware = target.hardware
-    setup = Setup(shape, sharding.make_mesh(devices=target.devices), hardware.fast_type, "gpu")
+    setup = ComputeConfig(
+        shape, sharding.make_mesh(devices=target.devices), hardware.fast_type, "gpu"
+    )
     stored, where = abstract_weights(shape, setup.mesh, "float32"), sharding.replicated(setup.mesh)
     weights = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),

@@ -66,8 +66,8 @@ def make_trials_cheap() -> None:
     replace(plans, "make_plan", remembered)
     replace(matplotlib.figure.Figure, "savefig", lambda _, file, **options: file.write(b"a plot"))
 
-    from gpt2_jax.run import backups, saving
-    from gpt2_jax.storage import files
+    from gpt2_jax.checkpoint import files
+    from gpt2_jax.training import backups, saving
 
     replace(files, "PAUSES", (0,))
     replace(backups, "UPLOAD_BYTES_A_SECOND", float("inf"))
@@ -98,7 +98,7 @@ def write_inputs(folder: Path) -> None:
 def train(folder: Path, workdir: str, backup: str, steps: int, keep: int = 2) -> int:
     """Trains a tiny model on what `write_inputs` wrote. Returns how many updates that took."""
     from gpt2_jax import config as config_lib
-    from gpt2_jax.run import trainer
+    from gpt2_jax.training import trainer
 
     settings = {
         "model.n_layer": 1,
@@ -216,8 +216,8 @@ def listing(disk: Path) -> tuple:
 
 def outcome(path: Path | str) -> tuple:
     """The losses, and the checksum of every tensor in the last checkpoint, which is verified."""
-    from gpt2_jax.storage import checkpoint
-    from gpt2_jax.storage.run_folder import RunFolder
+    from gpt2_jax.checkpoint import checkpoint
+    from gpt2_jax.checkpoint.run_folder import RunFolder
 
     run = RunFolder(path)
     rows = [json.loads(line) for line in run.metrics.read_text().splitlines()]

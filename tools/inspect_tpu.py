@@ -19,8 +19,8 @@ import jax
 from absl import flags
 
 from gpt2_jax import cli
-from gpt2_jax.planning import absent, auto, plans, starting_point, targets
-from gpt2_jax.step.state import Recipe
+from gpt2_jax.planning import auto, cross_compile, plans, starting_point, targets
+from gpt2_jax.step.state import StepConfig
 
 _LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)")
 _ALIASES = {"parameter", "get-tuple-element", "tuple", "while", "bitcast", "opt-barrier", "call"}
@@ -70,7 +70,7 @@ def executed(program: Program, name: str = "ENTRY", times: int = 1) -> Iterator[
             yield op, times
 
 
-def checks(program: Program, recipe: Recipe) -> dict[str, list[str]]:
+def checks(program: Program, recipe: StepConfig) -> dict[str, list[str]]:
     """What is claimed of the step, with the operations that contradict it."""
     shape, length, ops = recipe.setup.shape, recipe.seq_len, list(executed(program))
     kernels = " ".join(op.name for op, _ in ops if "tpu_custom_call" in op.rest)
@@ -145,7 +145,7 @@ def costs(program: Program) -> str:
 
 
 def main(values: flags.FlagValues) -> None:
-    os.environ.update(absent.TPU_COMPILER_ENVIRONMENT)
+    os.environ.update(cross_compile.TPU_COMPILER_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     config = values.config
     config = config.changed({"train.eval_every": 0, "train.sample_every": 0})

@@ -18,9 +18,9 @@ import time
 from pathlib import Path
 
 from gpt2_jax import tokenizer
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.storage import checkpoint
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.checkpoint import checkpoint
+from gpt2_jax.checkpoint.run_folder import RunFolder
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.placement import random_source
 
@@ -37,7 +37,7 @@ def prepared(folder: Path, lora: bool, prefer: bool) -> dict[str, object]:
         (folder / "tokenizer" / name).write_bytes(content)
     settings: dict[str, object] = {}
     if lora or prefer:
-        shape = Shape(2, 2, 128, 64, vocabulary.vocab_size)
+        shape = ModelConfig(2, 2, 128, 64, vocabulary.vocab_size)
         export(random_source(shape, vocabulary, 0), folder / "base", "orbax")
         settings |= {"model.source": folder / "base", "model.tokenizer": ""}
     if lora:

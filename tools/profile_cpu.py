@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 
 from gpt2_jax import runtime
-from gpt2_jax.run import benchmark
+from gpt2_jax.training import benchmark
 from gpt2_jax.weights.releases import SIZES
 
 

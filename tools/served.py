@@ -54,11 +54,11 @@ def tiny_model() -> Iterator[Path]:
 
     from gpt2_jax import tokenizer
     from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
-    from gpt2_jax.model.shape import Shape, tensor_shapes
+    from gpt2_jax.model.config import ModelConfig, tensor_shapes
     from gpt2_jax.weights.export import export
     from gpt2_jax.weights.source import Source
 
-    shape, rng = Shape(2, 2, 32, 256, 257), np.random.default_rng(0)
+    shape, rng = ModelConfig(2, 2, 32, 256, 257), np.random.default_rng(0)
     tensors = {
         name: rng.normal(name.endswith("/g"), 0.05, dims).astype("f4")
         for name, dims in tensor_shapes(shape).items()

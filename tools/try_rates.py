@@ -8,7 +8,7 @@ import tempfile
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
-from gpt2_jax.planning import recipes
+from gpt2_jax.planning import step_configs
 from gpt2_jax.step import optimizers
 
 QUIET = {"train.sample_every": 0, "train.save_every": 0, "train.eval_every": 10**6}
@@ -52,7 +52,7 @@ def main() -> None:
     for name in args.optimizers:
         own = {"data.train": args.text_file, "data.holdout": "end", "optimizer.name": name}
         config = config_lib.load(preset).changed(QUIET | changes | own)
-        default = recipes.optimizer_settings(config)["learning_rate"]
+        default = step_configs.optimizer_settings(config)["learning_rate"]
         losses = [f"{held_out_loss(config, default * factor):.3f}" for factor in (1 / 3, 1, 3)]
         print(f"| `{name}` | {default:g} | {' | '.join(losses)} |", flush=True)
 

@@ -4,8 +4,8 @@ from gpt2_jax.api.functions import check_fit, finetune, load, make_optimizer
 from gpt2_jax.api.model import Model
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference.options import Options
-from gpt2_jax.inference.requests import Piece
+from gpt2_jax.generation.options import Options
+from gpt2_jax.generation.requests import Piece
 from gpt2_jax.model.gpt2 import GPT2
 
 __all__ = [

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from gpt2_jax import arguments, reading
 from gpt2_jax.api import labels
-from gpt2_jax.api.resident import Resident, memory_advice
+from gpt2_jax.api.device_weights import DeviceWeights, memory_advice
 from gpt2_jax.arguments import PathLike
-from gpt2_jax.data import notices, records
+from gpt2_jax.data import notices, records, row_files
 from gpt2_jax.data.options import reading_options
+from gpt2_jax.data.row_files import Write
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import answers, hellaswag, results, row_files, tasks
-from gpt2_jax.inference.generation import Generator
-from gpt2_jax.inference.options import MOST_SAMPLES
-from gpt2_jax.inference.row_files import Write
+from gpt2_jax.evaluation import exact_match, hellaswag, protocols, results
+from gpt2_jax.generation.batching import Generator
+from gpt2_jax.generation.options import MOST_SAMPLES
 from gpt2_jax.tasks.head import Head
 from gpt2_jax.tasks.language import Language
 from gpt2_jax.weights.source import Source
@@ -27,7 +27,7 @@ Entry = TypeVar("Entry")
 
 
 def evaluate(
-    resident: Resident,
+    resident: DeviceWeights,
     data: object,
     /,
     task: str | None = None,
@@ -37,23 +37,23 @@ def evaluate(
     **how: Any,
 ) -> Result:
     source = resident.source
-    protocols = {"hellaswag": _hellaswag, "exact_match": _exact_match}
-    protocols |= {source.task.kind: _head} if source.task else {}
+    runners = {"hellaswag": _hellaswag, "exact_match": _exact_match}
+    runners |= {source.task.kind: _head} if source.task else {}
     if task is not None:
-        arguments.choice("task", task, [*tasks.TASKS, *protocols])
+        arguments.choice("task", task, [*protocols.TASKS, *runners])
     limit = None if limit is None else arguments.whole("limit", limit, 1, 2**63 - 1)
     if isinstance(data := arguments.data("data", data), str) and not data:
         raise UserError("No data is named. Give the file, folder or glob to evaluate on.")
     task = task or _own_task(source, data, how)
-    if stride is not None and task in protocols:
+    if stride is not None and task in runners:
         raise UserError(f"stride does not apply to the task {task}. Leave it out.")
     file = "" if output is None else arguments.path("output", output)
     writer = row_files.writer(file, inputs(source, data)) if file else contextlib.nullcontext()
     with writer as write, memory_advice():
-        if task in protocols:
-            return protocols[task](resident, data, how, limit, write)
-        ready = tasks.prepare(data, source, task, stride, limit, **how)
-        return tasks.run(resident.setup("float32"), resident.weights(), ready, write)
+        if task in runners:
+            return runners[task](resident, data, how, limit, write)
+        ready = protocols.prepare(data, source, task, stride, limit, **how)
+        return protocols.run(resident.setup("float32"), resident.weights(), ready, write)
 
 
 def inputs(source: Source, data: object) -> list[str | Path]:
@@ -75,7 +75,7 @@ def _own_task(source: Source, data: object, how: Reading) -> str:
 
 
 def _head(
-    resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
+    resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Result:
     head = Head.of(resident.source)
     task, items = head.record, itertools.islice(head.read(data, how, labelled=True), limit)
@@ -84,7 +84,7 @@ def _head(
 
 
 def _hellaswag(
-    resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
+    resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Result:
     source, config = resident.source, reading.data_config(how | {"documents": "lines"})
     items = _some(hellaswag.read(data, config), limit)
@@ -93,12 +93,12 @@ def _hellaswag(
 
 
 def _exact_match(
-    resident: Resident, data: object, how: Reading, limit: int | None, write: Write | None
+    resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Result:
     task = Language.of(resident.source)
     prompts = _some(task.read(data, how, labelled=True), limit)
     generator = Generator(resident.setup("float32"), resident.weights(), task.tokenizer)
-    return answers.run(generator, prompts, write)
+    return exact_match.run(generator, prompts, write)
 
 
 def _some(examples: Iterator[Entry], limit: int | None) -> list[Entry]:

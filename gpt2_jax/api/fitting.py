@@ -11,7 +11,7 @@ from gpt2_jax.config.keys import Config
 from gpt2_jax.data import memory
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.run import trainer
+from gpt2_jax.training import trainer
 
 _DATA = "The data in X and y"
 

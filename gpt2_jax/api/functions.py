@@ -12,8 +12,8 @@ from gpt2_jax import config as config_lib
 from gpt2_jax.api.model import Model
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.planning import auto, fit
-from gpt2_jax.run import trainer
-from gpt2_jax.run.callbacks import Callback
+from gpt2_jax.training import trainer
+from gpt2_jax.training.callbacks import Callback
 from gpt2_jax.weights.resolve import resolve
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from tqdm import tqdm
 
 from gpt2_jax import arguments
-from gpt2_jax.api.resident import Resident, memory_advice
+from gpt2_jax.api.device_weights import DeviceWeights, memory_advice
 from gpt2_jax.data.labelled.items import Item
-from gpt2_jax.inference import labelling, results
-from gpt2_jax.objectives.metrics import Prediction
+from gpt2_jax.evaluation import labelling, results
 from gpt2_jax.tasks.base import Inputs, as_rows
 from gpt2_jax.tasks.head import Head
+from gpt2_jax.tasks.metrics import Prediction
 from gpt2_jax.weights.source import Source
 from gpt2_jax.weights.task import Task
 
@@ -20,7 +20,7 @@ def task_of(source: Source) -> Task:
     return Head.of(source).record
 
 
-def predicted(resident: Resident, items: Iterable[Item]) -> Iterator[results.Result]:
+def predicted(resident: DeviceWeights, items: Iterable[Item]) -> Iterator[results.Result]:
     """The weights are loaded when the first rows have been read."""
     task, tokenizer = task_of(resident.source), resident.source.tokenizer()
 
@@ -32,7 +32,7 @@ def predicted(resident: Resident, items: Iterable[Item]) -> Iterator[results.Res
     return results.in_order(predict, items)
 
 
-def for_inputs(resident: Resident, name: str, given: Inputs) -> Iterator[results.Result]:
+def for_inputs(resident: DeviceWeights, name: str, given: Inputs) -> Iterator[results.Result]:
     """As `predicted`, for the argument `name`. Only a `pathlib.Path` names a file."""
     head = Head.of(resident.source)
     is_path = isinstance(given, os.PathLike)

@@ -13,18 +13,19 @@ import numpy as np
 from gpt2_jax import arguments, sharding
 from gpt2_jax import reading as reading_lib
 from gpt2_jax.api import evaluation, labels
-from gpt2_jax.api.resident import Resident, memory_advice
+from gpt2_jax.api.device_weights import DeviceWeights, memory_advice
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.config.keys import COMPUTE_TYPES
-from gpt2_jax.data import chat
+from gpt2_jax.data import chat, row_files
 from gpt2_jax.data.dataset import open_corpus
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import copying, results, row_files, scoring, text_scores
-from gpt2_jax.inference.decoding import MOST_STEPS
-from gpt2_jax.inference.generation import Generator
-from gpt2_jax.inference.options import MOST_SAMPLES, Options, from_keywords
-from gpt2_jax.inference.requests import Piece
-from gpt2_jax.inference.text import without_markers
+from gpt2_jax.evaluation import results, scoring, text_scores
+from gpt2_jax.generation import copying
+from gpt2_jax.generation.batching import Generator
+from gpt2_jax.generation.decoding import MOST_STEPS
+from gpt2_jax.generation.options import MOST_SAMPLES, Options, from_keywords
+from gpt2_jax.generation.requests import Piece
+from gpt2_jax.generation.text import without_markers
 from gpt2_jax.model import gpt2
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tasks.base import Inputs
@@ -50,12 +51,12 @@ class Model:
         self._source = source = dataclasses.replace(source, tokenizer=lambda: plain)
         self._language = Language.of(source)
         self._tokenizer = self._language.tokenizer
-        self._resident = Resident(source, compute)
+        self._resident = DeviceWeights(source, compute)
 
     @classmethod
     def _in_training(cls, source: Source, weights: Weights) -> "Model":
         model = cls(_without_history(source))
-        model._resident = Resident(source, None, weights, borrowed=True)
+        model._resident = DeviceWeights(source, None, weights, borrowed=True)
         return model
 
     def _loaded(self) -> "Model":

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 
+from gpt2_jax.checkpoint import atomic
 from gpt2_jax.data import files, streams
 from gpt2_jax.data.encode import Tokens
 from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START
 from gpt2_jax.data.split import document_ends
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage import atomic
 from gpt2_jax.tokenizer import Tokenizer
 
 FORMAT = 1

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from os.path import expanduser
 from pathlib import Path
 
+from gpt2_jax.checkpoint import atomic, outputs
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import cache, corpus, dataset, files
 from gpt2_jax.data.options import cache_root, reading_options
 from gpt2_jax.data.readers import tfds
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage import atomic, outputs
 from gpt2_jax.tokenizer import Tokenizer
 
 

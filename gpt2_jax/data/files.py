@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from gpt2_jax.checkpoint import layout
 from gpt2_jax.data import folders
 from gpt2_jax.data.readers.table import READERS
 from gpt2_jax.data.streams import COMPRESSIONS, damaged, head, opened
 from gpt2_jax.errors import UserError
-from gpt2_jax.storage import layout
 from gpt2_jax.tokenizer.base import MANIFEST
 
 CACHE_INFO = "token_cache.json"

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gpt2_jax.checkpoint import atomic
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import files
 from gpt2_jax.data.options import cache_root, reading_options
@@ -19,7 +20,6 @@ from gpt2_jax.data.parts import Options
 from gpt2_jax.data.readers import arrow
 from gpt2_jax.data.rows import Row
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage import atomic
 
 NAME = "The data in memory"
 

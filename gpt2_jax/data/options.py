@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from gpt2_jax import arguments, reading
+from gpt2_jax.checkpoint.cache import cache_folder
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import templates
 from gpt2_jax.data.parts import Options
 from gpt2_jax.errors import UserError
-from gpt2_jax.storage.cache import cache_folder
 
 TOKEN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 

@@ -13,9 +13,8 @@ from jax.typing import ArrayLike
 from gpt2_jax import sharding
 from gpt2_jax.model import blockwise
 from gpt2_jax.model.blockwise import MASKED, Mask
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 from gpt2_jax.model.products import KEPT, contract
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
 from gpt2_jax.model.tokens import Tokens
 
 
@@ -27,28 +26,28 @@ class Past(NamedTuple):
     length: jax.Array  # [rows]
 
 
-def kept(setup: Setup, x: jax.Array) -> jax.Array:
+def kept(setup: ComputeConfig, x: jax.Array) -> jax.Array:
     """Puts the heads before the length, and marks `x` to be kept as its kernel reads it."""
     if setup.kernel == "cudnn":
         return checkpoint_name(x, KEPT).swapaxes(1, 2)
     return checkpoint_name(x.swapaxes(1, 2), KEPT)
 
 
-def _scale(shape: Shape, q: jax.Array) -> float:
+def _scale(shape: ModelConfig, q: jax.Array) -> float:
     return q.shape[-1] ** -0.5 if shape.scale_by_head else 1.0
 
 
-def _by_layer(shape: Shape, q: jax.Array, layer: ArrayLike) -> jax.Array:
+def _by_layer(shape: ModelConfig, q: jax.Array, layer: ArrayLike) -> jax.Array:
     return (q / jnp.float32(layer + 1)).astype(q.dtype) if shape.scale_by_layer else q
 
 
-def _window(shape: Shape, layer: ArrayLike) -> jax.Array | None:
+def _window(shape: ModelConfig, layer: ArrayLike) -> jax.Array | None:
     sizes = [size or shape.n_ctx for size in shape.windows]
     return jnp.asarray(sizes)[layer] if any(shape.windows) else None
 
 
 def attend(
-    setup: Setup,
+    setup: ComputeConfig,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -70,7 +69,12 @@ def attend(
 
 
 def _fused(
-    setup: Setup, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+    setup: ComputeConfig,
+    window: int,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None,
 ) -> jax.Array:
     # The compiler cannot split a kernel, so each device gets its own rows and heads.
     heads, spec = q.shape[1], P(sharding.ROWS, "tensor")
@@ -87,7 +91,12 @@ def _fused(
 
 
 def _splash(
-    setup: Setup, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+    setup: ComputeConfig,
+    window: int,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None,
 ) -> jax.Array:
     from gpt2_jax.model import splash  # Pallas is slow to import
 
@@ -96,7 +105,12 @@ def _splash(
 
 
 def _cudnn(
-    setup: Setup, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+    setup: ComputeConfig,
+    window: int,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None,
 ) -> jax.Array:
     length, mask = q.shape[2], None
     window = window if window < length else 0
@@ -116,7 +130,7 @@ def _cudnn(
 
 
 def attend_to_past(
-    setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, past: Past, layer: ArrayLike
+    setup: ComputeConfig, q: jax.Array, k: jax.Array, v: jax.Array, past: Past, layer: ArrayLike
 ) -> jax.Array:
     """Each row's new positions attend to its cache, and causally to each other."""
     new, room, window = q.shape[2], past.keys.shape[2], _window(setup.shape, layer)

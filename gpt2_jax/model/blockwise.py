@@ -13,8 +13,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from gpt2_jax.model import noise
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.products import KEPT, contract, written
-from gpt2_jax.model.setup import Setup
 
 MASKED = -1e30  # scores are float32 in every precision, so this stays finite
 QUERY_BLOCK = 256
@@ -62,7 +62,7 @@ def _unmasked(mask: Mask, start: int, end: int) -> jax.Array:
     return visible(mask.segments, None, start, end) & related
 
 
-def _dropout(setup: Setup, mask: Mask, start: int, end: int, x: jax.Array) -> jax.Array:
+def _dropout(setup: ComputeConfig, mask: Mask, start: int, end: int, x: jax.Array) -> jax.Array:
     """x: [rows, heads, queries, keys]. A pair gets the draw that it has in a row of its own."""
     if mask.keys is None or not setup.dropout:
         return x
@@ -81,12 +81,12 @@ def _spans(length: int) -> list[tuple[int, int]]:
 
 # Written out by hand, since JAX's own gradient passes over the scores twice as often.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+def attend(setup: ComputeConfig, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
     return _forward(setup, q, k, v, mask)[0]
 
 
 def _forward(
-    setup: Setup, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask
+    setup: ComputeConfig, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask
 ) -> tuple[jax.Array, _Saved]:
     exponentials, totals, outputs = [], [], []
     q, k, v = written(setup, (q, k, v))  # or each block's slices would be transposed anew
@@ -105,7 +105,7 @@ def _forward(
     return output, _Saved(q, k, v, mask, exponentials, total, output)
 
 
-def _backward(setup: Setup, saved: _Saved, grad: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(setup: ComputeConfig, saved: _Saved, grad: jax.Array) -> tuple[jax.Array | None, ...]:
     q, k, v, mask, exponentials, total, output = saved
     grad = (grad / total).astype(setup.dtype)
     # Of the exponentials' gradient, under the attention's own distribution.

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.products import Pair, written
-from gpt2_jax.model.setup import Setup
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def _statistics(setup: Setup, x: jax.Array) -> Pair:
+def _statistics(setup: ComputeConfig, x: jax.Array) -> Pair:
     """Each token's mean, and the inverse of its deviation."""
     x = x.astype(jnp.float32)  # the residual stream's square overflows float16
     mean = x.mean(-1, keepdims=True)
@@ -33,13 +33,13 @@ def _statistics(setup: Setup, x: jax.Array) -> Pair:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def layer_norm(setup: Setup, x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
+def layer_norm(setup: ComputeConfig, x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
     """x: [rows, length, width]"""
     mean, factor = _statistics(setup, x)
     return ((x - mean) * factor * gain + bias).astype(x.dtype)
 
 
-def _norm_gradients(setup: Setup, saved: Pair, grad: jax.Array) -> tuple[jax.Array, ...]:
+def _norm_gradients(setup: ComputeConfig, saved: Pair, grad: jax.Array) -> tuple[jax.Array, ...]:
     x, gain = saved
     # Or the gain's gradient would be summed from a float32 copy of the normalised input.
     (mean, factor), grad = written(setup, _statistics(setup, x)), grad.astype(jnp.float32)

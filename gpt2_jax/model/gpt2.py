@@ -13,10 +13,16 @@ from jax.typing import ArrayLike
 from gpt2_jax import arguments, sharding
 from gpt2_jax.errors import UserError
 from gpt2_jax.model import noise
+from gpt2_jax.model.config import (
+    EMBEDDINGS,
+    SIZES,
+    ComputeConfig,
+    ModelConfig,
+    is_stacked,
+    stacked_shapes,
+)
 from gpt2_jax.model.layers import REMAT_POLICIES, Context, Norm, recomputed_block
 from gpt2_jax.model.products import Pair, product
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import EMBEDDINGS, SIZES, Shape, is_stacked, stacked_shapes
 from gpt2_jax.model.tensors import Weights, initializer
 from gpt2_jax.model.tokens import Tokens
 
@@ -45,7 +51,7 @@ class GPT2(nn.Module):
     dropout: float = 0.0
     compute: str = "float32"
     remat: str = "full"
-    basis: Setup | None = dataclasses.field(default=None, repr=False)
+    basis: ComputeConfig | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -56,20 +62,20 @@ class GPT2(nn.Module):
             raise arguments.refusal("dropout", self.dropout, "a rate below 1")
         arguments.choice("compute", self.compute, ("float32", "bfloat16", "float16"))
         arguments.choice("remat", self.remat, REMAT_POLICIES)
-        if not isinstance(self.basis, Setup | None):
+        if not isinstance(self.basis, ComputeConfig | None):
             raise arguments.refusal("basis", self.basis, "None, or take a loaded model's module")
         super().__post_init__()
 
     @classmethod
-    def of(cls, setup: Setup) -> "GPT2":
+    def of(cls, setup: ComputeConfig) -> "GPT2":
         sizes = (getattr(setup.shape, name) for name in SIZES)
         return cls(*sizes, setup.dropout, setup.compute, setup.remat, setup)  # type: ignore
 
     @property
-    def how(self) -> Setup:
+    def how(self) -> ComputeConfig:
         sizes = {name: getattr(self, name) for name in SIZES}
-        basis = self.basis or Setup(
-            Shape(**sizes),
+        basis = self.basis or ComputeConfig(
+            ModelConfig(**sizes),
             sharding.make_mesh(devices=jax.local_devices()[:1]),
             platform=jax.default_backend(),
         )
@@ -131,7 +137,7 @@ def one_layer(stacks: Mapping[str, Entry], layer: ArrayLike) -> dict[str, Entry]
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, layer, keepdims=False), blocks)
 
 
-def embed(setup: Setup, weights: Mapping[str, jax.Array], context: Context) -> jax.Array:
+def embed(setup: ComputeConfig, weights: Mapping[str, jax.Array], context: Context) -> jax.Array:
     ids, positions, *_ = context.tokens
     x = jnp.asarray(weights["wte"])[ids].astype(jnp.float32)
     x += jnp.asarray(weights["wpe"])[positions]
@@ -140,23 +146,23 @@ def embed(setup: Setup, weights: Mapping[str, jax.Array], context: Context) -> j
 
 
 def block(
-    setup: Setup, weights: Weights, x: jax.Array, layer: ArrayLike, context: Context
+    setup: ComputeConfig, weights: Weights, x: jax.Array, layer: ArrayLike, context: Context
 ) -> tuple[jax.Array, Pair]:
     """The block `layer`, whose own weights are given. Returns x, and the new keys and values."""
     module = recomputed_block(setup.remat)(setup)
     return module.apply({"params": as_params(weights)["h"]}, x, layer, context)  # type: ignore
 
 
-def final_norm(setup: Setup, weights: Weights, x: jax.Array) -> jax.Array:
+def final_norm(setup: ComputeConfig, weights: Weights, x: jax.Array) -> jax.Array:
     params = {"g": weights["ln_f/g"], "b": weights["ln_f/b"]}
     return Norm(setup).apply({"params": params}, x)  # type: ignore[return-value]
 
 
-def hidden_states(setup: Setup, weights: Weights, tokens: Tokens) -> jax.Array:
+def hidden_states(setup: ComputeConfig, weights: Weights, tokens: Tokens) -> jax.Array:
     """[rows, length, width], without dropout."""
     variables = {"params": as_params(weights)}
     return GPT2.of(setup).apply(variables, tokens, method=GPT2.hidden)  # type: ignore
 
 
-def logits(setup: Setup, weights: Mapping[str, jax.Array], hidden: jax.Array) -> jax.Array:
+def logits(setup: ComputeConfig, weights: Mapping[str, jax.Array], hidden: jax.Array) -> jax.Array:
     return product("btd,vd->btv", setup, True, hidden, weights[setup.shape.output_table])

@@ -9,8 +9,7 @@ from jax.sharding import Mesh
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.model import kernel_check
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 
 # Dense half-precision TFLOP/s of one JAX device, as its maker gives it, by a part of its name.
 # A v2 or v3 chip is two devices. The first match counts.
@@ -59,7 +58,7 @@ class Hardware:
         return self.fast_type if asked == "auto" else asked
 
     def kernel(
-        self, shape: Shape, length: int, compute: str, dropout: float, packed: bool = False
+        self, shape: ModelConfig, length: int, compute: str, dropout: float, packed: bool = False
     ) -> tuple[str, str]:
         """The attention kernel, and the reason for it.
 
@@ -74,7 +73,7 @@ class Hardware:
         return name, reason
 
     def offered_kernel(
-        self, shape: Shape, length: int, compute: str, dropout: float
+        self, shape: ModelConfig, length: int, compute: str, dropout: float
     ) -> tuple[str, str]:
         """What `kernel` gives if the fused kernel works."""
         head = shape.n_embd // shape.n_head
@@ -100,12 +99,12 @@ def _cpu_likes_bfloat16() -> bool:
     return jax.__version_info__ >= (0, 12) and info.exists() and "avx512_bf16" in info.read_text()
 
 
-def inference_setup(shape: Shape, mesh: Mesh, compute: str) -> Setup:
+def inference_setup(shape: ModelConfig, mesh: Mesh, compute: str) -> ComputeConfig:
     hardware = Hardware.of(mesh.devices.flat[0])
-    return Setup(shape, mesh, hardware.compute_type(compute), hardware.platform)
+    return ComputeConfig(shape, mesh, hardware.compute_type(compute), hardware.platform)
 
 
-def training_flops(shape: Shape, length: int) -> float:
+def training_flops(shape: ModelConfig, length: int) -> float:
     """For one token, forward and backward, without recomputation; attention as in PaLM's paper."""
     products = shape.n_embd * (12 * shape.n_layer * shape.n_embd + shape.n_vocab)
     return 6 * products + 12 * shape.n_layer * shape.n_embd * length

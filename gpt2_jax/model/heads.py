@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
 
 # A few of GPT-2's last features are hundreds of times the others. Bounded, they drown no other,
@@ -12,7 +12,7 @@ _GAIN = 20.0
 
 
 def outputs(
-    setup: Setup, weights: Weights, hidden: jax.Array, positions: jax.Array, real: jax.Array
+    setup: ComputeConfig, weights: Weights, hidden: jax.Array, positions: jax.Array, real: jax.Array
 ) -> jax.Array:
     """float32 [rows, length, outputs] from hidden [rows, length, width].
 

@@ -14,8 +14,7 @@ import numpy as np
 from gpt2_jax import hosts, sharding
 from gpt2_jax.errors import notice
 from gpt2_jax.model import attention
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 from gpt2_jax.model.tokens import Tokens
 
 TOLERANCE = 0.03  # rounding to bfloat16 gives about 0.005
@@ -27,7 +26,7 @@ class Case(NamedTuple):
     compute: str
     length: int
     head_size: int = 64
-    windows: tuple[int, ...] = (0,)  # as in `Shape`; each makes a kernel of its own
+    windows: tuple[int, ...] = (0,)  # as in `ModelConfig`; each makes a kernel of its own
     packed: bool = False
 
 
@@ -68,8 +67,8 @@ def _fault_here(case: Case) -> str | None:
 def error(case: Case) -> float:
     """How far the output and the gradients are from XLA's in float32, at the worst position."""
     device, length, head_size = jax.local_devices()[0], case.length, case.head_size
-    shape = Shape(len(case.windows), _HEADS, _HEADS * head_size, length, windows=case.windows)
-    plain = Setup(shape, sharding.make_mesh((1, 1, 1), [device]), platform=device.platform)
+    shape = ModelConfig(len(case.windows), _HEADS, _HEADS * head_size, length, windows=case.windows)
+    plain = ComputeConfig(shape, sharding.make_mesh((1, 1, 1), [device]), platform=device.platform)
     fused = dataclasses.replace(plain, kernel=case.kernel, compute=case.compute)
     # Queries, keys, values and the output's gradient.
     inputs = np.random.default_rng(0).normal(size=(4, _ROWS, _HEADS, length, head_size))
@@ -87,7 +86,7 @@ def error(case: Case) -> float:
     return float(np.nan_to_num(sizes(got - expected) / scale, nan=np.inf, posinf=np.inf).max())
 
 
-def _both_ways(setup: Setup, packed: bool, inputs: jax.Array) -> jax.Array:
+def _both_ways(setup: ComputeConfig, packed: bool, inputs: jax.Array) -> jax.Array:
     """[layers, 4, rows, heads, length, head size]: the output, and the three gradients."""
     q, k, v, grad = inputs.astype(setup.dtype)
     tokens = Tokens.plain(jnp.zeros((_ROWS, setup.shape.n_ctx), jnp.int32))

@@ -10,9 +10,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from gpt2_jax.model import attention, noise
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.elementwise import activation, layer_norm
 from gpt2_jax.model.products import KEPT, Pair, add_bias, product
-from gpt2_jax.model.setup import Setup
 from gpt2_jax.model.tensors import initializer
 from gpt2_jax.model.tokens import Tokens
 from gpt2_jax.sharding import ROWS, constrain
@@ -27,7 +27,7 @@ class Context(NamedTuple):
 
 
 class Layer(nn.Module):
-    how: Setup
+    how: ComputeConfig
 
     def tensor(self, name: str, *dims: int) -> jax.Array:
         first = initializer("/".join([*self.path, name]), dims, self.how.shape)

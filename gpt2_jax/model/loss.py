@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from gpt2_jax.model.blockwise import MASKED
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.products import Pair, contract
-from gpt2_jax.model.setup import Setup
 from gpt2_jax.sharding import ROWS, constrain, like_weight, row_shards
 
 MOST_CHUNK_TOKENS = 2048  # on one device
@@ -20,7 +20,7 @@ _LEAST_CHUNK_TOKENS = {"cpu": 256, "gpu": 512, "tpu": 512}
 _LEAST_SCORED_TOKENS = 64
 
 
-def chunk_tokens(setup: Setup, tokens: int) -> int:
+def chunk_tokens(setup: ComputeConfig, tokens: int) -> int:
     """Of the `tokens` of one device."""
     count = max(_LEAST_CHUNKS[setup.platform], -(-tokens // MOST_CHUNK_TOKENS))
     return -(-tokens // count)
@@ -35,7 +35,7 @@ class Targets(NamedTuple):
 class _Chunks:
     """Lays each device's tokens out as [chunks, devices, tokens, ...], the wanted ones first."""
 
-    def __init__(self, setup: Setup, targets: Targets, least: int) -> None:
+    def __init__(self, setup: ComputeConfig, targets: Targets, least: int) -> None:
         self._dims, self._shards = targets.ids.shape, row_shards(setup.mesh)
         self._tokens = targets.ids.size // self._shards
         self._size = chunk_tokens(setup, self._tokens)
@@ -63,18 +63,18 @@ def _reordered(x: jax.Array, order: jax.Array | None) -> jax.Array:
     return x if order is None else jax.vmap(lambda own, places: own[places])(x, order)
 
 
-def table_rows(setup: Setup) -> int:
+def table_rows(setup: ComputeConfig) -> int:
     """Tensor cores want aligned sizes. A TPU pads by itself."""
     return setup.shape.n_vocab + -setup.shape.n_vocab % (128 if setup.platform == "gpu" else 1)
 
 
-def _prepared(setup: Setup, table: jax.Array) -> jax.Array:
+def _prepared(setup: ComputeConfig, table: jax.Array) -> jax.Array:
     table = jnp.pad(table.astype(setup.dtype), [(0, table_rows(setup) - len(table)), (0, 0)])
     return constrain(table, setup.mesh, "tensor")
 
 
 def _softmax(
-    setup: Setup, table: jax.Array, hidden: jax.Array, ids: jax.Array
+    setup: ComputeConfig, table: jax.Array, hidden: jax.Array, ids: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the logits, their log-sum-exp, and each target's loss."""
     raw = constrain(contract("btd,vd->btv", setup, hidden, table), setup.mesh, ROWS, None, "tensor")
@@ -85,7 +85,9 @@ def _softmax(
     return logits, total, total - jnp.take_along_axis(raw, ids[..., None], -1)[..., 0]
 
 
-def token_scores(setup: Setup, table: jax.Array, hidden: jax.Array, targets: Targets) -> Pair:
+def token_scores(
+    setup: ComputeConfig, table: jax.Array, hidden: jax.Array, targets: Targets
+) -> Pair:
     """Each target's loss, and whether it is the likeliest token."""
     chunks, table = _Chunks(setup, targets, _LEAST_SCORED_TOKENS), _prepared(setup, table)
     hidden, ids = chunks.split(hidden), chunks.split(targets.ids)
@@ -106,7 +108,7 @@ class Gradients(NamedTuple):
 
 
 def losses_and_gradients(
-    setup: Setup,
+    setup: ComputeConfig,
     table: jax.Array,
     hidden: jax.Array,
     targets: Targets,

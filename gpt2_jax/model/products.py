@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from gpt2_jax.model.setup import Setup
+from gpt2_jax.model.config import ComputeConfig
 
 KEPT = "product"  # marks the values that `memory.remat=matmuls` keeps for the backward pass
 
@@ -15,7 +15,7 @@ Tree = TypeVar("Tree")
 _Saved = tuple[jax.Array, Pair]
 
 
-def written(setup: Setup, x: Tree) -> Tree:
+def written(setup: ComputeConfig, x: Tree) -> Tree:
     """Has a GPU write `x` to memory as it is, instead of fusing its making into its uses."""
     return jax.lax.optimization_barrier(x) if setup.platform == "gpu" else x
 
@@ -25,7 +25,9 @@ def _axes(spec: str) -> list[str]:
     return spec.replace("->", ",").split(",")
 
 
-def contract(spec: str, setup: Setup, a: jax.Array, b: jax.Array, wide: bool = True) -> jax.Array:
+def contract(
+    spec: str, setup: ComputeConfig, a: jax.Array, b: jax.Array, wide: bool = True
+) -> jax.Array:
     """An einsum whose operands are rounded to the compute type and whose sums are float32."""
     left, right, out = _axes(spec)
     if setup.platform == "cpu" and "bt" in left and "bt" in right:
@@ -49,15 +51,15 @@ def contract(spec: str, setup: Setup, a: jax.Array, b: jax.Array, wide: bool = T
 
 # JAX's own gradient would multiply a float32 cotangent, at float32's speed.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def product(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+def product(spec: str, setup: ComputeConfig, wide: bool, a: jax.Array, b: jax.Array) -> jax.Array:
     return contract(spec, setup, a, b, wide)
 
 
-def _forward(spec: str, setup: Setup, wide: bool, a: jax.Array, b: jax.Array) -> _Saved:
+def _forward(spec: str, setup: ComputeConfig, wide: bool, a: jax.Array, b: jax.Array) -> _Saved:
     return contract(spec, setup, a, b, wide), (a, b)
 
 
-def _backward(spec: str, setup: Setup, wide: bool, operands: Pair, grad: jax.Array) -> Pair:
+def _backward(spec: str, setup: ComputeConfig, wide: bool, operands: Pair, grad: jax.Array) -> Pair:
     a, b = operands
     left, right, out = _axes(spec)
     return (
@@ -70,14 +72,14 @@ product.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def add_bias(setup: Setup, y: jax.Array, bias: jax.Array) -> jax.Array:
+def add_bias(setup: ComputeConfig, y: jax.Array, bias: jax.Array) -> jax.Array:
     """A product [rows, length, features] and its float32 bias, in the compute type."""
     if setup.platform == "gpu":  # cuBLAS adds it before the result is written, if it is narrow
         return y.astype(setup.dtype) + bias.astype(setup.dtype)
     return (y + bias).astype(setup.dtype)
 
 
-def _bias_gradients(setup: Setup, _: None, grad: jax.Array) -> Pair:
+def _bias_gradients(setup: ComputeConfig, _: None, grad: jax.Array) -> Pair:
     # Newer GPUs would write a float32 copy of the gradient for this sum. A T4 sums as it goes.
     wide = (grad if setup.compute == "float16" else written(setup, grad)).astype(jnp.float32)
     return wide, wide.sum((0, 1))

@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gpt2_jax import sharding
-from gpt2_jax.model.shape import (
+from gpt2_jax.model.config import (
     EMBEDDINGS,
-    Shape,
+    ModelConfig,
     is_adapter,
     is_matrix,
     is_stacked,
@@ -43,7 +43,7 @@ class Normal:
         return values
 
 
-def initializer(name: str, dims: Sequence[int], shape: Shape) -> Normal:
+def initializer(name: str, dims: Sequence[int], shape: ModelConfig) -> Normal:
     """GPT-2's own initialisation. An adapter starts as peft's does, changing nothing."""
     if name.endswith("/lora_a"):
         return Normal(spread=(3 * dims[-2]) ** -0.5)
@@ -89,7 +89,7 @@ class Tensor(NamedTuple):
 
 
 def table(
-    shape: Shape, mesh: Mesh, dtype: str, selection: Selection | None = None
+    shape: ModelConfig, mesh: Mesh, dtype: str, selection: Selection | None = None
 ) -> dict[str, Tensor]:
     """`dtype` is that of the matrices."""
     return {

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from gpt2_jax.api import Model
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import generation, sample_files
-from gpt2_jax.inference.options import from_keywords
+from gpt2_jax.generation import batching, sample_files
+from gpt2_jax.generation.options import from_keywords
 
 
 def show(model: Model, text: str, sampling: Mapping[str, object]) -> None:
@@ -27,7 +27,7 @@ def show(model: Model, text: str, sampling: Mapping[str, object]) -> None:
         pieces = sample_files.as_answers(model._pieces([x.ids for x in prompts], options, 4))
     else:
         pieces = model._text_pieces(model._prompts([text], options), options, 4)
-    sample_files.write(generation.in_order(pieces), [{}], "text", options.num_samples, "", False)
+    sample_files.write(batching.in_order(pieces), [{}], "text", options.num_samples, "", False)
 
 
 def _row(text: str) -> dict[str, object]:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from gpt2_jax.checkpoint import checkpoint, files, naming, run_folder
+from gpt2_jax.checkpoint import mirror as mirrors
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.run import history
-from gpt2_jax.storage import checkpoint, files, naming, run_folder
-from gpt2_jax.storage import mirror as mirrors
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.training import history
 
 
 class Checkpoint(NamedTuple):

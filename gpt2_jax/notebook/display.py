@@ -7,9 +7,9 @@ from IPython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import Image, Markdown, display
 
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import UserError
-from gpt2_jax.run import history, plot
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.training import history, plot
 
 _SECONDS = 10  # between two drawings
 

@@ -10,10 +10,10 @@ from types import ModuleType
 import jax
 
 from gpt2_jax import runtime
+from gpt2_jax.checkpoint import atomic, files
 from gpt2_jax.errors import UserError
 from gpt2_jax.model import kernel_check
-from gpt2_jax.run import benchmark, checkup
-from gpt2_jax.storage import atomic, files
+from gpt2_jax.training import benchmark, checkup
 from gpt2_jax.weights.resolve import resolve
 
 KAGGLE_INPUT = Path("/kaggle/input")

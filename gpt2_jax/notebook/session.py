@@ -7,11 +7,11 @@ import shlex
 from pathlib import Path
 
 from gpt2_jax import api, arguments, cli
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config import get_config
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import answers, checkpoints, display, form, machine, page
-from gpt2_jax.run import rehearsal, trainer
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.training import rehearsal, trainer
 from gpt2_jax.weights import export
 from gpt2_jax.weights.resolve import resolve
 

@@ -4,17 +4,17 @@ import dataclasses
 import functools
 import os
 
+from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.storage.records import Record
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.weights import frozen, lora
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 
 
-def shaped(shape: Shape, config: Config) -> Shape:
+def shaped(shape: ModelConfig, config: Config) -> ModelConfig:
     """With the adapters that `config` asks for, and no others."""
     settings = config.lora
     if not settings.rank:
@@ -70,7 +70,7 @@ def resumed(source: Source, config: Config, record: Record) -> Source:
     return added(dataclasses.replace(source, open=opened, base=base), config)
 
 
-def describe(shape: Shape) -> str:
+def describe(shape: ModelConfig) -> str:
     if not shape.lora_rank:
         return "no adapters (lora.rank=0)"
     targets = ", ".join(shape.lora_targets).replace("/", ".")

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpt2_jax.config.keys import Config
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import adapters, recipes
+from gpt2_jax.model.config import ModelConfig
+from gpt2_jax.planning import adapters, step_configs
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -20,7 +20,7 @@ WHEN_OUT_OF_MEMORY = (
 )
 
 
-def _ladder(config: Config, shape: Shape, devices: int) -> Iterator[dict[str, Any]]:
+def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[dict[str, Any]]:
     """First what leaves the mathematics alone, then what changes it little, then the rest."""
     yield {"train.micro_batch_size": 0}
     yield (free := {"train.micro_batch_size": 0, "memory.remat": "auto", "memory.keep_every": 0})
@@ -69,7 +69,7 @@ def _lora(config: Config) -> dict[str, Any]:
 
 def advise(
     config: Config,
-    shape: Shape,
+    shape: ModelConfig,
     target: Target,
     workload: Workload | None = None,
     fits_memory: bool = False,
@@ -107,4 +107,4 @@ def advise(
 def _spelled(key: str, config: Config) -> Any:
     """A flag cannot unset a value, so it gives the default's number."""
     group, field = key.split(".")
-    return recipes.optimizer_settings(config)[field] if group == "optimizer" else config[key]
+    return step_configs.optimizer_settings(config)[field] if group == "optimizer" else config[key]

@@ -16,8 +16,8 @@ from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.errors import notice
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import kinds, recipes, sizing
+from gpt2_jax.model.config import ModelConfig
+from gpt2_jax.planning import kinds, sizing, step_configs
 from gpt2_jax.planning.kinds import Aims
 from gpt2_jax.planning.sizing import Choices
 from gpt2_jax.planning.targets import Target
@@ -55,7 +55,7 @@ def _budget(target: Target) -> Budget:
 
 @dataclasses.dataclass(frozen=True)
 class _Facts:
-    shape: Shape
+    shape: ModelConfig
     target: Target
     examples: bool
     sequences: int
@@ -69,7 +69,7 @@ class _Facts:
         return (tokens + _budget(self.target).overhead_tokens) * self.token_seconds
 
 
-def _facts(config: Config, shape: Shape, target: Target, dataset: Dataset | None) -> _Facts:
+def _facts(config: Config, shape: ModelConfig, target: Target, dataset: Dataset | None) -> _Facts:
     """Without data, there are many full rows."""
     if target.hardware.platform == "cpu":
         process = psutil.Process()
@@ -87,7 +87,7 @@ def _facts(config: Config, shape: Shape, target: Target, dataset: Dataset | None
     return _Facts(shape, target, split.examples, split.sequences, length, seconds, held)
 
 
-def _seq_len(shape: Shape, target: Target, dataset: Dataset) -> int:
+def _seq_len(shape: ModelConfig, target: Target, dataset: Dataset) -> int:
     split, step = dataset.train, _budget(target).length_step
     if not split.examples:  # a short text gets short rows, so that it makes enough updates
         return min(shape.n_ctx, max(128, _power_of_two(split.tokens / 48)))
@@ -156,7 +156,7 @@ def _optimizers(config: Config, facts: _Facts) -> list[str]:
 
 def _rate(config: Config, width: int) -> float:
     """A wider model sums more updates in each of its outputs, so it gets a lower rate."""
-    default = recipes.optimizer_settings(config)["learning_rate"]
+    default = step_configs.optimizer_settings(config)["learning_rate"]
     return float(f"{default * _aims(config).rate_factor * min(1, _RATE_WIDTH / width):.2g}")
 
 
@@ -170,10 +170,10 @@ def own_loop_optimizer(config: Config, every: int) -> optax.MultiSteps:
         given = config.optimizer.learning_rate
         return _rate(config, width) if given is None else given
 
-    return recipes.own_loop_optimizer(config, rate, every)
+    return step_configs.own_loop_optimizer(config, rate, every)
 
 
-def _reading(config: Config, shape: Shape) -> Choices:
+def _reading(config: Config, shape: ModelConfig) -> Choices:
     return {
         "data.seq_len": shape.n_ctx,
         "data.validation_fraction": _aims(config).held_out,
@@ -194,7 +194,7 @@ def run_seconds(updates: float, each: float) -> float:
 
 def opened(
     config: Config,
-    shape: Shape,
+    shape: ModelConfig,
     target: Target,
     tokenizer: Tokenizer,
     start: Source | None = None,
@@ -213,7 +213,9 @@ def opened(
     return dataset
 
 
-def completed(config: Config, shape: Shape, target: Target, dataset: Dataset | None) -> Config:
+def completed(
+    config: Config, shape: ModelConfig, target: Target, dataset: Dataset | None
+) -> Config:
     """A copy with no automatic key unset. `dataset` is from `opened`; None means full rows."""
     read = _reading(config, shape) | {"data.examples": bool(dataset and dataset.examples)}
     read |= {"data.seq_len": dataset.train.seq_len} if dataset else {}
@@ -229,6 +231,6 @@ def completed(config: Config, shape: Shape, target: Target, dataset: Dataset | N
     return config_lib.checked(config.filled(rate))
 
 
-def update_seconds(config: Config, shape: Shape, target: Target, dataset: Dataset) -> float:
+def update_seconds(config: Config, shape: ModelConfig, target: Target, dataset: Dataset) -> float:
     """A rough guess, from the device's kind alone. All hosts call it together."""
     return _facts(config, shape, target, dataset).update_seconds(config)

@@ -6,12 +6,12 @@ from statistics import NormalDist
 
 from gpt2_jax import sharding
 from gpt2_jax.config.keys import Config
-from gpt2_jax.model.shape import Shape, weight_count
+from gpt2_jax.model.config import ModelConfig, weight_count
 from gpt2_jax.planning import estimate
-from gpt2_jax.planning.recipes import base_recipe
+from gpt2_jax.planning.step_configs import base_recipe
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
-from gpt2_jax.step.state import Recipe
+from gpt2_jax.step.state import StepConfig
 
 CHOSEN = ("train.micro_batch_size", "memory.remat", "memory.keep_every", "precision.compute")
 
@@ -28,8 +28,8 @@ _LINK_COST = {"cpu": 0, "gpu": 6000, "tpu": 2000}
 
 
 def candidates(
-    config: Config, shape: Shape, target: Target, workload: Workload | None = None
-) -> list[Recipe]:
+    config: Config, shape: ModelConfig, target: Target, workload: Workload | None = None
+) -> list[StepConfig]:
     workload, memory = workload or Workload.assumed(config), config.memory
     base = base_recipe(config, shape, target, workload)
     if memory.step == "layerwise":  # always recomputes a block
@@ -54,13 +54,13 @@ def candidates(
     return sorted(recipes, key=lambda one: passes[one.micro_batch_size] * (_pass_cost(one) + link))
 
 
-def expected_passes(recipe: Recipe, workload: Workload) -> float:
+def expected_passes(recipe: StepConfig, workload: Workload) -> float:
     """Returns the passes that an update takes on average."""
     (passes,) = _expected_passes(recipe, workload, recipe.micro_batch_size).values()
     return passes
 
 
-def _expected_passes(base: Recipe, workload: Workload, asked: int) -> dict[int, float]:
+def _expected_passes(base: StepConfig, workload: Workload, asked: int) -> dict[int, float]:
     """Of an update, by the sizes of micro-batch that are worth trying."""
     shards = sharding.row_shards(base.setup.mesh)
     most = -(-base.batch_size // (shards * (base.packed or 1)))
@@ -81,14 +81,14 @@ def _expected_passes(base: Recipe, workload: Workload, asked: int) -> dict[int, 
     return {micro: passes(micro) for micro in ([min(asked, most)] if asked else sizes)}
 
 
-def _pass_cost(recipe: Recipe) -> float:
+def _pass_cost(recipe: StepConfig) -> float:
     platform = recipe.setup.platform
     forwards = 3 + _REMAT_COST[platform][recipe.setup.remat] + 1 - 1 / recipe.keep_every
     tokens = recipe.micro_batch_size * recipe.objective.sequences * recipe.seq_len
     return tokens * forwards + _PASS_COST[platform]
 
 
-def choices(recipe: Recipe) -> dict[str, int | str]:
+def choices(recipe: StepConfig) -> dict[str, int | str]:
     """What a recipe makes of the config's automatic values."""
     values = recipe.micro_batch_size, recipe.setup.remat, recipe.keep_every, recipe.setup.compute
     return dict(zip(CHOSEN, values, strict=True))

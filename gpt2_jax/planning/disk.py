@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 
 from gpt2_jax import hosts
+from gpt2_jax.checkpoint import atomic, files
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import Config
-from gpt2_jax.step.state import Recipe, abstract_state, saved_tensors
-from gpt2_jax.storage import atomic, files
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.step.state import StepConfig, abstract_state, saved_tensors
 
 _MARGIN = 1.05  # for logs, samples and the file system's own records
 
@@ -78,7 +78,7 @@ def _largest(*values: int) -> list[int]:
     return hosts.largest(*values) if jax.distributed.is_initialized() else list(values)
 
 
-def checkpoint_bytes(recipe: Recipe) -> int:
+def checkpoint_bytes(recipe: StepConfig) -> int:
     saved = jax.eval_shape(functools.partial(saved_tensors, recipe), abstract_state(recipe))
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))
 

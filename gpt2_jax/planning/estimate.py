@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax
 
-from gpt2_jax.inference import generation
+from gpt2_jax.generation import batching
 from gpt2_jax.model import loss
 from gpt2_jax.model.blockwise import QUERY_BLOCK
-from gpt2_jax.model.shape import is_adapter, is_stacked
+from gpt2_jax.model.config import is_adapter, is_stacked
 from gpt2_jax.sharding import AXES, row_shards
-from gpt2_jax.step.state import Recipe, abstract_state
+from gpt2_jax.step.state import StepConfig, abstract_state
 
 _MARGIN = 1.05  # for the gaps that a compiler leaves between buffers
 _WORKSPACE = {"cpu": 0, "gpu": 64 * 2**20, "tpu": 64 * 2**20}  # of the libraries' kernels
@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
     logits: float
 
 
-def _pass(recipe: Recipe) -> _Pass:
+def _pass(recipe: StepConfig) -> _Pass:
     setup, shape, length = recipe.setup, recipe.setup.shape, recipe.seq_len
     rows, size = recipe.pass_rows // row_shards(setup.mesh), setup.dtype.itemsize
     tensor, tokens = setup.mesh.shape["tensor"], rows * length
@@ -53,19 +53,19 @@ def _pass(recipe: Recipe) -> _Pass:
     return _Pass(stream, products, everything, working, logits)
 
 
-def _numbers(recipe: Recipe) -> tuple[float, float]:
+def _numbers(recipe: StepConfig) -> tuple[float, float]:
     """Of one block's weights and of the output table, as a device gathers them."""
     shape, tensor = recipe.setup.shape, recipe.setup.mesh.shape["tensor"]
     block = shape.n_embd * (4 * shape.n_embd + 2 * shape.inner)
     return block / tensor, loss.table_rows(recipe.setup) * shape.n_embd / tensor
 
 
-def _adapters(recipe: Recipe) -> int:
+def _adapters(recipe: StepConfig) -> int:
     """The numbers in those of one block."""
     return sum(math.prod(x.dims[1:]) for name, x in recipe.tensors.items() if is_adapter(name))
 
 
-def _narrowed_weights(recipe: Recipe) -> float:
+def _narrowed_weights(recipe: StepConfig) -> float:
     """A TPU's compiler casts all weights once, outside the loop over the blocks."""
     setup = recipe.setup
     if recipe.weights == setup.compute or setup.platform != "tpu":
@@ -75,7 +75,7 @@ def _narrowed_weights(recipe: Recipe) -> float:
     )
 
 
-def _gradients(recipe: Recipe) -> float:
+def _gradients(recipe: StepConfig) -> float:
     """The sums that last through an update."""
     mesh, total = recipe.setup.mesh, 0.0
     for name, tensor in recipe.trained.items():
@@ -87,7 +87,7 @@ def _gradients(recipe: Recipe) -> float:
     return total
 
 
-def step(recipe: Recipe) -> int:
+def step(recipe: StepConfig) -> int:
     """What an update needs beside the state."""
     setup, one, (block, table) = recipe.setup, _pass(recipe), _numbers(recipe)
     trained, size = setup.shape.n_layer - recipe.frozen_layers, setup.dtype.itemsize
@@ -105,7 +105,7 @@ def step(recipe: Recipe) -> int:
     return _with_margin(recipe, _gradients(recipe) + kept + working)
 
 
-def traffic(recipe: Recipe) -> float:
+def traffic(recipe: StepConfig) -> float:
     """Returns the bytes that a device sends in one pass, for the weights and their gradients.
 
     Sharded weights are gathered in the compute type for the forward and again for the backward
@@ -118,20 +118,18 @@ def traffic(recipe: Recipe) -> float:
     return (1 - 1 / fsdp) * (2 * weights + gradients) + 2 * (1 - 1 / data) * gradients / fsdp
 
 
-def validation(recipe: Recipe) -> int:
+def validation(recipe: StepConfig) -> int:
     one, (block, table), size = _pass(recipe), _numbers(recipe), recipe.setup.dtype.itemsize
     most = max(one.working / 2 + size * block, one.logits + size * table + 2 * one.stream)
     return _with_margin(recipe, most + _narrowed_weights(recipe))
 
 
-def sampling(recipe: Recipe, length: int, room: int, free: int) -> int:
+def sampling(recipe: StepConfig, length: int, room: int, free: int) -> int:
     """Returns what a sample needs, with the whole copy of sharded weights if `free` holds one."""
-    copy = generation.gathered_bytes(
-        recipe.setup, abstract_state(recipe).weights, length, room, free
-    )
+    copy = batching.gathered_bytes(recipe.setup, abstract_state(recipe).weights, length, room, free)
     narrowed = recipe.setup.dtype.itemsize * sum(_numbers(recipe)) + _narrowed_weights(recipe)
-    return copy + _with_margin(recipe, generation.row_bytes(recipe.setup, length, room) + narrowed)
+    return copy + _with_margin(recipe, batching.row_bytes(recipe.setup, length, room) + narrowed)
 
 
-def _with_margin(recipe: Recipe, size: float) -> int:
+def _with_margin(recipe: StepConfig, size: float) -> int:
     return int(_MARGIN * size) + _WORKSPACE[recipe.setup.platform]

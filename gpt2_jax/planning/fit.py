@@ -8,14 +8,16 @@ from typing import Any
 
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
+from gpt2_jax.checkpoint.cache import cache_folder
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.model.shape import Shape, weight_count
+from gpt2_jax.model.config import ModelConfig, weight_count
 from gpt2_jax.planning import (
-    absent,
     adapters,
     advice,
     auto,
+    cross_compile,
     disk,
     kernels,
     measure,
@@ -26,8 +28,6 @@ from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.runtime import GIB
-from gpt2_jax.storage.cache import cache_folder
-from gpt2_jax.storage.run_folder import RunFolder
 
 Report = dict[str, Any]
 
@@ -58,10 +58,10 @@ def check(
     config, device = config_lib.checked(config), (device or "").lower()
     shape = starting_point.expected_shape(config)
     if device:
-        question = absent.Question(
+        question = cross_compile.Question(
             config, shape, device, memory_gib, hlo is not None, _disk(config, workdir)
         )
-        fields, step = absent.ask(question)
+        fields, step = cross_compile.ask(question)
     else:
         hosts.join()
         runtime.start(cache_folder("programs"))
@@ -86,7 +86,7 @@ def _disk(config: Config, workdir: str | os.PathLike[str] | None) -> disk.Disk:
     return disk.found(run, RunFolder(backup) if backup else None, max(run.steps(), default=0))
 
 
-def answer(config: Config, shape: Shape, target: Target, hlo: bool) -> absent.Answer:
+def answer(config: Config, shape: ModelConfig, target: Target, hlo: bool) -> cross_compile.Answer:
     """The report, and the step's text if `hlo` asks for it."""
     if hlo and target.method != "compiler":
         raise UserError(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax
 
 from gpt2_jax.config.keys import Config
-from gpt2_jax.model.shape import EMBEDDINGS
+from gpt2_jax.model.config import EMBEDDINGS
 from gpt2_jax.planning import estimate
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.runtime import GIB
-from gpt2_jax.step.state import Recipe, abstract_state
+from gpt2_jax.step.state import StepConfig, abstract_state
 
 # Python, JAX, the compiler and a tokenizer; an accelerator's runtime takes more.
 PROCESS = {"cpu": 1 * GIB, "gpu": 3 * GIB, "tpu": 3 * GIB}
@@ -25,7 +25,7 @@ class Saving(NamedTuple):
     in_background: bool
 
 
-def saving(config: Config, recipe: Recipe, target: Target) -> Saving:
+def saving(config: Config, recipe: StepConfig, target: Target) -> Saving:
     state, platform = abstract_state(recipe), target.hardware.platform
     shape = recipe.setup.shape
     summed = shape.n_vocab * shape.n_embd // recipe.setup.mesh.size  # the most at a time

@@ -1,14 +1,14 @@
 """Chooses a run's attention kernel."""
 
 from gpt2_jax.config.keys import Config
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.objectives.base import BRANCH, Objective
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning.targets import Target
-from gpt2_jax.step.state import Recipe
+from gpt2_jax.step.state import StepConfig
+from gpt2_jax.tasks.objective import BRANCH, Objective
 
 
 def attention(
-    config: Config, shape: Shape, target: Target, objective: Objective, packed: bool = False
+    config: Config, shape: ModelConfig, target: Target, objective: Objective, packed: bool = False
 ) -> tuple[str, str]:
     """The kernel for rows of `data.seq_len`, and the reason. All hosts must call this together."""
     if config.model.attention == "xla":
@@ -19,7 +19,7 @@ def attention(
     return target.hardware.kernel(shape, config.data.seq_len, compute, config.model.dropout, packed)
 
 
-def reason(config: Config, recipe: Recipe, target: Target) -> str:
+def reason(config: Config, recipe: StepConfig, target: Target) -> str:
     """Why a recipe has its kernel. That has been tried already, so one host may ask alone."""
     setup = recipe.setup
     if setup.kernel != "xla":

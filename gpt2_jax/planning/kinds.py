@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import Config, TrainConfig
 from gpt2_jax.data.dataset import Dataset, open_dataset
 from gpt2_jax.data.labelled.opening import assumed_task, open_labelled
 from gpt2_jax.data.labelled.splits import Labelled
 from gpt2_jax.data.preferences.opening import open_pairs
-from gpt2_jax.inference import labelling, reference
-from gpt2_jax.model.setup import Setup
+from gpt2_jax.evaluation import labelling, reference
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.objectives.base import Objective
-from gpt2_jax.objectives.batches import Layout
-from gpt2_jax.objectives.language import Language
-from gpt2_jax.objectives.prefer import Prefer
-from gpt2_jax.objectives.table import objective_for
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.next_token import Language
+from gpt2_jax.tasks.objective import Objective
+from gpt2_jax.tasks.prefer import Prefer
+from gpt2_jax.tasks.table import objective_for
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
 
@@ -36,7 +36,7 @@ class Preparation(NamedTuple):
     """What a kind is given at every start of a run, before any validation or update."""
 
     config: Config  # resolved
-    setup: Setup  # for inference
+    setup: ComputeConfig  # for inference
     layout: Layout
     dataset: Dataset
     run: RunFolder
@@ -44,7 +44,7 @@ class Preparation(NamedTuple):
 
 
 # From the weights, some text and a remark on it.
-Show = Callable[[Setup, Layout, Weights, Source, Dataset, TrainConfig], tuple[str, str]]
+Show = Callable[[ComputeConfig, Layout, Weights, Source, Dataset, TrainConfig], tuple[str, str]]
 
 
 class Kind(NamedTuple):
@@ -68,7 +68,12 @@ def _head(config: Config, dataset: Dataset | None) -> Objective:
 
 
 def _show_labels(
-    setup: Setup, layout: Layout, weights: Weights, source: Source, dataset: Dataset, _: TrainConfig
+    setup: ComputeConfig,
+    layout: Layout,
+    weights: Weights,
+    source: Source,
+    dataset: Dataset,
+    _: TrainConfig,
 ) -> tuple[str, str]:
     split = dataset.validation or dataset.train
     assert isinstance(split, Labelled)

@@ -13,12 +13,12 @@ import jax.export
 from jax.stages import Compiled, Wrapped
 
 from gpt2_jax import runtime
-from gpt2_jax.inference import generation
-from gpt2_jax.inference.validation import one_pass
-from gpt2_jax.model.setup import Setup
+from gpt2_jax.evaluation.validation import one_pass
+from gpt2_jax.generation import batching
+from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.planning import estimate
 from gpt2_jax.step import steps
-from gpt2_jax.step.state import Recipe, abstract_state, shardings
+from gpt2_jax.step.state import StepConfig, abstract_state, shardings
 
 
 class Step(NamedTuple):
@@ -26,12 +26,14 @@ class Step(NamedTuple):
     program: Compiled | None  # None if the compiler refuses it for its size
 
 
-def inference_setup(recipe: Recipe, any_length: bool = False) -> Setup:
+def inference_setup(recipe: StepConfig, any_length: bool = False) -> ComputeConfig:
     kernel = "xla" if any_length else recipe.setup.kernel
     return dataclasses.replace(recipe.setup, dropout=0.0, remat="full", kernel=kernel)
 
 
-def _compiled(setup: Setup, jitted: Wrapped, arguments: Sequence[Any], **options: Any) -> Compiled:
+def _compiled(
+    setup: ComputeConfig, jitted: Wrapped, arguments: Sequence[Any], **options: Any
+) -> Compiled:
     if setup.platform == "tpu" != jax.default_backend() and setup.kernel == "splash":
         # Without a chip, JAX would write a Pallas kernel in a version newer than libtpu reads.
         exported = jax.export.export(jitted, platforms=["tpu"])(*arguments)
@@ -39,14 +41,14 @@ def _compiled(setup: Setup, jitted: Wrapped, arguments: Sequence[Any], **options
     return jitted.lower(*arguments).compile()
 
 
-def compiled_step(recipe: Recipe) -> Compiled:
+def compiled_step(recipe: StepConfig) -> Compiled:
     arguments = steps.abstract_arguments(recipe)
     results = shardings((arguments[0], arguments[2]))
     step = steps.jitted_step(recipe)
     return _compiled(recipe.setup, step, arguments, donate_argnums=0, out_shardings=results)
 
 
-def step_text(recipe: Recipe, compiled: Compiled) -> str:
+def step_text(recipe: StepConfig, compiled: Compiled) -> str:
     """Returns a step as compiled. JAX 0.7 keeps no text for an absent GPU, but can dump one."""
     if text := compiled.as_text():
         return text
@@ -56,7 +58,7 @@ def step_text(recipe: Recipe, compiled: Compiled) -> str:
         return next(Path(folder).glob("*after_optimizations.txt")).read_text("utf-8")
 
 
-def _beyond(setup: Setup, compiled: Compiled, resident: Any) -> int | None:
+def _beyond(setup: ComputeConfig, compiled: Compiled, resident: Any) -> int | None:
     """A program's peak, less those of its arguments that are always there.
 
     An old libtpu reports zeros. A figure that does not even cover the arguments is no figure.
@@ -71,7 +73,7 @@ def _beyond(setup: Setup, compiled: Compiled, resident: Any) -> int | None:
     return next((peak - held for peak in peaks if peak > held), None)
 
 
-def step(recipe: Recipe, limit: int) -> Step:
+def step(recipe: StepConfig, limit: int) -> Step:
     """Compiles an update for devices of `limit` bytes."""
     state = abstract_state(recipe)
     try:
@@ -86,19 +88,19 @@ def step(recipe: Recipe, limit: int) -> Step:
     return Step(_beyond(recipe.setup, compiled, state), compiled)
 
 
-def validation_program(recipe: Recipe) -> tuple[Wrapped, Sequence[Any]]:
+def validation_program(recipe: StepConfig) -> tuple[Wrapped, Sequence[Any]]:
     """The function, and its abstract arguments, of which the weights come first."""
     setup, weights = inference_setup(recipe), abstract_state(recipe).weights
     score = jax.jit(functools.partial(one_pass, setup, recipe.layout))
     return score, (weights, recipe.layout.abstract(1))
 
 
-def validation(recipe: Recipe) -> int | None:
+def validation(recipe: StepConfig) -> int | None:
     score, arguments = validation_program(recipe)
     return _beyond(recipe.setup, _compiled(recipe.setup, score, arguments), arguments[0])
 
 
-def sampling(recipe: Recipe, length: int, room: int, free: int) -> int | None:
+def sampling(recipe: StepConfig, length: int, room: int, free: int) -> int | None:
     setup, weights = inference_setup(recipe, any_length=True), abstract_state(recipe).weights
     peak = functools.partial(_beyond, setup)
-    return generation.sample_bytes(setup, weights, length, room, free, peak)
+    return batching.sample_bytes(setup, weights, length, room, free, peak)

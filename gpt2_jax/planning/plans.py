@@ -8,12 +8,12 @@ from jax.stages import Compiled
 
 from gpt2_jax import hosts
 from gpt2_jax.config.keys import Config
-from gpt2_jax.inference import generation
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.generation import batching
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import candidates, disk, estimate, host_memory, measure
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
-from gpt2_jax.step.state import Recipe, abstract_state
+from gpt2_jax.step.state import StepConfig, abstract_state
 
 SPARE = 0.1  # of a device's memory: a real one gets other kernels, and leaves gaps between arrays
 MOST_TRIES = 4
@@ -22,7 +22,7 @@ MOST_TRIES = 4
 @dataclasses.dataclass(frozen=True)
 class Plan:
     target: Target
-    recipe: Recipe
+    recipe: StepConfig
     method: str
     resident: dict[str, int]  # bytes on one device, all the time
     passing: dict[str, int]  # and beside those, during each activity
@@ -53,7 +53,7 @@ def usable(target: Target) -> float:
 
 def make_plan(
     config: Config,
-    shape: Shape,
+    shape: ModelConfig,
     target: Target,
     tries: int = MOST_TRIES,
     workload: Workload | None = None,
@@ -66,7 +66,7 @@ def make_plan(
     resident = _resident(options[0], target)
     room = usable(target) - sum(resident.values())
     compile = tries > 0 and target.method == "compiler"
-    measured: dict[Recipe, measure.Step] = {}
+    measured: dict[StepConfig, measure.Step] = {}
     exact = compile
 
     def trusted(figure: int | None, estimated: int) -> int:
@@ -74,7 +74,7 @@ def make_plan(
         exact = exact and figure is not None
         return _agreed(estimated if figure is None else figure, target)
 
-    def update(recipe: Recipe) -> int:
+    def update(recipe: StepConfig) -> int:
         measured[recipe] = measure.step(recipe, target.limit)
         return trusted(measured[recipe].need, estimate.step(recipe))
 
@@ -107,16 +107,16 @@ def _agreed(size: int, target: Target) -> int:
     return hosts.largest(-(-size >> 20))[0] << 20
 
 
-def _leanest(options: list[Recipe]) -> Recipe:
+def _leanest(options: list[StepConfig]) -> StepConfig:
     return min(options, key=estimate.step)
 
 
 def _search(
-    options: list[Recipe], room: float, tries: int, compiled_need: Callable[[Recipe], int]
-) -> tuple[Recipe, int]:
+    options: list[StepConfig], room: float, tries: int, compiled_need: Callable[[StepConfig], int]
+) -> tuple[StepConfig, int]:
     """Compiles the best guess, corrects the estimates by the result, and guesses again."""
     best, leanest, correction = None, _leanest(options), 1.0
-    needs: dict[Recipe, int] = {}
+    needs: dict[StepConfig, int] = {}
     for tries_left in reversed(range(tries)):
         faster = options[: options.index(best)] if best else options
         too_large = [estimate.step(r) for r, need in needs.items() if need > room]
@@ -134,7 +134,7 @@ def _search(
     return best, needs[best]
 
 
-def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
+def _resident(recipe: StepConfig, target: Target) -> dict[str, int]:
     state = abstract_state(recipe)
     parts = {
         "weights": estimate.device_bytes(state.weights),
@@ -145,7 +145,7 @@ def _resident(recipe: Recipe, target: Target) -> dict[str, int]:
     return parts
 
 
-def _between_updates(config: Config, recipe: Recipe, free: int) -> dict[str, tuple[int, ...]]:
+def _between_updates(config: Config, recipe: StepConfig, free: int) -> dict[str, tuple[int, ...]]:
     """The run's other programs: their functions in `estimate` and `measure`, and the sizes."""
     programs: dict[str, tuple[int, ...]] = {"validation": ()} if disk.validates(config) else {}
     if config.train.sample_every:
@@ -153,5 +153,5 @@ def _between_updates(config: Config, recipe: Recipe, free: int) -> dict[str, tup
         # No token is less than a byte. Without a prompt, a held-out example may give one.
         held_out = min(recipe.seq_len, context - new) if recipe.masked else 0
         prompt = len(config.train.sample_prompt.encode()) or held_out
-        programs["sampling"] = (*generation.largest_sizes(recipe.setup, max(prompt, 1), new), free)
+        programs["sampling"] = (*batching.largest_sizes(recipe.setup, max(prompt, 1), new), free)
     return programs

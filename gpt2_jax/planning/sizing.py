@@ -8,12 +8,12 @@ from typing import Any
 
 from gpt2_jax import sharding
 from gpt2_jax.config.keys import Config
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.planning import candidates, disk, estimate, plans, recipes
+from gpt2_jax.model.config import ModelConfig
+from gpt2_jax.planning import candidates, disk, estimate, plans, step_configs
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
-from gpt2_jax.step.state import Recipe, abstract_state
+from gpt2_jax.step.state import StepConfig, abstract_state
 
 Choices = dict[str, Any]  # by dotted key
 
@@ -23,7 +23,11 @@ _LEANER = 0.75  # of the memory beside the state, in an update that ran out of i
 
 
 def fitted(
-    config: Config, shape: Shape, target: Target, workload: Workload, optimizers: Sequence[str]
+    config: Config,
+    shape: ModelConfig,
+    target: Target,
+    workload: Workload,
+    optimizers: Sequence[str],
 ) -> Config:
     """Returns the config with the first of `optimizers` and the most exact step that fit.
 
@@ -69,12 +73,12 @@ def _meshes(config: Config, devices: int) -> list[Choices]:
 
 
 def _with_checkpoints(
-    config: Config, shape: Shape, target: Target, workload: Workload
+    config: Config, shape: ModelConfig, target: Target, workload: Workload
 ) -> tuple[Config, bool]:
     """Returns the config with as many kept as the disk holds, and whether it holds any."""
     size = 0
     if target.disk.run or target.disk.backup:
-        size = disk.checkpoint_bytes(recipes.base_recipe(config, shape, target, workload))
+        size = disk.checkpoint_bytes(step_configs.base_recipe(config, shape, target, workload))
     for kept in _KEPT:
         trial = config.filled({"train.keep_checkpoints": kept})
         if has_room := disk.fits(disk.needs(trial, target.disk, size)):
@@ -83,7 +87,7 @@ def _with_checkpoints(
 
 
 def _best_mesh(
-    config: Config, meshes: list[Choices], shape: Shape, target: Target, workload: Workload
+    config: Config, meshes: list[Choices], shape: ModelConfig, target: Target, workload: Workload
 ) -> Choices | None:
     """Returns the least sharded mesh that fits, unless another sends far less between devices.
 
@@ -145,5 +149,5 @@ def _alternatives(asked: Config, config: Config, failed: Plan) -> Iterator[tuple
                 yield layout | candidates.choices(recipe), state + estimate.step(recipe)
 
 
-def _state_bytes(recipe: Recipe) -> int:
+def _state_bytes(recipe: StepConfig) -> int:
     return estimate.device_bytes(abstract_state(recipe))

@@ -12,7 +12,7 @@ from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import training_texts
 from gpt2_jax.data.labelled.opening import assumed_task
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.model.shape import Shape, is_head, stacked_shapes
+from gpt2_jax.model.config import ModelConfig, is_head, stacked_shapes
 from gpt2_jax.model.tensors import initializer
 from gpt2_jax.planning import adapters
 from gpt2_jax.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ from gpt2_jax.weights.task import HEADS, Task
 LEARNED = "train"  # as `model.tokenizer`
 
 
-def expected_shape(config: Config) -> Shape:
+def expected_shape(config: Config) -> ModelConfig:
     """Known with no corpus and no download. The real vocabulary may be a few tokens smaller."""
     model = config.model
     if model.source and model.tokenizer == LEARNED:
@@ -36,7 +36,7 @@ def expected_shape(config: Config) -> Shape:
             f"model.n_embd={model.n_embd} must be a multiple of model.n_head={model.n_head}."
         )
     else:
-        shape = Shape(model.n_layer, model.n_head, model.n_embd, model.n_ctx)
+        shape = ModelConfig(model.n_layer, model.n_head, model.n_embd, model.n_ctx)
         if model.tokenizer:
             size = (
                 model.vocab_size

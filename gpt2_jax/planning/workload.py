@@ -8,12 +8,12 @@ import numpy as np
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data.base import spread
 from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import training_flops
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.objectives import packing
-from gpt2_jax.objectives.base import TARGETS, Objective
-from gpt2_jax.objectives.language import Language
 from gpt2_jax.planning import kinds
+from gpt2_jax.tasks import packing
+from gpt2_jax.tasks.next_token import Language
+from gpt2_jax.tasks.objective import TARGETS, Objective
 from gpt2_jax.tokenizer import Tokenizer
 
 _SAMPLE = 1024  # examples
@@ -53,7 +53,7 @@ class Workload:
             sample=tuple(tuple(len(ids) for ids, _ in example) for example in examples),
         )
 
-    def token_flops(self, shape: Shape, seq_len: int) -> float:
+    def token_flops(self, shape: ModelConfig, seq_len: int) -> float:
         """Of training. Without a language loss, there are no logits."""
         has_logits = TARGETS in self.objective.labels
         return training_flops(

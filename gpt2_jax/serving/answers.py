@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gpt2_jax.inference.requests import Piece, Token
+from gpt2_jax.generation.requests import Piece, Token
 from gpt2_jax.serving.limits import Json
-from gpt2_jax.serving.spelling import Offsets, Spelling
+from gpt2_jax.serving.token_text import Offsets, Spelling
 
 _FINISH = {None: None, "end": "stop", "stop": "stop", "length": "length"}
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for what JSON cannot hold

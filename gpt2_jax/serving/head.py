@@ -7,7 +7,7 @@ from gpt2_jax.api import Model, labels
 from gpt2_jax.data import memory, notices
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import results, scoring
+from gpt2_jax.evaluation import results, scoring
 from gpt2_jax.serving import limits
 from gpt2_jax.serving.limits import Json, Refusal
 from gpt2_jax.tasks.base import as_rows

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpt2_jax import arguments
-from gpt2_jax.inference.decoding import MOST_ALTERNATIVES
-from gpt2_jax.inference.options import Options
+from gpt2_jax.generation.decoding import MOST_ALTERNATIVES
+from gpt2_jax.generation.options import Options
 from gpt2_jax.serving import limits
 from gpt2_jax.serving.limits import Json, Refusal
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from gpt2_jax.inference.options import Options
+from gpt2_jax.generation.options import Options
 from gpt2_jax.serving import head, limits, protocol
 from gpt2_jax.serving.answers import Answer, ChatAnswer, TextAnswer
 from gpt2_jax.serving.limits import Json, Refusal

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 from gpt2_jax import arguments
 from gpt2_jax.api import Model
-from gpt2_jax.api.resident import memory_advice
+from gpt2_jax.api.device_weights import memory_advice
 from gpt2_jax.data import chat
 from gpt2_jax.data.rows import BadRow
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference.options import Options
-from gpt2_jax.inference.reader import Reader
+from gpt2_jax.evaluation.reader import Reader
+from gpt2_jax.generation.options import Options
 from gpt2_jax.serving import head
 from gpt2_jax.serving.answers import Prompt
 from gpt2_jax.serving.limits import Json, Refusal
-from gpt2_jax.serving.spelling import Spelling
+from gpt2_jax.serving.token_text import Spelling
 from gpt2_jax.tasks import language
 from gpt2_jax.tasks.head import Head
 from gpt2_jax.tasks.language import Language

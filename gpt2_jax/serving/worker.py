@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from gpt2_jax import runtime
 from gpt2_jax.errors import notice
-from gpt2_jax.inference.decoding import MOST_STEPS
-from gpt2_jax.inference.engine import Engine
-from gpt2_jax.inference.options import Options
-from gpt2_jax.inference.requests import Piece, Request
+from gpt2_jax.generation.decoding import MOST_STEPS
+from gpt2_jax.generation.engine import Engine
+from gpt2_jax.generation.options import Options
+from gpt2_jax.generation.requests import Piece, Request
 from gpt2_jax.serving import limits
 from gpt2_jax.serving.limits import Refusal
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict
 
-from gpt2_jax.model.shape import is_adapter, is_stacked
+from gpt2_jax.model.config import is_adapter, is_stacked
 from gpt2_jax.model.tensors import Selection, Weights
 from gpt2_jax.step.optimizers import Optimizer, Schedule, Slots, for_tensor
 

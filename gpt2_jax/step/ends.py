@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from gpt2_jax.model import gpt2, loss, noise
+from gpt2_jax.model.config import EMBEDDINGS, is_stacked
 from gpt2_jax.model.layers import Context
-from gpt2_jax.model.shape import EMBEDDINGS, is_stacked
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.objectives.base import Outputs, Terms
 from gpt2_jax.sharding import like_weight
-from gpt2_jax.step.passes import Pass
-from gpt2_jax.step.state import Recipe
+from gpt2_jax.step.microbatches import Pass
+from gpt2_jax.step.state import StepConfig
+from gpt2_jax.tasks.objective import Outputs, Terms
 
 
 def objective_gradients(
-    recipe: Recipe, weights: Weights, sums: Weights, x: jax.Array, one: Pass, shares: Terms
+    recipe: StepConfig, weights: Weights, sums: Weights, x: jax.Array, one: Pass, shares: Terms
 ) -> tuple[jax.Array, Weights, jax.Array]:
     """From the last block's output: the loss, the larger sums, and the gradient of `x`."""
     setup, table = recipe.setup, recipe.setup.shape.output_table
@@ -47,7 +47,7 @@ def objective_gradients(
 
 
 def embedding_gradients(
-    recipe: Recipe, sums: Weights, context: Context, x_grad: jax.Array
+    recipe: StepConfig, sums: Weights, context: Context, x_grad: jax.Array
 ) -> Weights:
     """Adds to the sums in place, where a vjp would fill another array of the table's size."""
     setup, (ids, positions, segments, _) = recipe.setup, context.tokens

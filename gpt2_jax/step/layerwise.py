@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from gpt2_jax.model.shape import EMBEDDINGS, is_matrix, is_stacked
+from gpt2_jax.model.config import EMBEDDINGS, is_matrix, is_stacked
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.objectives.batches import Batch
-from gpt2_jax.step import update, walk
-from gpt2_jax.step.passes import Passes
-from gpt2_jax.step.state import Recipe, State
-from gpt2_jax.step.walk import Progress
+from gpt2_jax.step import forward_backward, update
+from gpt2_jax.step.forward_backward import Progress
+from gpt2_jax.step.microbatches import Passes
+from gpt2_jax.step.state import State, StepConfig
+from gpt2_jax.tasks.batches import Batch
 
 _WAITING = "h/waiting"  # among the sums, as one more of the blocks' tensors
 
 
-def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[State, jax.Array]:
+def step(
+    recipe: StepConfig, state: State, batch: Batch, rate: jax.Array
+) -> tuple[State, jax.Array]:
     factor = 1 / update.loss_scale(recipe, state)
     matrices = [name for name in recipe.trained if is_stacked(name) and is_matrix(name)]
     # Biases, norms and adapters are small. They wait, and all layers' are updated together.
@@ -45,11 +47,11 @@ def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[S
             finite=progress.finite.at[offset].set(finite),
         )
 
-    progress = walk.begun(recipe, state, embeddings + top)
+    progress = forward_backward.begun(recipe, state, embeddings + top)
     progress.sums[_WAITING] = jnp.zeros((len(progress.finite), len(row)))
-    progress = walk.walk(recipe, progress, Passes.of(recipe, state, batch), apply)
+    progress = forward_backward.walk(recipe, progress, Passes.of(recipe, state, batch), apply)
     state, sums = progress.state, jax.vmap(unravel)(progress.sums.pop(_WAITING))
-    sums |= walk.unpadded(recipe, progress.sums)
+    sums |= forward_backward.unpadded(recipe, progress.sums)
     whole = progress.finite.all() & is_finite({name: sums[name] for name in embeddings})
     for names, finite in [
         (top, top_is_finite(progress)),

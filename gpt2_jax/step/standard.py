@@ -4,17 +4,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gpt2_jax.model.shape import is_stacked
+from gpt2_jax.model.config import is_stacked
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.objectives.batches import Batch
 from gpt2_jax.sharding import like_weight
-from gpt2_jax.step import update, walk
-from gpt2_jax.step.passes import Passes
-from gpt2_jax.step.state import Recipe, State
-from gpt2_jax.step.walk import Progress
+from gpt2_jax.step import forward_backward, update
+from gpt2_jax.step.forward_backward import Progress
+from gpt2_jax.step.microbatches import Passes
+from gpt2_jax.step.state import State, StepConfig
+from gpt2_jax.tasks.batches import Batch
 
 
-def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[State, jax.Array]:
+def step(
+    recipe: StepConfig, state: State, batch: Batch, rate: jax.Array
+) -> tuple[State, jax.Array]:
     loss, grads = gradients(recipe, state, batch)
     factor = 1 / update.loss_scale(recipe, state)
     norm = jnp.sqrt(update.squared_norm(grads, factor))
@@ -25,12 +27,17 @@ def step(recipe: Recipe, state: State, batch: Batch, rate: jax.Array) -> tuple[S
     return update.finished(recipe, state, loss, descent.finite)
 
 
-def gradients(recipe: Recipe, state: State, batch: Batch) -> tuple[jax.Array, Weights]:
+def gradients(recipe: StepConfig, state: State, batch: Batch) -> tuple[jax.Array, Weights]:
     """The loss and the trained weights' gradients, both times the loss scale."""
-    passes, progress = Passes.of(recipe, state, batch), walk.begun(recipe, state, recipe.trained)
+    passes, progress = (
+        Passes.of(recipe, state, batch),
+        forward_backward.begun(recipe, state, recipe.trained),
+    )
     if passes.most == 1:  # a block's gradient is written once, so it may be as narrow as its weight
         for name in filter(is_stacked, progress.sums):
-            room = walk.room(recipe.setup, progress.sums[name].shape, recipe.tensors[name].dtype)
+            room = forward_backward.room(
+                recipe.setup, progress.sums[name].shape, recipe.tensors[name].dtype
+            )
             progress.sums[name] = like_weight(room, recipe.setup.mesh, name)
 
     def add(progress: Progress, offset: jax.Array, grads: Weights) -> Progress:
@@ -43,7 +50,7 @@ def gradients(recipe: Recipe, state: State, batch: Batch) -> tuple[jax.Array, We
         return progress._replace(sums=sums)
 
     def one_pass(index: ArrayLike, progress: Progress) -> Progress:
-        return walk.walk(recipe, progress, passes.only(index), add)
+        return forward_backward.walk(recipe, progress, passes.only(index), add)
 
     progress = passes.loop(one_pass, progress)
-    return progress.loss, walk.unpadded(recipe, progress.sums)
+    return progress.loss, forward_backward.unpadded(recipe, progress.sums)

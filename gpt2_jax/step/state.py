@@ -11,13 +11,12 @@ from jax.typing import DTypeLike
 
 from gpt2_jax import sharding
 from gpt2_jax.model import tensors
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import EMBEDDINGS, is_stacked
+from gpt2_jax.model.config import EMBEDDINGS, ComputeConfig, is_stacked
 from gpt2_jax.model.tensors import Selection, Tensor, Weights
-from gpt2_jax.objectives.base import Objective
-from gpt2_jax.objectives.batches import Layout
-from gpt2_jax.objectives.language import Language
 from gpt2_jax.step.optimizers import Optimizer, Slots, for_tensor
+from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.next_token import Language
+from gpt2_jax.tasks.objective import Objective
 
 FIRST_LOSS_SCALE = 2.0**15
 
@@ -25,10 +24,10 @@ Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class StepConfig:
     """All that a step is compiled for."""
 
-    setup: Setup
+    setup: ComputeConfig
     optimizer: Optimizer
     seq_len: int  # of a row
     batch_size: int  # examples
@@ -78,7 +77,7 @@ class State(NamedTuple):
     steady_steps: jax.Array  # since the loss scale last changed
 
 
-def abstract_state(recipe: Recipe) -> State:
+def abstract_state(recipe: StepConfig) -> State:
     """The state's shapes, dtypes and shardings."""
     mesh = recipe.setup.mesh
 
@@ -101,7 +100,7 @@ def abstract_state(recipe: Recipe) -> State:
     )
 
 
-def saved_tensors(recipe: Recipe, state: State) -> dict[str, dict[str, jax.Array]]:
+def saved_tensors(recipe: StepConfig, state: State) -> dict[str, dict[str, jax.Array]]:
     """Returns what a checkpoint holds. With adapters, that is only the weights that are trained."""
     weights, rows = dict(state.weights), slice(recipe.added.start, recipe.added.stop)
     if recipe.setup.shape.lora_rank:
@@ -113,7 +112,7 @@ def shardings(abstract: Tree) -> Tree:
     return jax.tree.map(lambda x: x.sharding, abstract)
 
 
-def first_state(recipe: Recipe, weights: Weights) -> State:
+def first_state(recipe: StepConfig, weights: Weights) -> State:
     rest = abstract_state(recipe)._replace(weights={})
 
     def fill() -> State:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gpt2_jax.model import noise
-from gpt2_jax.model.shape import is_matrix, is_stacked
+from gpt2_jax.model.config import is_matrix, is_stacked
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.step.optimizers import Slots, for_tensor
-from gpt2_jax.step.state import Recipe, State
+from gpt2_jax.step.state import State, StepConfig
 
 STEADY_STEPS = 1000  # without an overflow, after which the loss scale doubles
 LARGEST_LOSS_SCALE = 2.0**24
@@ -25,7 +25,7 @@ class Descent(NamedTuple):
     finite: jax.Array  # false leaves everything as it is; for stacks, it may be given by layer
 
 
-def loss_scale(recipe: Recipe, state: State) -> jax.Array | float:
+def loss_scale(recipe: StepConfig, state: State) -> jax.Array | float:
     return state.loss_scale if recipe.setup.compute == "float16" else 1.0
 
 
@@ -39,7 +39,7 @@ def squared_norm(grads: Weights, factor: ArrayLike) -> jax.Array:
 
 
 def _updated(
-    recipe: Recipe,
+    recipe: StepConfig,
     name: str,
     step: jax.Array,
     descent: Descent,
@@ -63,7 +63,7 @@ def _updated(
 
 
 def update_rows(
-    recipe: Recipe, state: State, grads: Weights, descent: Descent, offset: ArrayLike = 0
+    recipe: StepConfig, state: State, grads: Weights, descent: Descent, offset: ArrayLike = 0
 ) -> State:
     """`grads` are of each tensor's trained rows or layers, from the `offset`-th of them on."""
     weights, optimizer = dict(state.weights), dict(state.optimizer)
@@ -94,7 +94,7 @@ def update_rows(
     return state._replace(weights=weights, optimizer=optimizer)
 
 
-def update_all(recipe: Recipe, state: State, grads: Weights, descent: Descent) -> State:
+def update_all(recipe: StepConfig, state: State, grads: Weights, descent: Descent) -> State:
     """Applies the gradients of whole tensors.
 
     A GPU updates a stack at once, which saves thousands of launches and holds nothing more.
@@ -113,7 +113,7 @@ def update_all(recipe: Recipe, state: State, grads: Weights, descent: Descent) -
 
 
 def finished(
-    recipe: Recipe, state: State, scaled_loss: jax.Array, finite: jax.Array
+    recipe: StepConfig, state: State, scaled_loss: jax.Array, finite: jax.Array
 ) -> tuple[State, jax.Array]:
     """The next state, and the loss, which is NaN if anything was skipped."""
     loss = jnp.where(finite, scaled_loss / loss_scale(recipe, state), jnp.nan)

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Base:
     name: str  # a size, a Hub id or an absolute path
-    shape: Shape
+    shape: ModelConfig
     tokens: int  # of its own tokenizer
     fingerprint: Callable[[], str]  # cheap once the weights have been read
     own_base: str = ""  # if it is an adapter itself
@@ -27,5 +27,5 @@ class Base:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Base":
-        shape, fingerprint = Shape.from_record(record["shape"]), record["fingerprint"]
+        shape, fingerprint = ModelConfig.from_record(record["shape"]), record["fingerprint"]
         return cls(record["name"], shape, record["tokens"], lambda: fingerprint, record["own_base"])

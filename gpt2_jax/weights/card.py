@@ -4,9 +4,9 @@ import json
 import os
 import re
 
-from gpt2_jax.model.shape import SIZES, weight_count
-from gpt2_jax.storage import files, hub, layout
-from gpt2_jax.weights import format, releases
+from gpt2_jax.checkpoint import files, layout
+from gpt2_jax.model.config import SIZES, weight_count
+from gpt2_jax.weights import format, hub, releases
 from gpt2_jax.weights.source import Source, Training
 from gpt2_jax.weights.task import Task
 

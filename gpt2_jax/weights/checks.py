@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from gpt2_jax.errors import Damaged, UserError
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 
 LIMITS = {
@@ -41,9 +41,9 @@ def checked_size(where: str, key: str, value: object, limit: int) -> int:
     return int(match[1])
 
 
-def checked_shape(where: str, sizes: Mapping[str, object], keys: Mapping[str, str]) -> Shape:
-    """`sizes` has the sizes of a Shape; `keys` gives those that `where` spells another way."""
-    shape = Shape.from_record(
+def checked_shape(where: str, sizes: Mapping[str, object], keys: Mapping[str, str]) -> ModelConfig:
+    """`sizes` has a model's sizes, and `keys` gives those that `where` spells another way."""
+    shape = ModelConfig.from_record(
         {
             field: checked_size(where, keys.get(field, field), sizes.get(field), limit)
             for field, limit in LIMITS.items()
@@ -80,7 +80,7 @@ def check_tensors(
         )
 
 
-def checked_tokenizer(where: str, tokenizer: Tokenizer, shape: Shape) -> Tokenizer:
+def checked_tokenizer(where: str, tokenizer: Tokenizer, shape: ModelConfig) -> Tokenizer:
     if tokenizer.vocab_size > shape.n_vocab:
         raise UserError(
             f"The vocabulary of {where} has {tokenizer.vocab_size:,} tokens, but the embedding "

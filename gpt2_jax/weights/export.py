@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from gpt2_jax.checkpoint import atomic, outputs
 from gpt2_jax.errors import UserError
-from gpt2_jax.storage import atomic, outputs
 from gpt2_jax.weights import files, lora
 from gpt2_jax.weights.format import all_formats
 from gpt2_jax.weights.source import Source

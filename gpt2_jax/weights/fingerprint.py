@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gpt2_jax.model.shape import is_adapter, tensor_shapes
+from gpt2_jax.model.config import is_adapter, tensor_shapes
 from gpt2_jax.weights.source import ReadTensor, Source
 
 

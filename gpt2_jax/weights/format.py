@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import SIZES, Shape
+from gpt2_jax.model.config import SIZES, ModelConfig
 from gpt2_jax.weights import formats
 from gpt2_jax.weights.source import Source
 
@@ -39,7 +39,7 @@ def all_formats() -> tuple[Format, ...]:
     return tuple(sorted(found, key=lambda format: (format.rank, format.name)))
 
 
-def require_plain(shape: Shape, format: str, fix: str, but: tuple[str, ...] = ()) -> None:
+def require_plain(shape: ModelConfig, format: str, fix: str, but: tuple[str, ...] = ()) -> None:
     """Refuses a shape that differs from OpenAI's models in any field that `but` does not name."""
     record = shape.to_record()
     if variants := [describe(key, record[key]) for key in record if key not in (*SIZES, *but)]:
@@ -47,7 +47,7 @@ def require_plain(shape: Shape, format: str, fix: str, but: tuple[str, ...] = ()
 
 
 def describe(field: str, value: object) -> str:
-    """A field of a Shape that differs from OpenAI's models, in words."""
+    """A field of a ModelConfig that differs from OpenAI's models, in words."""
     words = {
         "n_inner": f"an MLP of width {value} (n_inner)",
         "activation": "the exact GELU" if value == "gelu" else f"the activation {value}",

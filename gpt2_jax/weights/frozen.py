@@ -6,9 +6,9 @@ import functools
 import os
 from collections.abc import Iterator
 
+from gpt2_jax.checkpoint import checkpoint, files, kept_base, layout
+from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.storage import checkpoint, files, kept_base, layout
-from gpt2_jax.storage.records import Record
 from gpt2_jax.weights import fingerprint, placement
 from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.source import ReadTensor, Source

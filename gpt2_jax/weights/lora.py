@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from gpt2_jax.model import tensors
-from gpt2_jax.model.shape import EMBEDDINGS, Shape, is_adapter, split_name, tensor_shapes
+from gpt2_jax.model.config import EMBEDDINGS, ModelConfig, is_adapter, split_name, tensor_shapes
 from gpt2_jax.weights.source import ReadTensor, Source
 
 
-def without_adapters(shape: Shape) -> Shape:
+def without_adapters(shape: ModelConfig) -> ModelConfig:
     return dataclasses.replace(shape, lora_rank=0, lora_alpha=0.0, lora_targets=())
 
 
@@ -24,7 +24,7 @@ def _reading(source: Source, change: Callable[[ReadTensor, str], np.ndarray]) ->
     return dataclasses.replace(source, open=opened)
 
 
-def with_new_adapters(source: Source, shape: Shape, seed: int) -> Source:
+def with_new_adapters(source: Source, shape: ModelConfig, seed: int) -> Source:
     """`shape` says which there are. They change none of the model's results yet."""
     shapes = tensor_shapes(shape)
 

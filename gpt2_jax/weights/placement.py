@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from gpt2_jax import sharding
 from gpt2_jax.model import tensors
-from gpt2_jax.model.shape import (
-    Shape,
+from gpt2_jax.model.config import (
+    ModelConfig,
     is_matrix,
     is_stacked,
     layer_name,
@@ -27,7 +27,7 @@ from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import ReadTensor, Source
 
 
-def abstract_weights(shape: Shape, mesh: Mesh, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_weights(shape: ModelConfig, mesh: Mesh, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
     return {name: x.abstract(mesh) for name, x in tensors.table(shape, mesh, dtype).items()}
 
 
@@ -87,7 +87,7 @@ def reader(weights: Weights) -> ReadTensor:
     return read
 
 
-def random_source(shape: Shape, tokenizer: Tokenizer, seed: int) -> Source:
+def random_source(shape: ModelConfig, tokenizer: Tokenizer, seed: int) -> Source:
     shapes = tensor_shapes(shape)
 
     def read(name: str) -> np.ndarray:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpt2_jax.storage import metrics
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.checkpoint import metrics
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.weights import card
 from gpt2_jax.weights.source import Training
 

@@ -2,25 +2,25 @@
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.storage import hub
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights import hub
 
 OWNER = "openai-community"
 SIZES = {
-    "124M": ("gpt2", Shape(n_layer=12, n_head=12, n_embd=768)),
-    "355M": ("gpt2-medium", Shape(n_layer=24, n_head=16, n_embd=1024)),
-    "774M": ("gpt2-large", Shape(n_layer=36, n_head=20, n_embd=1280)),
-    "1558M": ("gpt2-xl", Shape(n_layer=48, n_head=25, n_embd=1600)),
+    "124M": ("gpt2", ModelConfig(n_layer=12, n_head=12, n_embd=768)),
+    "355M": ("gpt2-medium", ModelConfig(n_layer=24, n_head=16, n_embd=1024)),
+    "774M": ("gpt2-large", ModelConfig(n_layer=36, n_head=20, n_embd=1280)),
+    "1558M": ("gpt2-xl", ModelConfig(n_layer=48, n_head=25, n_embd=1600)),
 }
 FIRST_NAMES = {"117M": "124M", "345M": "355M"}
 # GPT-2's vocabulary, and the same padded to a multiple of 64 or 128, as nanoGPT does.
 GPT2_ROWS = (50257, 50304)
 
 
-def _neo(n_layer: int, n_head: int, n_embd: int) -> Shape:
+def _neo(n_layer: int, n_head: int, n_embd: int) -> ModelConfig:
     windows = (0, 256) * (n_layer // 2)
-    return Shape(
+    return ModelConfig(
         n_layer, n_head, n_embd, 2048, scale_by_head=False, qkv_bias=False, windows=windows
     )
 
@@ -42,7 +42,7 @@ def find(name: str) -> str | None:
     return None
 
 
-def shape(key: str) -> Shape:
+def shape(key: str) -> ModelConfig:
     return _ALL[key][1]
 
 
@@ -60,7 +60,7 @@ def tokenizer(size: str = "124M") -> Tokenizer:
     raise UserError(f"The Hub did not serve tokenizer.json of {size}. Check HF_ENDPOINT.")
 
 
-def assumed_tokenizer(where: str, shape: Shape, files: str) -> Tokenizer:
+def assumed_tokenizer(where: str, shape: ModelConfig, files: str) -> Tokenizer:
     """For a model that came without its vocabulary."""
     if shape.n_vocab not in GPT2_ROWS:
         raise UserError(

@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 
 from gpt2_jax import tokenizer as tokenizers
+from gpt2_jax.checkpoint import records
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.storage import hub, records
-from gpt2_jax.weights import checks, files, releases
+from gpt2_jax.weights import checks, files, hub, releases
 from gpt2_jax.weights.format import Incomplete, all_formats
 from gpt2_jax.weights.formats import huggingface, native, peft
 from gpt2_jax.weights.source import Source

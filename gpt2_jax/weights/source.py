@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.task import Task
@@ -37,7 +37,7 @@ class Source:
     """
 
     name: str
-    shape: Shape
+    shape: ModelConfig
     tokenizer: Callable[[], Tokenizer]
     open: Callable[[], AbstractContextManager[ReadTensor]]
     # The template of dialogues or of rows that the model was tuned with, if any.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.model.shape import Shape, tensor_shapes
+from gpt2_jax.model.config import ModelConfig, tensor_shapes
 from gpt2_jax.weights import checks
 from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.source import ReadTensor
@@ -53,7 +53,7 @@ def neo_layout(name: str) -> Parts:
     return Parts((theirs.replace("attn.c_proj", "attn.attention.out_proj"),), transposed)
 
 
-def stored_shapes(shape: Shape, layout: Layout) -> dict[str, tuple[int, ...]]:
+def stored_shapes(shape: ModelConfig, layout: Layout) -> dict[str, tuple[int, ...]]:
     """By their names without BODY, in the order of `tensor_shapes`."""
     shapes: dict[str, tuple[int, ...]] = {}
     for name, dims in tensor_shapes(shape).items():
@@ -84,7 +84,7 @@ def weights_among(tensors: Iterable[tuple[str, Stored]], head: str = "") -> dict
 
 
 def reader(
-    where: str, weights: Mapping[str, Stored], shape: Shape, layout: Layout, settings: str
+    where: str, weights: Mapping[str, Stored], shape: ModelConfig, layout: Layout, settings: str
 ) -> ReadTensor:
     """Checks `weights_among`'s result against `shape`, which comes from `settings`."""
     found = dict(weights)
@@ -113,7 +113,7 @@ def reader(
     return read
 
 
-def writer(read: ReadTensor, shape: Shape, layout: Layout) -> ReadTensor:
+def writer(read: ReadTensor, shape: ModelConfig, layout: Layout) -> ReadTensor:
     """The inverse of `reader`: it takes the names of `stored_shapes`."""
     ours = {part: name for name in tensor_shapes(shape) for part in layout(name).names}
     read = functools.lru_cache(1)(read)

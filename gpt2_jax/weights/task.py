@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 
 Value = str | int | float | bool  # a label, as the user gave it
 
@@ -31,7 +31,7 @@ class Task:
     lookahead: int = 0  # the following tokens that a tagger sees
     padding: int = -1  # the id that a head for whole texts passes over at a text's end
 
-    def shaped(self, shape: Shape) -> Shape:
+    def shaped(self, shape: ModelConfig) -> ModelConfig:
         """`shape` with this task's head."""
         outputs = len(self.labels) or 1
         return dataclasses.replace(

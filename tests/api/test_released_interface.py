@@ -7,7 +7,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import api, config, reading
-from gpt2_jax.inference.options import Options
+from gpt2_jax.generation.options import Options
 
 FUNCTIONS = {
     "get_config": "name",

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpt2_jax
 from gpt2_jax import reading
-from gpt2_jax.inference.options import Options
+from gpt2_jax.generation.options import Options
 from gpt2_jax.weights.task import Task
 from tests import heads
 

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from gpt2_jax.model import attention, noise
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
 from gpt2_jax.model.tokens import Tokens
 from tests import tiny
 
@@ -34,7 +33,7 @@ def plain_tokens(q):
 
 
 def ours(tokens=None, keys=None, layer=0, shape=tiny.SHAPE, mesh=None, **options):
-    setup = Setup(shape, mesh or tiny.mesh(), **options)
+    setup = ComputeConfig(shape, mesh or tiny.mesh(), **options)
     return lambda q, k, v: attention.attend(setup, q, k, v, tokens or plain_tokens(q), keys, layer)
 
 
@@ -137,4 +136,4 @@ V5E, H100, T4 = (
 )
 def test_kernel_choice(hardware, length, compute, dropout, expected):
     compute = hardware.compute_type(compute)
-    assert hardware.kernel(Shape(48, 25, 1600), length, compute, dropout)[0] == expected
+    assert hardware.kernel(ModelConfig(48, 25, 1600), length, compute, dropout)[0] == expected

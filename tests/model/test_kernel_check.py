@@ -8,8 +8,8 @@ import pytest
 import gpt2_jax
 from gpt2_jax import hosts
 from gpt2_jax.model import attention, kernel_check, splash
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.model.shape import Shape
 from tests import runs
 
 pytestmark = pytest.mark.slow
@@ -115,7 +115,7 @@ def test_scoring_takes_the_proven_kernel(breaking, small, capsys):
 def test_a_kernel_that_fails_on_another_host_is_used_on_none(breaking, monkeypatch):
     breaking(lambda x: x)
     monkeypatch.setattr(hosts, "largest", lambda *values: [1])
-    chosen = Hardware.of(jax.devices()[0]).kernel(Shape(1, 2, 32), 16, "float32", 0)
+    chosen = Hardware.of(jax.devices()[0]).kernel(ModelConfig(1, 2, 32), 16, "float32", 0)
     assert chosen == ("xla", "splash failed its check: it failed on another host")
 
 

@@ -5,7 +5,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from gpt2_jax import GPT2
-from gpt2_jax.model.shape import Shape, stacked_shapes
+from gpt2_jax.model.config import ModelConfig, stacked_shapes
 
 pytestmark = pytest.mark.slow
 SIZES = {"n_layer": 2, "n_head": 2, "n_embd": 64, "n_ctx": 16, "n_vocab": 99}
@@ -19,7 +19,7 @@ def variables():
 
 def test_init_is_gpt2s(variables):
     flat = flatten_dict(variables["params"], sep="/")
-    assert {name: x.shape for name, x in flat.items()} == stacked_shapes(Shape(**SIZES))
+    assert {name: x.shape for name, x in flat.items()} == stacked_shapes(ModelConfig(**SIZES))
     spreads = {"wte": 0.02, "wpe": 0.01, "h/mlp/c_fc/w": 0.02, "h/attn/c_proj/w": 0.01}
     assert {name: float(flat[name].std()) for name in spreads} == pytest.approx(spreads, rel=0.07)
     assert (flat["h/ln_1/g"] == 1).all() and not flat["h/mlp/c_fc/b"].any()

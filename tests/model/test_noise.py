@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2_jax.model import noise
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.tensors import initializer
 
 COUNT = 2**16
@@ -50,5 +50,5 @@ def test_dropout_masks_depend_on_the_row_key_and_site_alone():
     [("wte", 0.02), ("wpe", 0.01), ("h0/mlp/c_fc/w", 0.02), ("h1/mlp/c_proj/w", 0.005)],
 )
 def test_initial_spread(name, spread):
-    values = initializer(name, (200, 200), Shape(8, 2, 200)).on_host(name, (200, 200), 0)
+    values = initializer(name, (200, 200), ModelConfig(8, 2, 200)).on_host(name, (200, 200), 0)
     assert values.std() == pytest.approx(spread, 0.02)

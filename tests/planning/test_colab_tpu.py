@@ -12,15 +12,14 @@ from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 
 from gpt2_jax.model import kernel_check, splash
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 from gpt2_jax.planning import measure
 from gpt2_jax.step import steps
 from tests import support, tiny
 
 pytestmark = pytest.mark.slow
 
-SHAPE = Shape(n_layer=1, n_head=2, n_embd=128, n_ctx=128, n_vocab=257)
+SHAPE = ModelConfig(n_layer=1, n_head=2, n_embd=128, n_ctx=128, n_vocab=257)
 SEPTEMBER_2025, JUNE_2025 = 1757700000, 1749700000  # libtpu 0.0.21.1 on Colab; 0.0.17 on Kaggle
 
 
@@ -45,7 +44,7 @@ def programs():
         recipe = tiny.recipe(shape=SHAPE, step_kind=kind, **options)
         yield steps.jitted_step(recipe), steps.abstract_arguments(recipe)
     yield measure.validation_program(recipe)
-    setup = Setup(SHAPE, tiny.mesh(), "bfloat16", "tpu", "splash")
+    setup = ComputeConfig(SHAPE, tiny.mesh(), "bfloat16", "tpu", "splash")
     inputs = jax.ShapeDtypeStruct((4, 2, 2, 128, 64), setup.dtype)
     yield jax.jit(functools.partial(kernel_check._both_ways, setup, True)), (inputs,)
 

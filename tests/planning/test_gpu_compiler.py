@@ -8,16 +8,15 @@ import jax
 import pytest
 
 from gpt2_jax import sharding
-from gpt2_jax.inference import decoding, layers
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.generation import decoding, layers
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 from gpt2_jax.planning import candidates, estimate, gpus, measure, targets
 from gpt2_jax.weights.placement import abstract_weights
 from tests import support, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compiler", "optimized")]
 
-SHAPE = Shape(n_layer=2, n_head=4, n_embd=256, n_ctx=512, n_vocab=5003)
+SHAPE = ModelConfig(n_layer=2, n_head=4, n_embd=256, n_ctx=512, n_vocab=5003)
 STEPS = ["standard", "layerwise"]
 
 
@@ -56,7 +55,7 @@ def test_a_t4_gets_float16_and_no_fused_attention(device, step):
 
 @pytest.mark.parametrize("device, own_rows", [("t4", 8), ("t4-2", 4)])
 def test_decoding_neither_transposes_nor_gathers_the_cache(device, own_rows):
-    setup = Setup(
+    setup = ComputeConfig(
         SHAPE, sharding.make_mesh(devices=targets.absent_gpu(device).devices), "float16", "gpu"
     )
     stored, where = abstract_weights(SHAPE, setup.mesh, "float32"), sharding.replicated(setup.mesh)

@@ -6,7 +6,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import config as config_lib
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import (
     advice,
     auto,
@@ -23,7 +23,7 @@ from gpt2_jax.planning import (
 from gpt2_jax.runtime import GIB
 from tests import support, tiny
 
-SHAPE = Shape(n_layer=9, n_head=2, n_embd=128, n_ctx=256, n_vocab=1000)
+SHAPE = ModelConfig(n_layer=9, n_head=2, n_embd=128, n_ctx=256, n_vocab=1000)
 
 
 def config(**changes):
@@ -69,7 +69,7 @@ def test_a_large_batch_keeps_fewer_block_inputs(one_device):
 @pytest.mark.slow
 def test_sampling_can_be_what_does_not_fit(one_device):
     """Short rows, and samples that fill a long context."""
-    shape = Shape(n_layer=4, n_head=2, n_embd=64, n_ctx=4096, n_vocab=300)
+    shape = ModelConfig(n_layer=4, n_head=2, n_embd=64, n_ctx=4096, n_vocab=300)
     short = {"data__seq_len": 16, "train__batch_size": 1, "memory__remat": "full"}
     both = {"train__eval_every": 1, "train__sample_every": 1, "train__sample_tokens": 4000}
     plan = plans.make_plan(config(**short, **both), shape, targets.present())
@@ -126,14 +126,14 @@ def test_a_peak_of_zero_does_not_fit(monkeypatch, temporaries, method):
     monkeypatch.setattr(measure, "compiled_step", lambda recipe: program)
     v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
     target = dataclasses.replace(targets.estimated_gpu("v5e", 8), hardware=v5e, method="compiler")
-    plan = plans.make_plan(config(data__seq_len=1024), Shape(48, 25, 1600), target)
+    plan = plans.make_plan(config(data__seq_len=1024), ModelConfig(48, 25, 1600), target)
     assert sum(plan.resident.values()) < target.limit < plan.peak
     assert (plan.fits, plan.method) == (False, method)
 
 
 def test_a_small_host_saves_a_gpus_state_in_pieces():
     asked = config(memory__step="layerwise", precision__weights="bfloat16", optimizer__name="adamw")
-    shape, colab = Shape(36, 20, 1280), targets.estimated_gpu("t4")
+    shape, colab = ModelConfig(36, 20, 1280), targets.estimated_gpu("t4")
     roomy = plans.make_plan(asked, shape, dataclasses.replace(colab, host_limit=64 * GIB))
     assert roomy.saves_in_background and roomy.host > 3 * GIB + sum(roomy.resident.values())
     tight = plans.make_plan(asked, shape, colab)
@@ -170,7 +170,7 @@ def test_pinned_memory_comes_in_regions_that_double():
 
 @pytest.mark.slow
 def test_advice_is_the_least_drastic_that_fits():
-    shape, asked = Shape(48, 25, 1600), config(data__seq_len=1024, optimizer__clip_norm=1.0)
+    shape, asked = ModelConfig(48, 25, 1600), config(data__seq_len=1024, optimizer__clip_norm=1.0)
     layerwise = ["--config.memory.step=layerwise", "--config.optimizer.clip_norm=0.0"]
     assert advice.advise(asked, shape, targets.estimated_gpu("a", 16))[0] == layerwise
     narrow = [*layerwise, "--config.precision.weights=bfloat16"]

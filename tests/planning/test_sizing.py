@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from gpt2_jax import config as config_lib
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import TASK_KINDS, Config
 from gpt2_jax.errors import DoesNotFit
 from gpt2_jax.planning import auto, disk, fit, measure, plans, starting_point, targets
-from gpt2_jax.run import settings, settling
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.training import settings, settling
 from tests import runs
 
 DRIVE = 15 * 10**9

@@ -8,16 +8,15 @@ import jax
 import pytest
 
 from gpt2_jax import sharding
-from gpt2_jax.inference import generation, layers
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.generation import batching, layers
+from gpt2_jax.model.config import ComputeConfig, ModelConfig
 from gpt2_jax.planning import gpus, targets
 from gpt2_jax.weights.placement import abstract_weights
 from tests import support
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
-SHAPE = Shape(n_layer=2, n_head=2, n_embd=128, n_ctx=128, n_vocab=2003)
+SHAPE = ModelConfig(n_layer=2, n_head=2, n_embd=128, n_ctx=128, n_vocab=2003)
 LENGTH, ROOM = 32, 128
 
 
@@ -27,7 +26,7 @@ def setup(monkeypatch):
         support.skip("the GPU compiler is not installed (pip install '.[cuda]')")
     monkeypatch.setenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     mesh = sharding.make_mesh(devices=targets.absent_gpu("t4-2").devices)
-    return Setup(SHAPE, mesh, "float16", "gpu")
+    return ComputeConfig(SHAPE, mesh, "float16", "gpu")
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def planned(setup, tmp_path, monkeypatch):
 
     def plan(free):
         weights = abstract_weights(SHAPE, setup.mesh, "float32")
-        return generation.sample_bytes(setup, weights, LENGTH, ROOM, free, lambda *_: 1), programs
+        return batching.sample_bytes(setup, weights, LENGTH, ROOM, free, lambda *_: 1), programs
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", dumping)
     return plan
@@ -66,11 +65,13 @@ def test_weights_are_gathered_once_and_the_copy_is_counted(setup, planned):
 
 
 def test_gathering_takes_no_more_than_is_checked_for_beforehand(setup):
-    setup = dataclasses.replace(setup, shape=Shape(n_layer=24, n_head=4, n_embd=256, n_vocab=2003))
+    setup = dataclasses.replace(
+        setup, shape=ModelConfig(n_layer=24, n_head=4, n_embd=256, n_vocab=2003)
+    )
     weights = abstract_weights(setup.shape, setup.mesh, "float32")
     memory = layers.gather.lower(setup, weights).compile().memory_analysis()
     need = memory.output_size_in_bytes + memory.temp_size_in_bytes
-    assert need <= generation.gathered_bytes(setup, weights, LENGTH, ROOM, 2**30) < 1.25 * need
+    assert need <= batching.gathered_bytes(setup, weights, LENGTH, ROOM, 2**30) < 1.25 * need
 
 
 def test_without_room_for_a_copy_the_sharded_weights_serve(setup, planned):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from gpt2_jax.serving.spelling import Offsets, Spelling
+from gpt2_jax.serving.token_text import Offsets, Spelling
 from tests import support
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # completions

@@ -4,7 +4,7 @@ import functools
 import numpy as np
 import pytest
 
-from gpt2_jax.model.shape import is_adapter
+from gpt2_jax.model.config import is_adapter
 from tests import tiny
 from tests.step.test_steps import torch_loss
 from tests.support import oracle

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gpt2_jax.model.config import is_matrix, is_stacked, split_name, tensor_shapes
 from gpt2_jax.model.gpt2 import GPT2, as_params
-from gpt2_jax.model.shape import is_matrix, is_stacked, split_name, tensor_shapes
-from gpt2_jax.objectives.language import next_tokens
 from gpt2_jax.step import standard, update
+from gpt2_jax.step.microbatches import Passes
 from gpt2_jax.step.optimizers import Optimizer
-from gpt2_jax.step.passes import Passes
+from gpt2_jax.tasks.next_token import next_tokens
 from tests import tiny
 from tests.support import oracle
 

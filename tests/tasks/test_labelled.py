@@ -10,12 +10,12 @@ from gpt2_jax.data.labelled import encoding, splits, words
 from gpt2_jax.data.labelled.items import Item, Span
 from gpt2_jax.data.labelled.reading import read_items
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.objectives import metrics
-from gpt2_jax.objectives.head import TRUTH, WEIGHT
-from gpt2_jax.objectives.metrics import Prediction
-from gpt2_jax.objectives.table import objective_for
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import starting_point
+from gpt2_jax.tasks import metrics
+from gpt2_jax.tasks.heads import TRUTH, WEIGHT
+from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks.table import objective_for
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.task import Task
 from tests import runs
@@ -163,7 +163,7 @@ def test_a_head_stays_only_for_labels_that_it_has(opened, tokenizer):
         with source.open() as read:
             return read("head/w")
 
-    base = placement.random_source(Shape(1, 1, 8, 8, 257), tokenizer, 0)
+    base = placement.random_source(ModelConfig(1, 1, 8, 8, 257), tokenizer, 0)
     start = starting_point.with_task(base, Task("classify", ("z", "y", "x")), seed=1)
     some, other = (opened("a.csv", f"text,label\na,x\nb,{x}\n", start=start).task for x in "yw")
     assert (some.labels, other.labels) == (("z", "y", "x"), ("w", "x"))

@@ -14,11 +14,12 @@ import gpt2_jax
 from gpt2_jax import cli, predict, sample
 from gpt2_jax import config as config_lib
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import generation, scoring
-from gpt2_jax.inference.requests import Piece
-from gpt2_jax.objectives.batches import Layout
+from gpt2_jax.evaluation import scoring
+from gpt2_jax.generation import batching
+from gpt2_jax.generation.requests import Piece
 from gpt2_jax.serving import head
 from gpt2_jax.serving.served import Served
+from gpt2_jax.tasks.batches import Layout
 from tests import runs
 from tests.support import oracle
 from tests.tasks import rows
@@ -91,7 +92,7 @@ class Seen:
 
         monkeypatch.setattr(Layout, "on_devices", in_batches)
         monkeypatch.setattr(scoring, "scores", scored)
-        monkeypatch.setattr(generation.Generator, "pieces", pieces)
+        monkeypatch.setattr(batching.Generator, "pieces", pieces)
 
     def since(self):
         """As text, which with a token for each byte says the same."""

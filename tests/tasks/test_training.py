@@ -10,14 +10,13 @@ import pytest
 from gpt2_jax import config as config_lib
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
-from gpt2_jax.inference import labelling
+from gpt2_jax.evaluation import labelling
 from gpt2_jax.model import heads
-from gpt2_jax.model.setup import Setup
-from gpt2_jax.model.shape import Shape, is_head
-from gpt2_jax.objectives.base import BRANCH, LEARNED
-from gpt2_jax.objectives.head import TRUTH, WEIGHT
-from gpt2_jax.objectives.table import objective_for
-from gpt2_jax.run import trainer
+from gpt2_jax.model.config import ComputeConfig, ModelConfig, is_head
+from gpt2_jax.tasks.heads import TRUTH, WEIGHT
+from gpt2_jax.tasks.objective import BRANCH, LEARNED
+from gpt2_jax.tasks.table import objective_for
+from gpt2_jax.training import trainer
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.resolve import resolve
 from tests import runs, tiny
@@ -129,10 +128,12 @@ def test_both_steps_agree_on_candidates_that_share_their_context(small, tmp_path
 
 @slow
 def test_looking_ahead_stays_inside_a_sequence():
-    shape = Shape(1, 1, 4, head="token", head_outputs=3, lookahead=2)
+    shape = ModelConfig(1, 1, 4, head="token", head_outputs=3, lookahead=2)
     weights = {name: x for name, x in tiny.tensors(shape).items() if is_head(name)}
     hidden = np.random.default_rng(0).normal(size=(1, 9, 4)).astype("f4")
-    outputs = jax.jit(functools.partial(heads.outputs, Setup(shape, tiny.mesh()), weights, hidden))
+    outputs = jax.jit(
+        functools.partial(heads.outputs, ComputeConfig(shape, tiny.mesh()), weights, hidden)
+    )
     own, one, two, last = np.split(20 * np.tanh(hidden[0]) @ weights["head/ahead"], 4, axis=-1)
     expected = hidden[0] @ weights["head/w"] + weights["head/b"] + own
     for start, stop in ((0, 5), (5, 7)):
@@ -164,7 +165,7 @@ def test_auto_trains_a_tagger_that_looks_ahead_and_resumes_exactly(
     source = resolve(str(tmp_path / "whole" / "best"))
     assert best["val_span_f1"] > 0.9 and source.training().step == best["step"]
 
-    setup, weights = Setup(source.shape, tiny.mesh()), placement.place(source, tiny.mesh())
+    setup, weights = ComputeConfig(source.shape, tiny.mesh()), placement.place(source, tiny.mesh())
     items = [Item("it we x"), Item("it we y"), Item("")]
     found = labelling.predictions(setup, weights, source.tokenizer(), source.task, items)
     assert [one.value for one in found] == [[(3, 5, "ex")], [(3, 5, "other")], []]

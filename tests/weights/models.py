@@ -12,12 +12,12 @@ from tokenizers import pre_tokenizers
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape, tensor_shapes
+from gpt2_jax.model.config import ModelConfig, tensor_shapes
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 
 # Eleven layers, because h10 sorts before h2.
-SHAPE = Shape(n_layer=11, n_head=2, n_embd=8, n_ctx=16, n_vocab=259)
+SHAPE = ModelConfig(n_layer=11, n_head=2, n_embd=8, n_ctx=16, n_vocab=259)
 TEMPLATE = {"persona": "{text}\n", "user": "Q: {text}\n", "before_reply": "Ré:", "reply": " {text}"}
 HTML = b"<!DOCTYPE html>\n<html><body>Quota exceeded</body></html>\n"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 548105171\n"

@@ -10,7 +10,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.weights import releases
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.formats import huggingface_config
@@ -198,7 +198,7 @@ def test_what_a_config_leaves_out_is_transformers_default(model_type):
 
 
 def test_the_usual_inner_width_is_no_variant():
-    assert huggingface_config.read("config.json", {"n_inner": 3072})[1] == Shape(12, 12, 768)
+    assert huggingface_config.read("config.json", {"n_inner": 3072})[1] == ModelConfig(12, 12, 768)
 
 
 @pytest.mark.parametrize(

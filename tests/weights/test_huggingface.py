@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import is_matrix
+from gpt2_jax.model.config import is_matrix
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.state_dict import tensor_name

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.weights import releases
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.formats import bundle
@@ -77,7 +77,7 @@ def test_the_released_124m_comes_back_from_orbax_byte_for_byte(shared, tmp_path)
 @pytest.mark.parametrize("size", ["124M", "355M"])
 def test_the_released_shapes_are_those_of_the_size_names(shared, size):
     hparams = json.loads((shared / "checkpoints" / size / "hparams.json").read_text())
-    assert resolve(size).shape == Shape(**hparams)
+    assert resolve(size).shape == ModelConfig(**hparams)
 
 
 @pytest.mark.slow
@@ -173,7 +173,7 @@ def test_without_hparams_the_heads_are_asked_for(model):
 
 
 def test_without_hparams_a_released_width_gives_the_heads(tmp_path, capsys):
-    shape = Shape(n_layer=1, n_head=12, n_embd=768, n_ctx=4, n_vocab=5)
+    shape = ModelConfig(n_layer=1, n_head=12, n_embd=768, n_ctx=4, n_vocab=5)
     write_checkpoint(tmp_path / "model-1", stored(random_tensors(shape)))
     assert resolve(tmp_path).shape == shape
     assert "does not state n_head. Using 12" in capsys.readouterr().err

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape, is_adapter
+from gpt2_jax.model.config import ModelConfig, is_adapter
 from gpt2_jax.weights import frozen, lora, placement
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.task import Task
-from tests.storage.test_hub import server  # noqa: F401
 from tests.support import oracle
 from tests.weights import models
 from tests.weights.models import assert_refused, edit_json, tensors_of
+from tests.weights.test_hub import server  # noqa: F401
 
-GPT2 = Shape(n_layer=2, n_head=2, n_embd=8, n_ctx=16, n_vocab=259)
+GPT2 = ModelConfig(n_layer=2, n_head=2, n_embd=8, n_ctx=16, n_vocab=259)
 NEO = dataclasses.replace(GPT2, scale_by_head=False, qkv_bias=False, windows=(0, 4))
 TARGETS = ("attn/c_attn", "attn/c_proj", "mlp/c_fc", "mlp/c_proj")
 CLASSES = {

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import weight_count
+from gpt2_jax.model.config import weight_count
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
 from tests.weights.models import (

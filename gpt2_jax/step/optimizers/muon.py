@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gpt2_jax.model.shape import is_matrix, is_stacked
+from gpt2_jax.model.config import is_matrix, is_stacked
 from gpt2_jax.step.optimizers import adamw
 from gpt2_jax.step.optimizers.base import Optimizer, Slots, Update, zeros
 

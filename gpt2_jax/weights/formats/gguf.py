@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType, TokenType
 
-from gpt2_jax.model.shape import Shape, is_matrix, split_name, tensor_shapes
+from gpt2_jax.model.config import ModelConfig, is_matrix, split_name, tensor_shapes
 from gpt2_jax.weights import casting, format
 from gpt2_jax.weights.formats import huggingface_heads
 from gpt2_jax.weights.source import Source
@@ -68,7 +68,7 @@ def tensor_name(name: str) -> str:
     return f"{block}{_NAMES[stack.rsplit('/', 1)[0]]}.{'bias' if name[-2:] == '/b' else 'weight'}"
 
 
-def _dtype_of(shape: Shape, name: str, dims: tuple[int, ...], dtype: str) -> str:
+def _dtype_of(shape: ModelConfig, name: str, dims: tuple[int, ...], dtype: str) -> str:
     if not is_matrix(name) or name == "wpe":  # llama.cpp wants these in float32
         return "float32"
     # The logits are the product that suffers most from 8 bits.
@@ -84,7 +84,7 @@ def _encoded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
     return casting.rounded(name, tensor, dtype)
 
 
-def _add_shape(writer: gguf.GGUFWriter, shape: Shape) -> None:
+def _add_shape(writer: gguf.GGUFWriter, shape: ModelConfig) -> None:
     writer.add_block_count(shape.n_layer)
     writer.add_context_length(shape.n_ctx)
     writer.add_embedding_length(shape.n_embd)

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import Damaged
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.storage import hub
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights import card, casting, checks, releases, state_dict
+from gpt2_jax.weights import card, casting, checks, hub, releases, state_dict
 from gpt2_jax.weights.containers import flax_file, safetensors_file, torch_file
 from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.files import COPY_AGAIN, File
@@ -135,7 +134,7 @@ def _source(
     name: str,
     fetch: Fetch,
     tokenizer_folder: Callable[[], Path | None],
-    shape: Shape,
+    shape: ModelConfig,
     model_type: str,
 ) -> Source:
     @functools.cache
@@ -158,7 +157,7 @@ def _source(
 
 
 @contextlib.contextmanager
-def _open(name: str, fetch: Fetch, shape: Shape, model_type: str) -> Iterator[ReadTensor]:
+def _open(name: str, fetch: Fetch, shape: ModelConfig, model_type: str) -> Iterator[ReadTensor]:
     if not (main := fetch(*_WEIGHT_FILES)):
         raise _no_weights(name)
     index = _CONTAINERS[main.name.removesuffix(INDEX)]

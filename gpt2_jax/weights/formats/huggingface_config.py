@@ -1,11 +1,11 @@
-"""transformers' config.json of a GPT-2 or a GPT-Neo, to and from a Shape."""
+"""transformers' config.json of a GPT-2 or a GPT-Neo, to and from a ModelConfig."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.weights import checks, format
 from gpt2_jax.weights.formats.huggingface_heads import CLASSES
 
@@ -59,7 +59,7 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read(where: str, config: Config) -> tuple[str, Shape]:
+def read(where: str, config: Config) -> tuple[str, ModelConfig]:
     """The model's type and headless shape. Refuses by name any option that we do not compute."""
     model_type = _choice(where, config, "model_type", tuple(_SIZES))
     for key, values in ({"architectures": _ARCHITECTURES[model_type]} | _ABSENT).items():
@@ -88,7 +88,7 @@ def read(where: str, config: Config) -> tuple[str, Shape]:
     return model_type, shape
 
 
-def build(shape: Shape) -> Config:
+def build(shape: ModelConfig) -> Config:
     """Refuses a mixture of variants that neither of transformers' two models computes."""
     common = {
         "vocab_size": shape.n_vocab,
@@ -104,7 +104,7 @@ def build(shape: Shape) -> Config:
     return _neo(shape) | common
 
 
-def _gpt2(shape: Shape) -> Config:
+def _gpt2(shape: ModelConfig) -> Config:
     return {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
@@ -119,7 +119,7 @@ def _gpt2(shape: Shape) -> Config:
     }
 
 
-def _neo(shape: Shape) -> Config:
+def _neo(shape: ModelConfig) -> Config:
     windows = shape.windows or (0,) * shape.n_layer
     if len(set(windows) - {0}) > 1:
         raise UserError("transformers' GPT-Neo cannot hold windows of several sizes. Choose orbax.")
@@ -138,7 +138,7 @@ def _neo(shape: Shape) -> Config:
     }
 
 
-def _sizes(where: str, config: Config, model_type: str) -> Shape:
+def _sizes(where: str, config: Config, model_type: str) -> ModelConfig:
     keys, sizes = {}, {}
     for field, (spellings, default) in _SIZES[model_type].items():
         keys[field] = next((key for key in spellings if key in config), spellings[-1])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.model.shape import Shape
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import checks
 from gpt2_jax.weights.source import ReadTensor, Source
@@ -44,7 +44,7 @@ _MOST_LABELS = 1 << 20
 
 
 def layout(body: Layout, head: str) -> Layout:
-    """`body`, and the tensors of `head`, which is that of a Shape."""
+    """`body`, and the tensors of `head`, which is that of a ModelConfig."""
 
     def parts(name: str) -> Parts:
         if name == "head/w":
@@ -54,7 +54,7 @@ def layout(body: Layout, head: str) -> Layout:
     return parts
 
 
-def as_held(shape: Shape) -> Shape:
+def as_held(shape: ModelConfig) -> ModelConfig:
     """transformers' classifiers and taggers have no `lm_head` of their own."""
     return dataclasses.replace(shape, tied=True) if shape.head in ("sequence", "token") else shape
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import SIZES, Shape
+from gpt2_jax.model.config import SIZES, ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import checks, releases, state_dict
 from gpt2_jax.weights.containers import torch_file
@@ -60,7 +60,7 @@ def read(path: Path) -> Source:
     )
 
 
-def _zero_biases(file: File, shape: Shape) -> dict[str, Stored]:
+def _zero_biases(file: File, shape: ModelConfig) -> dict[str, Stored]:
     """With them it computes the same, and is a GPT-2 that other programs can read."""
     return {
         name: Stored(file.label, dims, "float32", functools.partial(np.zeros, dims, np.float32))
@@ -69,7 +69,7 @@ def _zero_biases(file: File, shape: Shape) -> dict[str, Stored]:
     }
 
 
-def _tokenizer(path: Path, shape: Shape) -> Tokenizer:
+def _tokenizer(path: Path, shape: ModelConfig) -> Tokenizer:
     if tokenizer_lib.present(path.parent):
         return checks.checked_tokenizer(str(path), tokenizer_lib.load(path.parent), shape)
     return releases.assumed_tokenizer(str(path), shape, "tokenizer.json")

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from gpt2_jax.checkpoint import checkpoint, files, naming, orbax_io, records, run_folder
+from gpt2_jax.checkpoint.layout import EXPORT_RECORD
+from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, notice
-from gpt2_jax.model.shape import Shape, is_stacked, layer_name, split_name, stacked_shapes
-from gpt2_jax.storage import checkpoint, files, naming, orbax_io, records, run_folder
-from gpt2_jax.storage.layout import EXPORT_RECORD
-from gpt2_jax.storage.run_folder import RunFolder
+from gpt2_jax.model.config import ModelConfig, is_stacked, layer_name, split_name, stacked_shapes
 from gpt2_jax.weights import casting, checks, frozen, lora, provenance
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.format import Format
@@ -55,7 +55,7 @@ def read(path: Path | str, base: str = "") -> Source:
 
     source = Source(
         name=str(path),
-        shape=Shape.from_record(record["shape"]),
+        shape=ModelConfig.from_record(record["shape"]),
         tokenizer=functools.cache(lambda: run_folder.read_tokenizer(home, record["tokenizer"])),
         open=functools.partial(_open, chosen),
         template=checks.checked_template(str(home), record["template"]),

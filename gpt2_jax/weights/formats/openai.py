@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpt2_jax import tokenizer as tokenizer_lib
+from gpt2_jax.checkpoint import atomic
 from gpt2_jax.errors import Damaged, UserError, notice
-from gpt2_jax.model.shape import Shape, tensor_shapes
-from gpt2_jax.storage import atomic
+from gpt2_jax.model.config import ModelConfig, tensor_shapes
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.tokenizer.base import MANIFEST
 from gpt2_jax.weights import checks, files, format, releases
@@ -112,12 +112,12 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _open(tensors: bundle.Bundle, shape: Shape) -> Iterator[ReadTensor]:
+def _open(tensors: bundle.Bundle, shape: ModelConfig) -> Iterator[ReadTensor]:
     shapes = tensor_shapes(shape)
     yield lambda name: tensors.read(_SCOPE + name).reshape(shapes[name])
 
 
-def _stored_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+def _stored_shapes(shape: ModelConfig) -> dict[str, tuple[int, ...]]:
     """A kernel is stored as that of a convolution of width 1."""
     shapes = tensor_shapes(shape)
     return {name: (1, *dims) if name.endswith("/w") else dims for name, dims in shapes.items()}
@@ -155,7 +155,7 @@ def _step(prefix: str) -> int:
     return int(match[1]) if (match := re.search(r"-(\d{1,18})$", prefix)) else -1
 
 
-def _shape(folder: Folder, index: str, found: dict[str, tuple[int, ...]]) -> Shape:
+def _shape(folder: Folder, index: str, found: dict[str, tuple[int, ...]]) -> ModelConfig:
     """The tensors tell all but the number of heads; hparams.json may state any of it."""
     for name in (_SCOPE + "wte", _SCOPE + "wpe"):
         if len(found.get(name, ())) != 2:
@@ -186,7 +186,7 @@ def _usual_heads(where: str, n_embd: int) -> int:
     )
 
 
-def _tokenizer(folder: Folder, shape: Shape) -> Tokenizer:
+def _tokenizer(folder: Folder, shape: ModelConfig) -> Tokenizer:
     missing = [name for name in VOCABULARY if name not in folder.files]
     if len(missing) == len(VOCABULARY):
         return releases.assumed_tokenizer(folder.label, shape, " and ".join(VOCABULARY))

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import UserError
-from gpt2_jax.model.shape import Shape
-from gpt2_jax.storage import hub
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights import checks, frozen
+from gpt2_jax.weights import checks, frozen, hub
 from gpt2_jax.weights.containers import safetensors_file, torch_file
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.files import File
@@ -119,7 +118,7 @@ def _as_peft_sees(base: Source, is_language: bool) -> Source:
 
 
 def _task(
-    name: str, shape: Shape, base: Source, record: object, optional: huggingface.Fetch
+    name: str, shape: ModelConfig, base: Source, record: object, optional: huggingface.Fetch
 ) -> Task | None:
     """peft records no labels. Some people save the model's config beside the adapter."""
     task: Task | None

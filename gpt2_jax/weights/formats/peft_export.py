@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from gpt2_jax.errors import UserError, notice
-from gpt2_jax.model.shape import Shape, tensor_shapes
-from gpt2_jax.storage import hub
-from gpt2_jax.weights import card, casting, releases, state_dict
+from gpt2_jax.model.config import ModelConfig, tensor_shapes
+from gpt2_jax.weights import card, casting, hub, releases, state_dict
 from gpt2_jax.weights.base import Base
 from gpt2_jax.weights.containers import safetensors_file
 from gpt2_jax.weights.formats import (
@@ -77,7 +76,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
         (folder / name).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def _adapters(shape: Shape, read: ReadTensor) -> dict[str, np.ndarray]:
+def _adapters(shape: ModelConfig, read: ReadTensor) -> dict[str, np.ndarray]:
     """GPT-Neo has q, k and v apart: each gets the one lora_A, and its part of lora_B."""
     layout, tensors = peft_tensors.layout_of(shape), {}
     for scope in (f"h{i}/{x}" for i in range(shape.n_layer) for x in shape.lora_targets):
@@ -89,12 +88,12 @@ def _adapters(shape: Shape, read: ReadTensor) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _modules(shape: Shape, read: ReadTensor, names: list[str]) -> dict[str, np.ndarray]:
+def _modules(shape: ModelConfig, read: ReadTensor, names: list[str]) -> dict[str, np.ndarray]:
     parts = {name: peft_tensors.layout_of(shape)(name) for name in names}
     return {x.names[0]: read(name).T if x.transposed else read(name) for name, x in parts.items()}
 
 
-def _modules_of(shape: Shape, names: list[str], prefix: str = "") -> list[str]:
+def _modules_of(shape: ModelConfig, names: list[str], prefix: str = "") -> list[str]:
     theirs = (part for name in names for part in peft_tensors.layout_of(shape)(name).names)
     return sorted({name.removeprefix(prefix).rpartition(".")[0] for name in theirs})
 

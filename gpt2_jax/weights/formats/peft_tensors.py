@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from gpt2_jax.errors import Damaged, UserError
-from gpt2_jax.model.shape import Shape, tensor_shapes
+from gpt2_jax.model.config import ModelConfig, tensor_shapes
 from gpt2_jax.weights import lora, placement, state_dict
 from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.formats import huggingface_heads
@@ -38,7 +38,7 @@ def named(where: str, stored: Tensors) -> dict[str, Stored]:
     return found
 
 
-def layout_of(shape: Shape) -> state_dict.Layout:
+def layout_of(shape: ModelConfig) -> state_dict.Layout:
     is_neo = not (shape.qkv_bias or shape.scale_by_head)
     body = state_dict.neo_layout if is_neo else state_dict.gpt2_layout
     return huggingface_heads.layout(body, shape.head)
@@ -83,7 +83,7 @@ def applied(where: str, base: Source, tensors: Tensors, options: Options) -> Sou
     return dataclasses.replace(base, shape=shape, open=opened)
 
 
-def _shape(shape: Shape, tensors: Tensors, options: Options) -> Shape:
+def _shape(shape: ModelConfig, tensors: Tensors, options: Options) -> ModelConfig:
     wte, lm_head = tensors.get(state_dict.EMBEDDING), tensors.get(state_dict.HEAD)
     rows = [table.dims[0] for table in (wte, lm_head) if table and len(table.dims) == 2]
     rows = rows or [shape.n_vocab, *(max(ids) + 1 for ids in options.rows.values())]
@@ -98,7 +98,7 @@ def _shape(shape: Shape, tensors: Tensors, options: Options) -> Shape:
     return huggingface_heads.as_held(shape)
 
 
-def _check(where: str, base: str, shape: Shape, tensors: Tensors, options: Options) -> None:
+def _check(where: str, base: str, shape: ModelConfig, tensors: Tensors, options: Options) -> None:
     """Each tensor must have its place, and each that belongs with it must be there."""
     layout = layout_of(shape)
     stored, head = state_dict.stored_shapes(shape, layout), huggingface_heads.NAMES.get(shape.head)

@@ -1,0 +1,224 @@
+"""One checkpoint: items of named tensors, and a manifest with a checksum for each.
+
+An item may hold any tensors; the manifest says which.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jax.sharding import Sharding
+
+from gpt2_jax import hosts
+from gpt2_jax.checkpoint import atomic, checksums, files, orbax_io, records
+from gpt2_jax.checkpoint.orbax_io import Tensor
+from gpt2_jax.errors import Damaged, Diverged, UserError
+from gpt2_jax.model.config import is_stacked
+
+Manifest = records.Record  # ["tensors"][item][name] is an Entry
+
+ITEMS = ("weights", "optimizer")
+_GROUP_BYTES = 2**26  # smaller tensors are read together, since each call to Orbax takes a while
+
+
+class Entry(TypedDict):
+    dtype: str
+    shape: list[int]
+    checksums: list[int]
+
+
+def _entry(tensor: Tensor, sums: list[int]) -> Entry:
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "checksums": sums}
+
+
+def host_entry(name: str, tensor: np.ndarray) -> Entry:
+    layers = list(tensor) if is_stacked(name) else [tensor]
+    return _entry(tensor, [checksums.on_host(np.asarray(layer)) for layer in layers])
+
+
+def _device_entry(name: str, tensor: jax.Array) -> tuple[Entry, bool]:
+    if tensor.is_fully_replicated and tensor.size < 2**20:  # not worth compiling for
+        small = np.asarray(tensor)
+        return host_entry(name, small), bool(np.isfinite(small).all())
+    sums, finite = checksums.on_device(tensor, is_stacked(name))
+    return _entry(tensor, np.asarray(sums).tolist()), bool(finite)
+
+
+def describe(items: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str, Entry]]:
+    """A manifest's `tensors`. Raises `Diverged` if one is not finite."""
+    tensors: dict[str, dict[str, Entry]] = {item: {} for item in items}
+    for item, arrays in items.items():
+        for name, tensor in arrays.items():
+            tensors[item][name], finite = _device_entry(name, tensor)
+            if not finite:
+                raise Diverged(f"{name} is no longer finite, so it was not saved")
+    return tensors
+
+
+def start_save(
+    folder: epath.Path,
+    items: Mapping[str, Mapping[str, jax.Array]],
+    facts: Manifest,
+    in_pieces: bool = False,
+) -> Callable[[], None]:
+    """Returns a function that waits until `folder` is whole. See `orbax_io.start_save`."""
+    tensors = facts.get("tensors") or describe(items)
+    return orbax_io.start_save(
+        folder, items, records.sealed(facts | {"tensors": tensors}), in_pieces
+    )
+
+
+def manifest(folder: epath.Path) -> Manifest:
+    return records.read(folder / orbax_io.MANIFEST)
+
+
+def _bytes(entry: Entry) -> int:
+    return math.prod(entry["shape"]) * jnp.dtype(entry["dtype"]).itemsize
+
+
+def size(folder: epath.Path) -> int:
+    """The bytes of its tensors."""
+    items = manifest(folder)["tensors"].values()
+    return sum(_bytes(entry) for entries in items for entry in entries.values())
+
+
+def groups(entries: Mapping[str, Entry], names: Iterable[str]) -> Iterator[list[str]]:
+    """`names` in groups that take little memory. A large tensor is alone."""
+    group: list[str] = []
+    for name in names:
+        if group and sum(_bytes(entries[x]) for x in (*group, name)) > _GROUP_BYTES:
+            yield group
+            group = []
+        group.append(name)
+    if group:
+        yield group
+
+
+def _restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[str, Tensor]:
+    """It is damage only if Orbax fails twice on files that the system can read."""
+    pauses, suspected = list(files.PAUSES), False
+    while True:
+        try:
+            return orbax_io.restore(folder, targets)
+        except (MemoryError, UserError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax raises a bare Exception for a file cut short
+            if cause := orbax_io.system_failure(error):
+                if not pauses:
+                    raise files.Unreadable(folder, cause) from error
+                time.sleep(pauses.pop(0))
+                continue
+            files.check_readable(folder)  # Orbax takes a file that it cannot reach for missing
+            if suspected:
+                raise Damaged(f"a file in {folder} is missing, cut short or corrupt") from error
+            suspected = True
+
+
+def _compare(folder: epath.Path, name: str, found: Entry, expected: Entry) -> None:
+    if found != expected:
+        raise Damaged(f"{name} in {folder} fails its checksum")
+
+
+def on_all_hosts(reading: Callable[[], files.T]) -> files.T:
+    """If it fails on one host it does on all, and as damage only if it is nothing else."""
+    try:
+        result = reading()
+    except UserError as error:
+        own = 1 if isinstance(error, Damaged) else 2
+        if hosts.largest(own) == [own]:
+            raise
+        worst = 2
+    else:
+        (worst,) = hosts.largest(0)
+    if worst:
+        raise (Damaged if worst == 1 else UserError)("another host could not read a checkpoint")
+    return result
+
+
+def load(folder: epath.Path, item: str, where: Mapping[str, Sharding]) -> dict[str, jax.Array]:
+    """Reads tensors straight to their shardings, and verifies them there."""
+    expected = on_all_hosts(lambda: manifest(folder))["tensors"][item]
+    restored = on_all_hosts(lambda: _restore(folder / item, where))
+    tensors = {name: jnp.asarray(tensor) for name, tensor in restored.items()}
+    for name, tensor in tensors.items():
+        _compare(folder / item, name, _device_entry(name, tensor)[0], expected[name])
+    return tensors
+
+
+def _read(folder: epath.Path, expected: Mapping[str, Entry]) -> dict[str, np.ndarray]:
+    tensors = {name: np.asarray(x) for name, x in _restore(folder, dict.fromkeys(expected)).items()}
+    for name, entry in expected.items():
+        _compare(folder, name, host_entry(name, tensors[name]), entry)
+    return tensors
+
+
+def read(folder: epath.Path, item: str, name: str) -> np.ndarray:
+    """Reads and verifies one tensor, without a device."""
+    return _read(folder / item, {name: manifest(folder)["tensors"][item][name]})[name]
+
+
+def read_item(folder: epath.Path, item: str) -> dict[str, np.ndarray]:
+    """Reads and verifies all of a small item, without a device."""
+    return _read(folder / item, manifest(folder)["tensors"][item])
+
+
+def verify(folder: epath.Path, items: Iterable[str] | None = None) -> None:
+    """Reads and verifies every tensor of some items, or of all."""
+    tensors = manifest(folder)["tensors"]
+    for item in items or tensors:
+        for group in groups(tensors[item], tensors[item]):
+            _read(folder / item, {name: tensors[item][name] for name in group})
+
+
+def check_opens(folder: epath.Path) -> None:
+    """Reads and verifies the manifest, and the smallest tensor of each item."""
+    for item, entries in manifest(folder)["tensors"].items():
+        if entries:
+            _read(folder / item, dict([min(entries.items(), key=lambda pair: _bytes(pair[1]))]))
+
+
+def is_part(name: str) -> bool:
+    """Whether a name directly in a checkpoint's folder is one that we write."""
+    return name in (*ITEMS, *orbax_io.OWN_FILES)
+
+
+def is_committed(folder: epath.Path) -> bool:
+    """Whether a folder with a step's name is a checkpoint, whole or damaged."""
+    if files.is_remote(folder):  # it has its name from the first byte on
+        return files.exists(folder / orbax_io.COMMIT_MARK)
+    inside = files.names(folder)
+    return any(map(is_part, inside)) if inside else files.is_folder(folder)
+
+
+def is_ours(folder: epath.Path) -> bool:
+    """Whether it is no link, and holds nothing but a checkpoint's parts."""
+    return all(map(is_part, files.names(folder))) and not files.is_link(folder)
+
+
+def commit(folder: epath.Path) -> None:
+    records.write_bytes(folder / orbax_io.COMMIT_MARK, b"Read back and verified.")
+
+
+def withdraw(folder: epath.Path) -> epath.Path:
+    """Ends its being a checkpoint at once, so that a kill leaves no half of one."""
+    if not files.is_remote(folder):
+        return folder.rename(folder.parent / atomic.partial_name(folder.name))
+    files.discard(folder / orbax_io.COMMIT_MARK)
+    return folder
+
+
+def commit_or_remove(folder: epath.Path) -> None:
+    """Settles what a kill left in a bucket, where only a mark tells that a save has ended."""
+    if is_committed(folder) or not is_ours(folder):
+        return
+    try:
+        verify(folder)
+    except Damaged:
+        files.discard(folder)
+    else:
+        commit(folder)

@@ -1,0 +1,124 @@
+"""Copies parts of a run to its backup, and back. Nothing whole is replaced by what is not."""
+
+import contextlib
+import itertools
+import json
+from pathlib import Path
+
+from etils import epath
+
+from gpt2_jax.checkpoint import atomic, checkpoint, files, layout, lineage, orbax_io, records
+from gpt2_jax.checkpoint.run_folder import (
+    RunFolder,
+    read_tokenizer,
+    replace_tokenizer,
+    tokenizer_files,
+)
+from gpt2_jax.errors import Damaged, UserError
+
+
+def own_backup(run: RunFolder, mirror: RunFolder) -> RunFolder:
+    """`mirror`, or a folder in it if another machine has taken the run elsewhere there."""
+    ours = lineage.of(run)
+    forks = (RunFolder(mirror.path / layout.FORKS / str(n)) for n in itertools.count(1))
+    places = itertools.chain([mirror], forks)
+    return next(place for place in places if not lineage.have_parted(ours, lineage.of(place)))
+
+
+def copy_record(source: RunFolder, target: RunFolder) -> None:
+    """The record comes first: it marks the folder as ours, should the rest be cut off."""
+    fingerprint = source.record()["tokenizer"]
+    _copy_small(source, target, [layout.RECORD])
+    copy_tokenizer(source, target, fingerprint)
+
+
+def copy_tokenizer(source: RunFolder, target: RunFolder, fingerprint: str) -> None:
+    """Only if they differ, and the source's is whole."""
+    new, old = (
+        {name: files.read(folder.path / name) or b"" for name in tokenizer_files(folder.path)}
+        for folder in (source, target)
+    )
+    if new.items() - old.items():
+        with contextlib.suppress(Damaged):  # whoever needs it will say so
+            read_tokenizer(source.path, fingerprint)
+            replace_tokenizer(target.path, {Path(name).name: new[name] for name in new})
+
+
+def copy_logs(source: RunFolder, target: RunFolder, step: int, only_missing: bool = False) -> None:
+    """The metrics up to `step`, the plot, the samples and the extras."""
+    new, old = (_metrics(folder) for folder in (source, target))
+    new = {number: line for number, line in new.items() if number <= step}
+    if (lines := new | old if only_missing else old | new) != old:
+        records.write_bytes(target.metrics, b"".join(lines[n] + b"\n" for n in sorted(lines)))
+    names = [
+        layout.PLOT,
+        *(f"{layout.SAMPLES}/{name}" for name in source.sample_names()),
+        *(f"{layout.EXTRAS}/{x}" for x in files.names(source.extras) if not atomic.final_name(x)),
+    ]
+    wanted = [name for name in names if not (only_missing and files.exists(target.path / name))]
+    _copy_small(source, target, wanted)
+
+
+def _metrics(run: RunFolder) -> dict[int, bytes]:
+    """Each whole line, by its step."""
+    lines = {}
+    for line in (files.read(run.metrics) or b"").splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            lines[int(json.loads(line)["step"])] = line
+    return lines
+
+
+def _copy_small(source: RunFolder, target: RunFolder, names: list[str]) -> None:
+    for name in names:
+        content = files.read(source.path / name)
+        if content and content != files.read(target.path / name):
+            records.write_bytes(target.path / name, content)
+
+
+def copy_checkpoint(original: epath.Path, target: RunFolder, step: int) -> None:
+    """The copy counts as a checkpoint only once every tensor has been read back and verified."""
+    final = target.checkpoints / str(step)
+    remote = files.is_remote(final)  # a bucket cannot rename, so its commit mark comes last
+    partial = final if remote else final.parent / atomic.partial_name(final.name)
+    if remote and files.names(final):
+        raise UserError(f"{final} is in the way. Move it elsewhere.")
+    try:
+        for name in files.below(original):
+            if name != orbax_io.COMMIT_MARK and checkpoint.is_part(name.split("/")[0]):
+                try:
+                    files.copy(original / name, partial / name)
+                except files.ABSENT as error:
+                    raise Damaged(f"{original / name} has vanished") from error
+        if not remote:
+            atomic.flush(Path(partial))
+        checkpoint.verify(partial)
+        checkpoint.commit(partial)
+        if not remote:
+            partial.rename(final)
+    except BaseException:
+        with contextlib.suppress(Exception):  # the next start sweeps it
+            files.discard(partial)
+        raise
+
+
+def refresh(run: RunFolder, mirror: RunFolder, step: int) -> bool:
+    """Whether the backup's own `step` is whole. One that is not goes, if the run's is whole."""
+    folder = mirror.checkpoint(step)
+    try:
+        checkpoint.verify(folder)
+    except Damaged:
+        checkpoint.verify(run.checkpoint(step))
+        mirror.remove(step)
+        while step in mirror.steps():
+            mirror.set_aside(step)
+        return False
+    return True
+
+
+def copy_scores(run: RunFolder, mirror: RunFolder) -> None:
+    """A checkpoint may have been scored anew since it was copied."""
+    ours = dict(run.manifests())
+    for step, theirs in mirror.manifests():
+        new = ours.get(step, theirs)
+        if new != theirs and new["tensors"] == theirs["tensors"]:
+            records.write(mirror.checkpoint(step) / orbax_io.MANIFEST, new)

@@ -1,0 +1,1 @@
+"""Runs a model over given tokens, and measures it by what comes out."""

@@ -1,0 +1,43 @@
+"""Whether a model's greedy answer to each prompt is the row's own."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from gpt2_jax.data import row_files
+from gpt2_jax.generation import batching
+from gpt2_jax.generation.options import Options
+from gpt2_jax.tasks.language import Prompt
+
+_SPARE_TOKENS = 16  # so that a wrong answer can be read, and a right one that goes on is seen to
+
+
+def run(
+    generator: batching.Generator, prompts: Sequence[Prompt], write: row_files.Write | None
+) -> dict[str, Any]:
+    right, answers = 0, _answers(generator, prompts)
+    for prompt, answer in zip(
+        tqdm(prompts, "Answering", disable=None, leave=False), answers, strict=True
+    ):
+        right += (same := answer == (prompt.answer or "").strip())
+        if write:
+            write(row_files.joined(prompt.cells, {"prediction": answer, "exact_match": same}))
+    return {
+        "exact_match": right / len(prompts),
+        "examples": len(prompts),
+        "compute": generator.setup.compute,
+        "task": "exact_match",
+        "protocol": "greedy, up to an end token; white space around an answer does not count",
+    }
+
+
+def _answers(generator: batching.Generator, prompts: Sequence[Prompt]) -> Iterator[str]:
+    longest = max(len(generator.tokenizer.encode(prompt.answer or "")) for prompt in prompts)
+    options = Options(max_new_tokens=longest + _SPARE_TOKENS, temperature=0)
+    text = ""
+    for piece in batching.in_order(generator.pieces([x.ids for x in prompts], options)):
+        text += piece.text
+        if piece.last:
+            yield text.strip()
+            text = ""

@@ -1,0 +1,128 @@
+"""HellaSwag, by lm-evaluation-harness's protocol: the likeliest of a context's endings."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from gpt2_jax.config.keys import DataConfig
+from gpt2_jax.data import records
+from gpt2_jax.data.labelled.items import key
+from gpt2_jax.data.options import reading_options
+from gpt2_jax.data.row_files import Write
+from gpt2_jax.data.rows import Cells, Row
+from gpt2_jax.errors import UserError
+from gpt2_jax.evaluation import continuations
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tokenizer import Tokenizer
+
+_LAYOUTS = (
+    "Give its JSON Lines, with activity_label, ctx_a, ctx_b, endings and label, or a text with six "
+    "lines an item: the context, the right ending's index, and four endings."
+)
+
+
+class Item(NamedTuple):
+    where: str
+    context: str
+    endings: list[str]
+    label: int
+
+
+def read(source: object, data: DataConfig) -> Iterator[Item]:
+    """`data` must make a text's lines its rows."""
+    rows = records.open_rows(source, reading_options(data, held_out=True))
+    for where, cells in rows:
+        if list(cells) == ["text"]:
+            yield _from_lines([(where, cells), *itertools.islice(rows, 5)])
+        else:
+            yield _from_fields(where, cells)
+
+
+def _from_lines(rows: list[Row]) -> Item:
+    where, lines = rows[0][0], [str(cells.get("text")).strip() for _, cells in rows]
+    if len(lines) < 6:
+        raise _no_item(where)
+    # The protocol begins the unfinished last sentence with a capital. This layout has none there.
+    context = re.sub(r"(?<=[.!?] )[^.!?A-Z]+$", lambda last: last[0].capitalize(), lines[0])
+    return _item(where, context, lines[2:], lines[1])
+
+
+def _from_fields(where: str, cells: Cells) -> Item:
+    match cells:
+        case {
+            "activity_label": str(activity),
+            "ctx_a": str(first),
+            "ctx_b": str(last),
+            "endings": [_, _, *_] as endings,
+        } if all(isinstance(ending, str) for ending in endings):
+            context = _cleaned(f"{activity}: {first} {last.capitalize()}")
+            return _item(where, context, list(map(_cleaned, endings)), cells.get("label"))
+    raise _no_item(where)
+
+
+def _cleaned(text: str) -> str:
+    """Without WikiHow's marks, such as [header] and [step]."""
+    return re.sub(r"\[[^\]]{0,200}\]", "", text.strip().replace(" [title]", ". ")).replace(
+        "  ", " "
+    )
+
+
+def _item(where: str, context: str, endings: list[str], label: object) -> Item:
+    if (index := key(str(label))) not in map(str, range(len(endings))):
+        raise UserError(
+            f"{where} does not give the right ending's index, which HellaSwag's test split "
+            f"withholds. {_LAYOUTS}"
+        )
+    return Item(where, context, endings, int(index))
+
+
+def _no_item(where: str) -> UserError:
+    return UserError(f"{where} is no item of HellaSwag. {_LAYOUTS}")
+
+
+def encode(item: Item, tokenizer: Tokenizer, most: int) -> continuations.Choice:
+    """An ending has the ids that it adds to its context's. It may have `most` of them."""
+    texts = [item.context.rstrip(), *(f"{item.context} {ending}" for ending in item.endings)]
+    context, *wholes = tokenizer.encode_batch(texts)
+    endings = [whole[len(context) :] for whole in wholes]
+    if not all(1 <= len(ending) <= most for ending in endings):
+        raise UserError(
+            f"{item.where} has an ending that is empty, or longer than the model's context of "
+            f"{most:,} tokens. Leave the item out."
+        )
+    return continuations.Choice(tokenizer.prompt(context), endings)
+
+
+def run(
+    setup: ComputeConfig,
+    weights: Weights,
+    items: list[Item],
+    choices: list[continuations.Choice],
+    write: Write | None,
+) -> dict[str, Any]:
+    scored = continuations.log_probabilities(setup, weights, choices)
+    scores = dict(tqdm(scored, "Scoring", len(items), disable=None, leave=False))
+    right = np.zeros(2)
+    for number, (where, context, endings, label) in enumerate(items):
+        if not np.isfinite(own := scores[number]).all():
+            raise UserError(f"A score of {where} is no number. Try compute=float32.")
+        best, normalized = own.argmax(), (own / [len(x) or 1 for x in endings]).argmax()
+        right += [best == label, normalized == label]
+        if write:
+            found = {"prediction": int(best), "prediction_normalized": int(normalized)}
+            row = {"context": context, "endings": endings, "label": label}
+            write(row | found | {"log_probabilities": own.tolist()})
+    accuracy, accuracy_normalized = (right / len(items)).tolist()
+    return {
+        "accuracy": accuracy,
+        "accuracy_normalized": accuracy_normalized,
+        "examples": len(items),
+        "compute": setup.compute,
+        "task": "hellaswag",
+        "protocol": "the likeliest ending; normalized, its score is divided by its characters",
+    }

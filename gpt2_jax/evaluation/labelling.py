@@ -1,0 +1,79 @@
+"""A head's predictions for some items."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from gpt2_jax import sharding
+from gpt2_jax.data.base import spread
+from gpt2_jax.data.labelled import splits
+from gpt2_jax.data.labelled.items import Item
+from gpt2_jax.data.labelled.splits import Labelled
+from gpt2_jax.errors import notice
+from gpt2_jax.evaluation import scoring, validation
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.heads import Head
+from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks.table import objective_for
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.task import Task
+
+_TOGETHER = 1024  # items whose outputs are held at once
+_LEAST_ROW = 128
+_SHOWN, _SHOWN_CHARACTERS = 4, 200
+
+
+def predictions(
+    setup: ComputeConfig, weights: Weights, tokenizer: Tokenizer, task: Task, items: Sequence[Item]
+) -> list[Prediction]:
+    """One for each item, in order. Their labels are not read."""
+    if not items:
+        return []
+    bare = [item._replace(label=None) for item in items]
+    split = splits.split_of(bare, task, tokenizer, setup.shape.n_ctx)
+    if said := splits.cut_notice(split):
+        notice(said)
+    objective = objective_for(task, split)
+    # Powers of two, so that calls share their compiled programs.
+    longest, context = int(split.lengths().max()), setup.shape.n_ctx
+    most = context if longest <= context else context + splits.MOST_SHARING
+    length = min(most, max(_LEAST_ROW, _power_of_two(longest)))
+    shards = sharding.row_shards(setup.mesh)
+    rows = min(scoring.PASS_TOKENS[setup.platform], _power_of_two(split.tokens // shards)) // length
+    layout = Layout(objective, setup.mesh, max(rows, objective.sequences) * shards, length, True)
+    return _of(dataclasses.replace(setup, kernel="xla"), layout, weights, split, range(len(items)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(0, least - 1).bit_length()
+
+
+def _of(
+    setup: ComputeConfig, layout: Layout, weights: Weights, split: Labelled, items: Sequence[int]
+) -> list[Prediction]:
+    objective, found = layout.objective, []
+    assert isinstance(objective, Head)
+    for first in range(0, len(items), _TOGETHER):
+        indices = [i for item in items[first : first + _TOGETHER] for i in split.examples_of(item)]
+        examples = [objective.encode(split, index, training=False) for index in indices]
+        outputs = validation.results(setup, layout, weights, examples).predictions
+        found += [prediction for _, prediction in objective.decoded(outputs, split, indices)]
+    return found
+
+
+def shown(setup: ComputeConfig, layout: Layout, weights: Weights, split: Labelled) -> str:
+    """A few items with the model's answer and the true one, the same at every call."""
+    numbers, lines = spread(len(split.items), _SHOWN), []
+    for number, found in zip(numbers, _of(setup, layout, weights, split, numbers), strict=True):
+        item = split.items[number]
+        text = " ".join(item.text.split())
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+        model, true = (
+            splits.spelled(item, x)[:_SHOWN_CHARACTERS] for x in (found.value, item.label)
+        )
+        if found.probabilities is not None and not isinstance(found.value, list):
+            model += f" ({found.probabilities.max():.0%})"
+        lines += [text, f"  model: {model}", f"  true:  {true}"]
+    return "\n".join(lines)

@@ -1,0 +1,121 @@
+"""Scores and embeds given tokens. Sequences of a like length go together, in bounded memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpt2_jax import sharding
+from gpt2_jax.model import gpt2
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.hardware import Hardware
+from gpt2_jax.model.loss import Targets, token_scores
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.model.tokens import Tokens
+from gpt2_jax.weights.placement import to_devices
+
+PASS_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}  # on one device
+
+# Takes ids [rows, length + 1] and what counts [rows, length], and gives [rows, ...].
+RowProgram = Callable[[ComputeConfig, Weights, jax.Array, jax.Array], jax.Array]
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    counts: np.ndarray  # for each id after the first, whether predicting it is scored
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def row_scores(
+    setup: ComputeConfig, weights: Weights, ids: jax.Array, counts: jax.Array
+) -> jax.Array:
+    """[rows, 3]: the summed loss, the tokens scored, and those that were not the likeliest."""
+    hidden = gpt2.hidden_states(setup, weights, Tokens.plain(ids[:, :-1]))
+    table, targets = weights[setup.shape.output_table], Targets(ids[:, 1:], counts)
+    losses, likeliest = token_scores(setup, table, hidden, targets)
+    sums = jnp.stack([losses * counts, counts, ~likeliest * counts], axis=-1).sum(1)
+    return jax.lax.with_sharding_constraint(sums, sharding.replicated(setup.mesh))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def row_means(
+    setup: ComputeConfig, weights: Weights, ids: jax.Array, counts: jax.Array
+) -> jax.Array:
+    """[rows, width]: the mean of the last hidden states that count."""
+    hidden = gpt2.hidden_states(setup, weights, Tokens.plain(ids[:, :-1]))
+    means = (hidden * counts[..., None]).sum(1) / jnp.maximum(counts.sum(1, keepdims=True), 1)
+    return jax.lax.with_sharding_constraint(means, sharding.replicated(setup.mesh))
+
+
+def scores(setup: ComputeConfig, weights: Weights, examples: Iterable[Example]) -> np.ndarray:
+    """float64 [examples, 3], in order, as `row_scores`."""
+    return _in_order(_by_rows(row_scores, setup, weights, examples), 3).astype(np.float64)
+
+
+def embeddings(
+    setup: ComputeConfig, weights: Weights, sequences: Iterable[np.ndarray], pooling: str
+) -> np.ndarray:
+    """float32 [sequences, width]: the "last" hidden state of each, or their "mean"."""
+
+    def example(ids: np.ndarray) -> Example:
+        first = 0 if pooling == "mean" else len(ids) - 1
+        return Example(ids, np.arange(len(ids)) >= first)
+
+    rows = _by_rows(row_means, setup, weights, map(example, sequences))
+    return _in_order(rows, setup.shape.n_embd)
+
+
+def _in_order(parts: Iterable[tuple[list[int], np.ndarray]], width: int) -> np.ndarray:
+    found = list(parts)
+    whole = np.empty((sum(len(numbers) for numbers, _ in found), width), np.float32)
+    while found:
+        numbers, rows = found.pop()
+        whole[numbers] = rows
+    return whole
+
+
+def padded_length(setup: ComputeConfig, length: int) -> int:
+    step = 32 if length <= 128 else 128
+    return min(setup.shape.n_ctx, max(1, -(-length // step)) * step)
+
+
+def _by_rows(
+    program: RowProgram, setup: ComputeConfig, weights: Weights, examples: Iterable[Example]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """The numbers of some examples, and their results."""
+    shards, hardware = sharding.row_shards(setup.mesh), Hardware.of(setup.mesh.devices.flat[0])
+    waiting: dict[int, dict[int, Example]] = {}
+    rows_at: dict[int, int] = {}  # by length, once a program has been compiled for it
+
+    def run(length: int) -> tuple[list[int], np.ndarray]:
+        group = waiting.pop(length)
+        few = 1 << (-(-len(group) // shards) - 1).bit_length()
+        rows = rows_at.setdefault(length, min(few * shards, most_rows(length)))
+        ids, counts = np.zeros((rows, length + 1), np.int32), np.zeros((rows, length), np.float32)
+        for row, example in enumerate(group.values()):
+            ids[row, : len(example.ids)], counts[row, : len(example.counts)] = example
+        kernel, _ = hardware.kernel(setup.shape, length, setup.compute, 0)
+        placed = (to_devices(x, sharding.by_rows(setup.mesh)) for x in (ids, counts))
+        found = program(dataclasses.replace(setup, kernel=kernel), weights, *placed)
+        return list(group), np.array(found)[: len(group)]
+
+    def most_rows(length: int) -> int:
+        return max(1, PASS_TOKENS[setup.platform] // length) * shards
+
+    for number, example in enumerate(examples):
+        length = padded_length(setup, len(example.counts))
+        waiting.setdefault(length, {})[number] = example
+        if len(waiting[length]) == most_rows(length):
+            yield run(length)
+    yield from map(run, list(waiting))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def all_logits(setup: ComputeConfig, weights: Weights, ids: jax.Array) -> jax.Array:
+    """Of the first row: [length, vocabulary]."""
+    logits = gpt2.GPT2.of(setup).apply({"params": gpt2.as_params(weights)}, ids)[0]
+    return jax.lax.with_sharding_constraint(logits, sharding.replicated(setup.mesh))

@@ -1,0 +1,1 @@
+"""The decoding engine, and how it draws each token."""

@@ -1,0 +1,94 @@
+"""The key-value cache: making one, writing to it, and moving rows between two."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.sharding import NamedSharding
+
+from gpt2_jax import sharding
+from gpt2_jax.generation.layers import AnyWeights, Unstacked
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.products import Pair
+
+# Keys and values [rows, heads, room, head size] for each block. For stacked weights there is one
+# pair, with the layers as a first axis.
+Cache = list[Pair]
+_ROWS, _ROOM = -4, -2
+
+
+def size(cache: Cache) -> tuple[int, int]:
+    """Its rows, and the room in each."""
+    return cache[0][0].shape[_ROWS], cache[0][0].shape[_ROOM]
+
+
+def _place(setup: ComputeConfig, axes: int) -> NamedSharding:
+    if setup.mesh.size == 1:
+        return sharding.replicated(setup.mesh)
+    return sharding.by_rows(setup.mesh, axes + _ROWS)
+
+
+def in_place(setup: ComputeConfig, x: jax.Array) -> jax.Array:
+    """Every program returns a cache laid out as it took it, or it would compile again."""
+    return jax.lax.with_sharding_constraint(x, _place(setup, x.ndim))
+
+
+def as_stored(setup: ComputeConfig, cache: Cache) -> Cache:
+    """A GPU would transpose the values into a loop and out of it, which outweighs a few tokens."""
+    if setup.platform != "gpu":
+        return cache
+    axes = cache[0][0].ndim
+    pin = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(axes))))
+    spec = _place(setup, axes).spec  # each device pins its own rows, or they would be gathered
+    return jax.tree.map(jax.shard_map(pin, mesh=setup.mesh, in_specs=spec, out_specs=spec), cache)
+
+
+def abstract(
+    setup: ComputeConfig, weights: AnyWeights, rows: int, room: int
+) -> list[tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]]:
+    shape, apart = setup.shape, isinstance(weights, Unstacked)
+    dims = [shape.n_layer] * (not apart) + [rows, shape.n_head, room, shape.n_embd // shape.n_head]
+    part = jax.ShapeDtypeStruct(dims, setup.dtype, sharding=_place(setup, len(dims)))
+    return [(part, part)] * (shape.n_layer if apart else 1)
+
+
+def empty(
+    setup: ComputeConfig, weights: AnyWeights, rows: int, room: int, pairs: int | None = None
+) -> Cache:
+    parts = abstract(setup, weights, rows, room)[:pairs]
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), parts)
+
+
+def with_token(cache: Cache, present: Cache, position: jax.Array) -> Cache:
+    """Writes one new position a row, at `position` [rows]. One beyond the room is dropped."""
+
+    def write(stored: jax.Array, new: jax.Array) -> jax.Array:
+        rows, new = jnp.arange(len(position)), jnp.moveaxis(new[..., 0, :], -3, 0)
+        return stored.at[..., rows, :, position, :].set(new, mode="drop")
+
+    return jax.tree.map(write, cache, present)
+
+
+def with_chunk(cache: Cache, present: Cache, start: jax.Array) -> Cache:
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=_ROOM)
+    return jax.tree.map(write, cache, present)
+
+
+def with_rows(setup: ComputeConfig, cache: Cache, source: Cache, moves: Mapping[int, int]) -> Cache:
+    """Row `r` becomes row `moves[r]` of `source`, cut or padded. `cache` is donated."""
+    origins = np.array([moves.get(row, -1) for row in range(size(cache)[0])], np.int32)
+    # Array by array, so that the program is small and compiles at once.
+    return jax.tree.map(lambda x, y: _with_rows(setup, x, y, origins), cache, source)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _with_rows(
+    setup: ComputeConfig, x: jax.Array, source: jax.Array, origins: jax.Array
+) -> jax.Array:
+    # The whole row is replaced: a NaN that an earlier request left would pass any mask.
+    new = jnp.take(source[..., : x.shape[_ROOM], :], origins, axis=_ROWS, mode="clip")
+    new = jnp.pad(new, [(0, full - has) for full, has in zip(x.shape, new.shape, strict=True)])
+    return in_place(setup, jnp.where(origins[:, None, None, None] >= 0, new, x))

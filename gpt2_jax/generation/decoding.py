@@ -1,0 +1,203 @@
+"""The compiled parts of generation: reading a prompt into a cache, and the decoding loop."""
+
+import functools
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpt2_jax import sharding
+from gpt2_jax.generation import cache as cache_lib
+from gpt2_jax.generation import layers
+from gpt2_jax.generation.cache import Cache
+from gpt2_jax.generation.filters import Filters, choose, largest
+from gpt2_jax.generation.layers import AnyWeights
+from gpt2_jax.generation.sizes import CHUNK
+from gpt2_jax.model import gpt2, noise
+from gpt2_jax.model.attention import Past
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.layers import Context
+from gpt2_jax.model.products import Pair
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.model.tokens import Tokens
+from gpt2_jax.weights.placement import to_devices
+
+MOST_STEPS = 16  # tokens between two looks at the text
+MOST_ALTERNATIVES = 20
+
+Tree = TypeVar("Tree")
+
+
+class Rows(NamedTuple):
+    """What the host tells the decoding loop. Each is [rows] unless it says otherwise."""
+
+    token: np.ndarray  # the newest, which is not in the cache yet
+    position: np.ndarray  # of that token
+    key: np.ndarray  # [rows, 2]: the seed, and the sample's number
+    drawn: np.ndarray  # tokens so far
+    least: np.ndarray  # tokens before an end id may come
+    scored: np.ndarray  # whether log-probabilities are wanted
+    seen: np.ndarray  # [rows, vocabulary / 8]: a bit for each id that the penalty applies to
+    filters: Filters
+
+
+class Vocabulary(NamedTuple):
+    size: np.int32  # an embedding may have more rows, which are never drawn
+    ends: np.ndarray  # the ids that end a text
+
+
+class Drawn(NamedTuple):
+    ids: jax.Array  # [rows, MOST_STEPS]
+    logprobs: jax.Array  # [rows, MOST_STEPS, 1 + alternatives]: of the id, then of the likeliest
+    likeliest: jax.Array  # [rows, MOST_STEPS, alternatives]
+
+
+def idle_rows(setup: ComputeConfig, count: int) -> Rows:
+    def whole() -> np.ndarray:
+        return np.zeros(count, np.int32)
+
+    return Rows(
+        token=whole(),
+        position=whole(),
+        key=np.zeros((count, 2), np.uint32),
+        drawn=whole(),
+        least=whole(),
+        scored=np.zeros(count, bool),
+        seen=np.zeros((count, -(-setup.shape.n_vocab // 8)), np.uint8),
+        filters=Filters(np.ones(count, "f4"), whole(), np.ones(count, "f4"), np.ones(count, "f4")),
+    )
+
+
+def on_devices(setup: ComputeConfig, tree: Tree) -> Tree:
+    if setup.mesh.size == 1:  # the call itself sends them, and sooner
+        return tree
+    return jax.tree.map(lambda x: to_devices(np.asarray(x), sharding.replicated(setup.mesh)), tree)
+
+
+def forward(
+    setup: ComputeConfig, weights: AnyWeights, cache: Cache | None, ids: jax.Array, start: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """ids [rows, new] follow `start` [rows] cached positions. Gives x, and their own cache."""
+    positions = start[:, None] + jnp.arange(ids.shape[1])  # padding may lie past the context
+    tokens = Tokens(ids, jnp.minimum(positions, setup.shape.n_ctx - 1))
+
+    def through(
+        layer: Weights, x: jax.Array, number: jax.Array | int, past: Pair | None
+    ) -> tuple[jax.Array, Pair]:
+        context = Context(tokens, past=Past(*past, start) if past else None)
+        return gpt2.block(setup, layer, x, number, context)
+
+    x = gpt2.embed(setup, layers.outside_blocks(weights), Context(tokens))
+    return layers.walk(through, weights, x, cache)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def prefill(
+    setup: ComputeConfig, weights: AnyWeights, cache: Cache | None, ids: jax.Array, start: jax.Array
+) -> Cache:
+    """Adds ids [rows, chunk] to `cache` at `start`. Without one, they are a cache of their own."""
+    _, present = forward(setup, weights, cache, ids, jnp.full(len(ids), start))
+    cache = cache_lib.with_chunk(cache, present, start) if cache else present
+    return jax.tree.map(functools.partial(cache_lib.in_place, setup), cache)
+
+
+def read_chunk(
+    setup: ComputeConfig, weights: AnyWeights, cache: Cache | None, ids: np.ndarray, start: int
+) -> Cache:
+    """Reads one chunk of ids [rows, padded length]. Decoding overwrites what padding leaves."""
+    if cache is None and ids.shape[1] > CHUNK:
+        cache = cache_lib.empty(setup, weights, *ids.shape)
+    chunk = on_devices(setup, (ids[:, start : start + CHUNK], np.int32(start)))
+    return prefill(setup, weights, cache, *chunk)
+
+
+def next_logits(
+    setup: ComputeConfig, weights: AnyWeights, cache: Cache, token: jax.Array, position: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Feeds one token a row. Returns [rows, vocabulary] and the longer cache."""
+    x, present = forward(setup, weights, cache, token[:, None], position)
+    rest = layers.outside_blocks(weights)
+    hidden = gpt2.final_norm(setup, rest, x)
+    if setup.platform == "gpu" and len(token) == 1:  # a product would first widen the whole table
+        table = rest[setup.shape.output_table].astype(setup.dtype)
+        logits = (hidden.astype(jnp.float32) * table).sum(-1)
+    else:
+        logits = gpt2.logits(setup, rest, hidden)[:, 0]
+    # Unless the write depends on the last block, a CPU copies the cache for every token, twice.
+    position = jnp.where(jnp.isnan(x[:, 0, 0]), setup.shape.n_ctx, position)
+    return logits[:, : setup.shape.n_vocab], cache_lib.with_token(cache, present, position)
+
+
+def scores(logits: jax.Array, token: jax.Array) -> Pair:
+    """One step's `Drawn.logprobs` and `Drawn.likeliest`."""
+    logprobs = jax.nn.log_softmax(logits)
+    best, ids = largest(logprobs, MOST_ALTERNATIVES)
+    own = jnp.take_along_axis(logprobs, token[:, None], axis=-1)
+    return jnp.concatenate([own, best], axis=-1), ids
+
+
+def _scores(logits: jax.Array, token: jax.Array, wanted: np.ndarray) -> Pair:
+    """`scores`, or zeros if no row wants them."""
+    rows, count = len(logits), min(MOST_ALTERNATIVES, logits.shape[-1])
+    zeros = jnp.zeros((rows, 1 + count)), jnp.zeros((rows, count), jnp.int32)
+    return jax.lax.cond(wanted.any(), lambda: scores(logits, token), lambda: zeros)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def decode(
+    setup: ComputeConfig,
+    weights: AnyWeights,
+    cache: Cache,
+    rows: Rows,
+    vocabulary: Vocabulary,
+    steps: jax.Array,
+) -> tuple[Drawn, Cache]:
+    """Draws `steps` tokens for each row. The host drops those past a row's end."""
+    count, ids = len(rows.token), jnp.arange(setup.shape.n_vocab)
+    keys, is_end = noise.fold(rows.key[:, 0], rows.key[:, 1]), jnp.isin(ids, vocabulary.ends)
+    Carry = tuple[Drawn, Cache, jax.Array, jax.Array]
+
+    def one(step: jax.Array, carry: Carry) -> Carry:
+        (drawn, cache, token, seen), number = carry, rows.drawn + step
+        cache = cache_lib.as_stored(setup, cache)
+        logits, cache = next_logits(setup, weights, cache, token, rows.position + step)
+        logits = jnp.where(ids < vocabulary.size, logits, -jnp.inf)
+        allowed = jnp.where(is_end & (number < rows.least)[:, None], -jnp.inf, logits)
+        token = choose(allowed, seen, rows.filters, noise.fold(keys, number))
+        new = Drawn(token, *_scores(logits, token, rows.scored))
+        drawn = jax.tree.map(lambda x, y: x.at[:, step].set(y), drawn, new)
+        return drawn, cache, token, seen | (ids == token[:, None])
+
+    dims, width = (count, MOST_STEPS), min(MOST_ALTERNATIVES, len(ids))
+    drawn = Drawn(
+        jnp.zeros(dims, jnp.int32),
+        jnp.zeros((*dims, 1 + width)),
+        jnp.zeros((*dims, width), jnp.int32),
+    )
+    seen = jnp.unpackbits(rows.seen, axis=1, count=len(ids)).astype(bool)
+    drawn, cache, _, _ = jax.lax.fori_loop(0, steps, one, (drawn, cache, rows.token, seen))
+    drawn = jax.lax.with_sharding_constraint(drawn, sharding.replicated(setup.mesh))
+    return drawn, jax.tree.map(functools.partial(cache_lib.in_place, setup), cache)
+
+
+def _abstract(setup: ComputeConfig, tree: Tree) -> Tree:
+    where = sharding.replicated(setup.mesh)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
+
+
+def lowered_prefill(
+    setup: ComputeConfig, weights: AnyWeights, group: int, length: int
+) -> jax.stages.Lowered:
+    """As `read_chunk` runs it. The weights may be abstract, and the devices absent."""
+    cache = cache_lib.abstract(setup, weights, group, length) if length > CHUNK else None
+    chunk = np.zeros((group, min(length, CHUNK)), np.int32), np.int32(0)
+    return prefill.lower(setup, weights, cache, *_abstract(setup, chunk))
+
+
+def lowered_decode(
+    setup: ComputeConfig, weights: AnyWeights, rows: int, room: int
+) -> jax.stages.Lowered:
+    inputs = idle_rows(setup, rows), Vocabulary(np.int32(0), np.zeros(1, np.int32)), np.int32(0)
+    cache = cache_lib.abstract(setup, weights, rows, room)
+    return decode.lower(setup, weights, cache, *_abstract(setup, inputs))

@@ -1,0 +1,87 @@
+"""The sizes of generation's arrays. Each size compiles once, so there are few."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpt2_jax import hosts, runtime, sharding
+from gpt2_jax.model.config import ComputeConfig
+
+MOST_ROWS = {"cpu": 32, "gpu": 256, "tpu": 256}  # on one device; more gain no speed
+CHUNK = 256  # tokens of a prompt that are read in one pass
+PREFILL_TOKENS = {"cpu": 512, "gpu": 4096, "tpu": 4096}  # of all prompts in a pass, on one device
+
+
+class Sizes(NamedTuple):
+    """What an engine may choose from, each in rising order. It takes the least that serves."""
+
+    rows: Sequence[int]  # of the cache
+    rooms: Sequence[int]  # positions in a row of the cache
+    lengths: Sequence[int]  # of a padded prompt
+    group: int  # prompts that are read together
+
+
+def bucket(size: int, least: int, most: int) -> int:
+    return min(most, max(least, 1 << (size - 1).bit_length()))
+
+
+def fitting(sizes: Sequence[int], needed: int) -> int:
+    return next((size for size in sizes if size >= needed), sizes[-1])
+
+
+def padded_prompt(setup: ComputeConfig, length: int) -> int:
+    length = bucket(length, 32, setup.shape.n_ctx)
+    return length if length <= CHUNK else CHUNK * math.ceil(length / CHUNK)
+
+
+def padded_rows(setup: ComputeConfig, count: int) -> int:
+    shards = sharding.row_shards(setup.mesh)
+    # For a lone row a CPU widens half precision to float32, which costs more than a spare row.
+    least = 2 if setup.platform == "cpu" and setup.compute != "float32" else 1
+    return shards * bucket(math.ceil(count / shards), least, MOST_ROWS[setup.platform])
+
+
+def largest_sizes(setup: ComputeConfig, prompt: int, new: int) -> tuple[int, int]:
+    """The padded length of a prompt, and the room in the cache. A slid window is a prompt."""
+    context = setup.shape.n_ctx
+    room = 128 * math.ceil((prompt + new) / 128)  # finer, since every token reads all of it
+    return padded_prompt(setup, context if prompt + new > context else prompt), min(room, context)
+
+
+def row_bytes(setup: ComputeConfig, length: int, room: int) -> int:
+    """An upper estimate of what one sample needs beside the weights."""
+    shape, chunk = setup.shape, min(length, CHUNK)
+    position = 2 * shape.n_layer * shape.n_embd * setup.dtype.itemsize
+    # A TPU pads a head of 64 to 128, and a compiler may keep a second cache.
+    caches = position * (4 * room + 2 * length)
+    reading = chunk * (64 * shape.n_embd + 16 * shape.n_head * length)
+    return caches + reading + 32 * shape.n_vocab
+
+
+def _rows_that_fit(setup: ComputeConfig, count: int, length: int, room: int) -> int:
+    """Up to `count`, in half of the free memory. All hosts must call this together."""
+    rows = runtime.free_memory(setup.mesh.local_devices[0]) // 2 // row_bytes(setup, length, room)
+    rows = -hosts.largest(-min(max(rows, 1), MOST_ROWS[setup.platform]))[0]
+    most = sharding.row_shards(setup.mesh) << (rows.bit_length() - 1)
+    return padded_rows(setup, min(count, most))
+
+
+def for_batch(setup: ComputeConfig, samples: int, prompts: int, longest: int, new: int) -> Sizes:
+    """For work that is known beforehand: one size of cache, so that it compiles once."""
+    length, room = largest_sizes(setup, longest, new)
+    rows, shards = _rows_that_fit(setup, samples, length, room), sharding.row_shards(setup.mesh)
+    most = min(rows // shards, PREFILL_TOKENS[setup.platform] // min(length, CHUNK))
+    group = shards * bucket(math.ceil(prompts / shards), 1, most)
+    return Sizes([rows], [room], sorted({padded_prompt(setup, longest), length}), group)
+
+
+def for_serving(setup: ComputeConfig, requests: int) -> Sizes:
+    """For up to `requests` at a time of any length. The cache follows the load."""
+    context = setup.shape.n_ctx
+    most = _rows_that_fit(setup, requests, padded_prompt(setup, context), context)
+    return Sizes(
+        rows=sorted({padded_rows(setup, count) for count in range(1, most + 1)}),
+        rooms=sorted({min(room, context) for room in (128, 256, 512, context)}),
+        lengths=sorted({padded_prompt(setup, length) for length in (32, 128, CHUNK, context)}),
+        group=sharding.row_shards(setup.mesh),
+    )

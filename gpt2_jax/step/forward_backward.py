@@ -1,0 +1,227 @@
+"""One walk up and down the blocks, which both steps take.
+
+They differ in what becomes of a block's gradient: it is added into the sums, or applied at once.
+Activations are [passes, rows, length, width]: all passes go through a block before the next.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from gpt2_jax.model import gpt2, loss
+from gpt2_jax.model.config import ComputeConfig, is_stacked
+from gpt2_jax.model.products import written
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.sharding import ROWS, constrain, like_weight
+from gpt2_jax.step import ends
+from gpt2_jax.step.microbatches import Passes
+from gpt2_jax.step.state import State, StepConfig
+
+Residuals = list[jax.Array]  # what one block keeps of one pass, beside its input
+Pullback = Callable[[jax.Array], tuple[Weights, jax.Array]]
+
+
+class Progress(NamedTuple):
+    state: State
+    loss: jax.Array
+    sums: Weights  # the gradients of each tensor's trained rows or layers
+    finite: jax.Array  # for each trained block, false if its update was skipped
+
+
+# Takes a block's number among the trained ones, and its float32 gradients.
+Visit = Callable[[Progress, jax.Array, Weights], Progress]
+
+
+def begun(recipe: StepConfig, state: State, names: Collection[str]) -> Progress:
+    """With sums of zero for `names`."""
+    sums = {}
+    for name in names:
+        dims = recipe.tensors[name].trained_dims
+        if name == recipe.setup.shape.output_table and dims == recipe.tensors[name].dims:
+            dims = (loss.table_rows(recipe.setup), dims[1])  # so that products add in place
+        sums[name] = like_weight(jnp.zeros(dims), recipe.setup.mesh, name)
+    layers = recipe.setup.shape.n_layer - recipe.frozen_layers
+    return Progress(state, jnp.float32(0), sums, jnp.ones(layers, bool))
+
+
+def room(setup: ComputeConfig, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """For what is written before it is read, so that gigabytes need not be filled with zeros.
+
+    A mesh cannot split `lax.empty`, and JAX's own scan still avoids it on a TPU.
+    """
+    lone_gpu = setup.platform == "gpu" and setup.mesh.size == 1
+    return (jax.lax.empty if lone_gpu else jnp.zeros)(dims, dtype)
+
+
+def unpadded(recipe: StepConfig, sums: Weights) -> Weights:
+    sums = written(recipe.setup, sums)  # or the table's would be copied to be cut
+    return {name: x[: len(recipe.tensors[name].trained)] for name, x in sums.items()}
+
+
+def walk(recipe: StepConfig, progress: Progress, passes: Passes, visit: Visit) -> Progress:
+    setup, weights = recipe.setup, progress.state.weights
+    names = tuple(name for name in recipe.trained if is_stacked(name))
+    frozen = _Blocks(recipe, passes, range(recipe.frozen_layers), ())
+    trained = _Blocks(recipe, passes, range(recipe.frozen_layers, setup.shape.n_layer), names)
+
+    def embed(index: ArrayLike, _: None, __: jax.Array) -> tuple[None, jax.Array]:
+        return None, gpt2.embed(setup, weights, passes.at(index).context)
+
+    def score(index: ArrayLike, progress: Progress, x: jax.Array) -> tuple[Progress, jax.Array]:
+        value, sums, x_grad = ends.objective_gradients(
+            recipe, weights, progress.sums, x, passes.at(index), passes.shares
+        )
+        return progress._replace(loss=progress.loss + value, sums=sums), x_grad
+
+    def unembed(index: ArrayLike, sums: Weights) -> Weights:
+        return ends.embedding_gradients(recipe, sums, passes.at(index).context, x_grad[index])
+
+    dims = (*passes.stacked.context.tokens.ids.shape, setup.shape.n_embd)
+    x = constrain(jnp.zeros(dims, setup.dtype), setup.mesh, None, ROWS)
+    x = passes.replacing(embed, None, x)[1]
+    if frozen.layers:
+        x, kept_frozen = frozen.forward(weights, x)
+    x, kept = trained.forward(weights, x)
+    progress, x_grad = passes.replacing(score, progress, x)
+    progress, x_grad = trained.backward(progress, kept, x_grad, visit)
+    if "wte" not in progress.sums:
+        return progress
+    if frozen.layers:
+        progress, x_grad = frozen.backward(progress, kept_frozen, x_grad, lambda same, *_: same)
+    return progress._replace(sums=passes.loop(unembed, progress.sums))
+
+
+_Kept = tuple[jax.Array, Residuals]  # a block's input, and its residuals
+_Down = tuple[Progress, jax.Array]  # and the gradient of the activations
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """Consecutive blocks, of which the tensors `names` are trained."""
+
+    recipe: StepConfig
+    passes: Passes
+    layers: range
+    names: tuple[str, ...]
+
+    @property
+    def _keeps_residuals(self) -> bool:
+        """Only the standard step does, which walks one pass at a time."""
+        return bool(self.names) and self.recipe.setup.remat != "full"
+
+    def forward(self, weights: Weights, x: jax.Array) -> tuple[jax.Array, _Kept]:
+        """The output, and what every `keep_every`-th block keeps, stacked."""
+        setup, every = self.recipe.setup, self.recipe.keep_every
+
+        @functools.partial(jax.jit, inline=True)  # so that it is traced once
+        def span(x: jax.Array, start: jax.Array) -> tuple[jax.Array, Residuals]:
+            if self._keeps_residuals:
+                y, pull, own = self._linearized(gpt2.one_layer(weights, start), start, 0, x[0])
+                leaves = jax.tree.leaves(pull)
+                return y[None], [leaves[i] for i in own]
+            if every == 1:
+                return self._through(weights, start, x), []
+            stop = jnp.minimum(start + every, self.layers.stop)
+            y = jax.lax.fori_loop(start, stop, lambda i, x: self._through(weights, i, x), x)
+            return y, []
+
+        def keeping(i: jax.Array, found: tuple[jax.Array, _Kept]) -> tuple[jax.Array, _Kept]:
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+            # The input is stored first. Or it would be copied, for the products to add into.
+            x, inputs = written(setup, (found[0], write(found[1][0], found[0])))
+            x, residuals = span(x, self.layers.start + i * every)
+            return x, (inputs, jax.tree.map(write, found[1][1], residuals))
+
+        def stack(like: jax.Array) -> jax.Array:
+            return room(setup, (count, *like.shape), like.dtype)
+
+        count = len(self.layers[::every])
+        residuals = jax.eval_shape(span, x, jnp.int32(0))[1]
+        inputs = constrain(stack(x), setup.mesh, None, None, ROWS)
+        return jax.lax.fori_loop(0, count, keeping, (x, (inputs, jax.tree.map(stack, residuals))))
+
+    def backward(self, progress: Progress, kept: _Kept, x_grad: jax.Array, visit: Visit) -> _Down:
+        every = self.recipe.keep_every
+
+        def through(layer: jax.Array, kept: _Kept, down: _Down) -> _Down:
+            grads, x_grad = self._gradients(down[0].state.weights, layer, kept, down[1])
+            # Or what `visit` rewrites in place would be copied out early, and copied back.
+            # Weights in the compute type have been copied out already, and that copy serves.
+            setup, offset = self.recipe.setup, layer - self.layers.start
+            late, grads = written(setup, (offset, grads))
+            offset = offset if self.recipe.weights == setup.compute else late
+            return visit(down[0], offset, grads), x_grad
+
+        def span(down: _Down, item: tuple[jax.Array, _Kept]) -> tuple[_Down, None]:
+            start, kept = item
+            if every == 1:
+                return through(start, kept, down), None
+            count = jnp.minimum(every, self.layers.stop - start)
+            inputs = self._inputs(down[0].state.weights, start, count, kept[0])
+
+            def back(done: jax.Array, down: _Down) -> _Down:
+                return through(start + count - 1 - done, (inputs[count - 1 - done], []), down)
+
+            return jax.lax.fori_loop(0, count, back, down), None
+
+        starts = jnp.array(self.layers[::every])
+        return jax.lax.scan(span, (progress, x_grad), (starts, kept), reverse=True)[0]
+
+    def _through(self, weights: Weights, layer: jax.Array, x: jax.Array) -> jax.Array:
+        block = gpt2.one_layer(weights, layer)
+
+        def one(index: ArrayLike, _: None, x: jax.Array) -> tuple[None, jax.Array]:
+            context = self.passes.at(index).context
+            return None, gpt2.block(self.recipe.setup, block, x, layer, context)[0]
+
+        return self.passes.replacing(one, None, x)[1]
+
+    def _inputs(
+        self, weights: Weights, start: jax.Array, count: jax.Array, x: jax.Array
+    ) -> jax.Array:
+        """Of the blocks of a span. None has been updated yet, so they come out as before."""
+
+        def refill(i: jax.Array, inputs: jax.Array) -> jax.Array:
+            return inputs.at[i].set(self._through(weights, start + i - 1, inputs[i - 1]))
+
+        inputs = room(self.recipe.setup, (self.recipe.keep_every, *x.shape), x.dtype)
+        inputs = constrain(inputs, self.recipe.setup.mesh, None, None, ROWS)
+        return jax.lax.fori_loop(1, count, refill, inputs.at[0].set(x))
+
+    def _linearized(
+        self, block: Weights, layer: jax.Array, index: ArrayLike, x: jax.Array
+    ) -> tuple[jax.Array, Pullback, list[int]]:
+        """The output, its pullback, and which of that one's leaves are activations.
+
+        The others are weights or the input, which need no second copy.
+        """
+
+        def apply(own: Weights, x: jax.Array) -> jax.Array:
+            context = self.passes.at(index).context
+            return gpt2.block(self.recipe.setup, block | own, x, layer, context)[0]
+
+        # Widened so that the gradient is float32; the products narrow the weights again.
+        y, pull = jax.vjp(apply, {name: block[name].astype(jnp.float32) for name in self.names}, x)
+        leaves = enumerate(jax.tree.leaves(pull))
+        return y, pull, [i for i, leaf in leaves if jnp.ndim(leaf) > 2 and leaf is not x]
+
+    def _gradients(
+        self, weights: Weights, layer: jax.Array, kept: _Kept, x_grad: jax.Array
+    ) -> tuple[Weights, jax.Array]:
+        block, mesh = gpt2.one_layer(weights, layer), self.recipe.setup.mesh
+
+        def one(index: ArrayLike, sums: Weights, y_grad: jax.Array) -> tuple[Weights, jax.Array]:
+            _, pull, own = self._linearized(block, layer, index, kept[0][index])
+            if self._keeps_residuals:  # what would compute them again becomes dead code
+                (leaves, tree), saved = jax.tree.flatten(pull), dict(zip(own, kept[1], strict=True))
+                pull = jax.tree.unflatten(tree, [saved.get(i, x) for i, x in enumerate(leaves)])
+            grads, x_grad = pull(y_grad)
+            return {n: like_weight(sums[n] + grads[n], mesh, n) for n in sums}, x_grad
+
+        zeros = {name: jnp.zeros(block[name].shape) for name in self.names}
+        return self.passes.replacing(one, zeros, x_grad)

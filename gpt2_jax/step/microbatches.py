@@ -1,0 +1,68 @@
+"""The passes of an update, as the walk over the blocks takes them."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from gpt2_jax.model import noise
+from gpt2_jax.model.layers import Context
+from gpt2_jax.step import update
+from gpt2_jax.step.state import State, StepConfig
+from gpt2_jax.tasks.batches import Batch
+from gpt2_jax.tasks.objective import Labels, Terms
+
+Carry = TypeVar("Carry")
+
+
+class Pass(NamedTuple):
+    context: Context
+    labels: Labels
+
+
+class Passes(NamedTuple):
+    stacked: Pass  # each array is [passes, rows, length, ...]
+    used: jax.Array | None  # how many, where packing makes that vary
+    # What a term's sum is multiplied by. It is its share of the whole update, with the loss
+    # scale, so the passes' losses just add up.
+    shares: Terms
+
+    @classmethod
+    def of(cls, recipe: StepConfig, state: State, batch: Batch) -> "Passes":
+        scale, counts = update.loss_scale(recipe, state), recipe.objective.counts(batch.labels)
+        shares = {term: scale / jnp.where(count > 0, count, 1) for term, count in counts.items()}
+        keys = None
+        if recipe.setup.dropout:
+            keys = noise.fold(recipe.seed, update.DROPOUT, state.step, batch.numbers)
+        return cls(Pass(Context(batch.tokens, keys), batch.labels), batch.passes, shares)
+
+    @property
+    def most(self) -> int:
+        return len(self.stacked.context.tokens.ids)
+
+    def at(self, index: ArrayLike) -> Pass:
+        return jax.tree.map(lambda x: x[index], self.stacked)
+
+    def only(self, index: ArrayLike) -> "Passes":
+        return Passes(jax.tree.map(lambda x: x[None], self.at(index)), None, self.shares)
+
+    def loop(self, body: Callable[[ArrayLike, Carry], Carry], carry: Carry) -> Carry:
+        if self.most == 1:
+            return body(0, carry)
+        return jax.lax.fori_loop(0, self.most if self.used is None else self.used, body, carry)
+
+    def replacing(
+        self,
+        body: Callable[[ArrayLike, Carry, jax.Array], tuple[Carry, jax.Array]],
+        carry: Carry,
+        x: jax.Array,
+    ) -> tuple[Carry, jax.Array]:
+        """Threads `carry` through `body(i, carry, x[i])`, which also gives the new x[i]."""
+
+        def one(index: ArrayLike, both: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+            carry, new = body(index, both[0], both[1][index])
+            return carry, new[None] if self.most == 1 else both[1].at[index].set(new)
+
+        return self.loop(one, (carry, x))

@@ -1,0 +1,123 @@
+"""Lays examples out as the arrays that a step or a validation reads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from gpt2_jax import sharding
+from gpt2_jax.model.loss import Targets
+from gpt2_jax.model.tokens import Tokens
+from gpt2_jax.tasks import packing, shared_context
+from gpt2_jax.tasks.objective import (
+    BRANCH,
+    EXAMPLE,
+    LEARNED,
+    TARGETS,
+    Example,
+    Label,
+    Labels,
+    Objective,
+)
+from gpt2_jax.tasks.packing import Place
+
+ReadExample = Callable[[int], Example]
+
+
+class Batch(NamedTuple):
+    """Arrays are [passes, rows, length, ...]."""
+
+    tokens: Tokens
+    labels: Labels
+    numbers: jax.Array  # of each token's sequence in the update, which key its dropout
+    passes: jax.Array | None = None  # those in use, where packing makes that vary
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The fixed shape of a pass."""
+
+    objective: Objective
+    mesh: Mesh
+    rows: int  # on all devices
+    length: int
+    packed: bool = False
+    masked: bool = False  # whether some tokens are not learned, and so need no logits
+
+    def places(self, read: ReadExample, count: int) -> list[list[Place]]:
+        """Of `count` examples, by pass. Without packing, none is read."""
+        if not self.packed:
+            return packing.unpacked(count, self.objective.sequences, self.rows)
+        sizes = [[len(sequence.ids) for sequence in read(i)] for i in range(count)]
+        return packing.packed(sizes, self.rows, self.length)
+
+    def targets(self, labels: Labels) -> Targets | None:
+        """The next tokens of one pass, if the objective predicts them."""
+        if TARGETS not in labels:
+            return None
+        return Targets(labels[TARGETS], labels[LEARNED] if self.masked else None)
+
+    def abstract(self, passes: int) -> Batch:
+        where, dims = sharding.by_rows(self.mesh, axis=1), (passes, self.rows, self.length)
+
+        def array(label: Label) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(dims + label.dims, label.dtype, sharding=where)
+
+        whole = array(Label(np.int32))
+        labels = {name: array(label) for name, label in self.objective.labels.items()}
+        used = jax.ShapeDtypeStruct((), np.int32, sharding=sharding.replicated(self.mesh))
+        assert self.packed or BRANCH not in labels, "only packed rows can hold forks"
+        tokens = Tokens(whole, whole, whole if self.packed else None, labels.pop(BRANCH, None))  # type: ignore[arg-type]
+        return Batch(tokens, labels | {EXAMPLE: whole}, whole, used if self.packed else None)  # type: ignore
+
+    def on_devices(self, read: ReadExample, places: list[list[Place]], passes: int) -> Batch:
+        """With room for `passes`. A host fills only its own rows."""
+        abstract = self.abstract(passes)
+        leaves, tree = jax.tree.flatten(abstract._replace(passes=None))
+
+        @functools.cache
+        def filled(start: int | None, stop: int | None) -> list[np.ndarray]:
+            rows = range(self.rows)[start:stop]
+            empty = [np.zeros((passes, len(rows), *x.shape[2:]), x.dtype) for x in leaves]
+            for index, own in enumerate(places):
+                self._fill(jax.tree.unflatten(tree, [x[index] for x in empty]), read, own, rows)
+            return empty
+
+        def placed(leaf: int, x: jax.ShapeDtypeStruct) -> jax.Array:
+            def part(index: Any) -> np.ndarray:  # a slice for each axis
+                return filled(index[1].start, index[1].stop)[leaf]
+
+            return jax.make_array_from_callback(x.shape, x.sharding, part)
+
+        batch = jax.tree.unflatten(tree, [placed(leaf, x) for leaf, x in enumerate(leaves)])
+        if abstract.passes is None:
+            return batch
+        used = np.array(len(places), np.int32)
+        return batch._replace(
+            passes=jax.make_array_from_callback((), abstract.passes.sharding, lambda _: used)
+        )
+
+    def _fill(self, one: Batch, read: ReadExample, places: list[Place], rows: range) -> None:
+        """`one` is a pass of NumPy's zeros, [rows, length, ...]."""
+        if not self.packed:
+            one.tokens.positions[:] = np.arange(self.length)
+        order = {
+            example: i for i, example in enumerate(dict.fromkeys(p.example for p in places), 1)
+        }
+        arrays: dict[str, Any] = one.labels | {BRANCH: one.tokens.branches}
+        for example, sequence, row, start in places:
+            if row not in rows or sequence >= len(read(example)):
+                continue
+            ids, labels = own = read(example)[sequence]
+            at = row - rows.start, slice(start, start + len(ids))
+            number = example * self.objective.sequences + sequence
+            one.tokens.ids[at], one.tokens.positions[at] = ids, shared_context.positions(own)
+            one.numbers[at] = number
+            if one.tokens.segments is not None:
+                one.tokens.segments[at] = number + 1
+            for name, values in (labels | {EXAMPLE: order[example]}).items():
+                arrays[name][at] = values

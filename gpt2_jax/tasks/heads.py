@@ -1,0 +1,153 @@
+"""What the objectives with a head share."""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+
+from gpt2_jax.data.labelled.splits import Labelled, Texts
+from gpt2_jax.model import heads
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tasks import metrics
+from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks.objective import (
+    EXAMPLE,
+    LEARNED,
+    TARGETS,
+    Example,
+    Label,
+    Labels,
+    Outputs,
+    Sequence,
+    Terms,
+)
+
+# What is right at a token, and how much the head's loss counts there.
+TRUTH, WEIGHT = "truth", "weight"
+
+Predicted = list[list[np.ndarray]]  # for each example's sequences, [length, outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Head(abc.ABC):
+    """The head's mean loss, plus `lm_weight` times the language loss."""
+
+    outputs: int = 1
+    lm_weight: float = 0.0
+    class_weights: tuple[float, ...] = ()  # one for each output, or none
+    sequences: int = 1
+
+    @property
+    def truth(self) -> Label:
+        return Label(np.int32)
+
+    @property
+    def labels(self) -> Mapping[str, Label]:
+        language = {TARGETS: Label(np.int32), LEARNED: Label(np.float32)} if self.lm_weight else {}
+        return {TRUTH: self.truth, WEIGHT: Label(np.float32)} | language
+
+    @abc.abstractmethod
+    def encode(self, split: Labelled, index: int, training: bool) -> Example: ...
+
+    @abc.abstractmethod
+    def head_losses(self, outputs: jax.Array, labels: Labels) -> jax.Array:
+        """[rows, length] from [rows, length, outputs]. Only those with a WEIGHT count."""
+
+    @abc.abstractmethod
+    def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
+        """From the outputs of all of an item's examples."""
+
+    @staticmethod
+    def balanced(split: Labelled) -> np.ndarray:
+        """The `class_weights` that make every class count alike."""
+        return np.empty(0)
+
+    def counts(self, labels: Labels) -> Terms:
+        language = {"language": labels[LEARNED].sum()} if self.lm_weight else {}
+        return {"head": labels[WEIGHT].sum()} | language
+
+    def losses(
+        self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> Terms:
+        losses = self.head_losses(self.predict(setup, weights, outputs, labels), labels)
+        terms = {"head": (losses * labels[WEIGHT]).sum()}
+        if self.lm_weight:
+            terms["language"] = self.lm_weight * (outputs.token_losses * labels[LEARNED]).sum()
+        return terms
+
+    def predict(
+        self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> jax.Array:
+        positions, real = outputs.tokens.positions, labels[EXAMPLE] > 0
+        return heads.outputs(setup, weights, outputs.hidden, positions, real)
+
+    def decoded(
+        self, predicted: Predicted, split: Labelled, indices: list[int]
+    ) -> Iterator[tuple[int, Prediction]]:
+        """Each item with its prediction. `indices` holds all the examples of some items."""
+        pairs = zip(indices, predicted, strict=True)
+        for item, own in itertools.groupby(pairs, lambda pair: split.item_of(pair[0])):
+            yield item, self.decode(split, item, [outputs for _, outputs in own])
+
+    def metrics(
+        self, predictions: Predicted, split: Labelled, indices: list[int]
+    ) -> dict[str, float]:
+        found = dict(self.decoded(predictions, split, indices))
+        return metrics.metrics(split.task, [split.items[i] for i in found], list(found.values()))
+
+    def sequence(
+        self, ids: np.ndarray, truth: np.ndarray, weight: np.ndarray, learned_from: int = 1
+    ) -> Sequence:
+        """The language loss is taken on the ids from `learned_from` on."""
+        labels = {TRUTH: truth, WEIGHT: weight}
+        if self.lm_weight:
+            following = np.arange(1, len(ids) + 1)
+            learned = (learned_from <= following) & (following < len(ids))
+            labels |= {TARGETS: np.roll(ids, -1), LEARNED: learned}
+        return Sequence(ids, labels)
+
+    def at_end(
+        self, ids: np.ndarray, truth: object, weight: float, learned_from: int = 1
+    ) -> Sequence:
+        """A sequence whose label stands at its last token."""
+        truths: np.ndarray = np.zeros((len(ids), *self.truth.dims), self.truth.dtype)
+        weights = np.zeros(len(ids), np.float32)
+        truths[-1], weights[-1] = truth, weight
+        return self.sequence(ids, truths, weights, learned_from)
+
+
+@dataclasses.dataclass(frozen=True)
+class TextHead(Head):
+    """One result for a text. Each of its windows learns it, and their outputs are averaged."""
+
+    @abc.abstractmethod
+    def target(self, split: Labelled, label: object) -> tuple[object, float]:
+        """An item's TRUTH and WEIGHT."""
+
+    @abc.abstractmethod
+    def result(self, split: Labelled, outputs: np.ndarray) -> Prediction: ...
+
+    def encode(self, split: Labelled, index: int, training: bool) -> Example:
+        assert isinstance(split, Texts)
+        item = split.windows[index].item
+        label = split.encoded[item].labels
+        truth, weight = (0, 0.0) if label is None else self.target(split, label)
+        return (self.at_end(split.sequence(index), truth, weight / len(split.examples_of(item))),)
+
+    def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
+        windows = np.array([outputs[-1] for (outputs,) in predicted], np.float64)
+        return self.result(split, windows.sum(0) / len(windows))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    shares = np.exp(logits - logits.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
+
+
+def inverse_frequencies(counts: np.ndarray) -> np.ndarray:
+    """scikit-learn's "balanced" weights."""
+    return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)

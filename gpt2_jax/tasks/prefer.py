@@ -1,0 +1,96 @@
+"""Direct preference optimization (Rafailov et al., 2023).
+
+An answer's reward is beta times its log-probability less the starting model's. The loss of a pair
+is -log sigmoid(margin), where the margin is the chosen answer's reward less the rejected one's.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpt2_jax.data.preferences.pairs import Pairs
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tasks.next_token import next_tokens
+from gpt2_jax.tasks.objective import (
+    EXAMPLE,
+    LEARNED,
+    TARGETS,
+    Example,
+    Label,
+    Labels,
+    Outputs,
+    Terms,
+)
+
+SIGN = "sign"  # 1 on the chosen side, -1 on the rejected
+FIRST = "first"  # 1 at one token of each pair
+REFERENCE = "reference"  # at a side's first token: the starting model's summed loss on it
+
+_TIE = 1e-4  # a smaller margin is rounding, as at the start, and is not ranked right
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefer:
+    beta: float = 0.1
+    lm_weight: float = 0.0  # of the language loss on the chosen answers
+
+    labels = {TARGETS: Label(np.int32)} | dict.fromkeys(
+        (LEARNED, SIGN, FIRST, REFERENCE), Label(np.float32)
+    )
+    sequences = 2
+
+    def encode(self, split: Pairs, index: int, training: bool) -> Example:
+        found = []
+        for (ids, learned), sign, reference in zip(
+            split.sides(index), (1, -1), split.reference[index], strict=True
+        ):
+            sequence, first = next_tokens(ids, learned[1:]), np.arange(len(ids) - 1) == 0
+            sequence.labels[SIGN] = np.full(len(first), sign)
+            sequence.labels[FIRST] = first & (sign > 0)
+            sequence.labels[REFERENCE] = np.where(first, reference, 0)
+            found.append(sequence)
+        return tuple(found)
+
+    def counts(self, labels: Labels) -> Terms:
+        language = {"language": _chosen(labels).sum()} if self.lm_weight else {}
+        return {"preference": labels[FIRST].sum()} | language
+
+    def losses(
+        self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> Terms:
+        losses, pair = self.predict(setup, weights, outputs, labels), labels[EXAMPLE]
+        gains = labels[SIGN] * (labels[REFERENCE] - losses)
+        # A pair has at least two tokens, and padding is example 0.
+        margins = self.beta * jax.ops.segment_sum(gains.ravel(), pair.ravel(), pair.size // 2 + 1)
+        terms = {"preference": (labels[FIRST] * jax.nn.softplus(-margins)[pair]).sum()}
+        if self.lm_weight:
+            terms["language"] = self.lm_weight * (losses * _chosen(labels)).sum()
+        return terms
+
+    def predict(
+        self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> jax.Array:
+        """The loss of each token of an answer, and zero elsewhere."""
+        return jnp.where(labels[LEARNED] > 0, outputs.token_losses, 0)
+
+    def metrics(
+        self, predictions: list[list[np.ndarray]], split: Pairs, indices: list[int]
+    ) -> dict[str, float]:
+        chosen, rejected = (self.beta * (split.reference[indices] - summed(predictions))).T
+        return {
+            "margin": float((chosen - rejected).mean()),
+            "accuracy": float((chosen - rejected > _TIE).mean()),
+            "chosen_reward": float(chosen.mean()),
+        }
+
+
+def _chosen(labels: Labels) -> jax.Array:
+    return labels[LEARNED] * (labels[SIGN] > 0)
+
+
+def summed(predictions: list[list[np.ndarray]]) -> np.ndarray:
+    """float32 [pairs, 2]: the loss of each side."""
+    return np.array([[side.sum(dtype=float) for side in pair] for pair in predictions], np.float32)

@@ -1,0 +1,30 @@
+"""Sequences with one beginning, laid out so that the model computes it once.
+
+The trunk comes first, then each branch. A branch sees the trunk and itself, at the positions that
+it would have alone, so its outputs are those of its own sequence.
+"""
+
+import numpy as np
+
+from gpt2_jax.tasks.objective import BRANCH, Example, Sequence
+
+
+def joined(sequences: Example, trunk: int) -> Sequence:
+    """Their first `trunk` ids are the same. The labels there are the first sequence's."""
+
+    def join(arrays: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([arrays[0][:trunk], *(x[trunk:] for x in arrays)])
+
+    labels = {name: join([x.labels[name] for x in sequences]) for name in sequences[0].labels}
+    sizes = [trunk, *(len(x.ids) - trunk for x in sequences)]
+    branches = np.repeat(np.arange(len(sizes)), sizes)
+    return Sequence(join([x.ids for x in sequences]), labels | {BRANCH: branches})
+
+
+def positions(sequence: Sequence) -> np.ndarray:
+    """Of any sequence's tokens. Each branch counts on from the trunk."""
+    places = np.arange(len(sequence.ids))
+    if (branches := sequence.labels.get(BRANCH)) is None:
+        return places
+    trunk = np.count_nonzero(branches == 0)
+    return places - np.searchsorted(branches, branches) + trunk * (branches > 0)

@@ -1,0 +1,121 @@
+"""All that is settled about a run before its first update, and what depends on its task."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+import shlex
+from collections.abc import Callable
+
+import numpy as np
+
+from gpt2_jax.checkpoint import kept_base
+from gpt2_jax.checkpoint.run_folder import RunFolder
+from gpt2_jax.config.keys import Config
+from gpt2_jax.data import templates
+from gpt2_jax.data.base import Examples
+from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.evaluation import validation
+from gpt2_jax.model.tensors import Weights
+from gpt2_jax.planning import kinds
+from gpt2_jax.planning.measure import inference_setup
+from gpt2_jax.planning.plans import Plan
+from gpt2_jax.training import samples
+from gpt2_jax.weights.source import Source
+
+Metrics = dict[str, float]  # by their names in `metrics.jsonl`; `val_loss` is always one
+_TIE_BREAK = 1e-6  # of the loss, so that it decides between equal accuracies
+
+
+def validation_mark(config: Config, dataset: Dataset) -> str:
+    """Equal only where validation losses can be compared."""
+    split, most = dataset.validation, config.train.eval_sequences
+    return hashlib.sha256(split.digest(split.spread(most)) if split else b"").hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: Config  # resolved: no value is automatic, and `train.steps` is the length
+    run: RunFolder
+    mirror: RunFolder | None
+    source: Source
+    dataset: Dataset
+    plan: Plan
+    update_seconds: float  # a guess
+
+    def prepared(self, first_weights: Callable[[], Weights]) -> "Job":
+        """With the labels that its task computes from the weights at the run's start."""
+        if (prepare := kinds.of(self.config).prepare) is None:
+            return self
+        recipe = self.plan.recipe
+        given = inference_setup(recipe), recipe.layout, self.dataset, self.run, first_weights
+        return dataclasses.replace(self, dataset=prepare(kinds.Preparation(self.config, *given)))
+
+    def keep_base(self) -> None:
+        """Keeps the model under the adapters in the run folder, if another run could remove it."""
+        if self.source.base:
+            kept_base.keep(self.run.path, self.source.base.to_record())
+
+    @property
+    def metric(self) -> str:
+        """What picks the best checkpoint."""
+        return kinds.of(self.config).metric
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.config.train.eval_every and self.dataset.validation)
+
+    @functools.cached_property
+    def validation_mark(self) -> str:
+        return validation_mark(self.config, self.dataset)
+
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray:
+        return self.dataset.train.sizes()
+
+    def tokens(self, step: int) -> int:
+        """Of an update, without padding."""
+        split, train = self.dataset.train, self.config.train
+        if not split.examples:
+            return train.batch_size * split.seq_len
+        return int(self._lengths[split.drawn(step, train.batch_size, train.seed)].sum())
+
+    @functools.cached_property
+    def mean_tokens(self) -> float:
+        return self.config.train.batch_size * float(self._lengths.mean())
+
+    def validate(self, weights: Weights) -> Metrics:
+        assert self.dataset.validation
+        found = self._measure(weights, self.dataset.validation, self.config.train.eval_sequences)
+        return {f"val_{name}": value for name, value in found.items()}
+
+    def score(self, metrics: Metrics) -> float:
+        """What the best checkpoint has least of."""
+        if self.metric == "loss":
+            return metrics["val_loss"]
+        return _TIE_BREAK * metrics["val_loss"] - metrics.get(f"val_{self.metric}", -1.0)
+
+    def works(self, weights: Weights) -> bool:
+        """Whether they give a finite loss on one training sequence."""
+        return math.isfinite(self._measure(weights, self.dataset.train, 1)["loss"])
+
+    def _measure(self, weights: Weights, split: Examples, most: int) -> dict[str, float]:
+        recipe = self.plan.recipe
+        return validation.metrics(inference_setup(recipe), recipe.layout, weights, split, most)
+
+    def sample(self, weights: Weights) -> samples.Sample:
+        if show := kinds.of(self.config).show:
+            setup, layout = inference_setup(self.plan.recipe), self.plan.recipe.layout
+            return samples.Sample(
+                *show(setup, layout, weights, self.source, self.dataset, self.config.train)
+            )
+        setup = inference_setup(self.plan.recipe, any_length=True)
+        return samples.draw(setup, weights, self.source, self.dataset, self.config.train)
+
+    def usage(self, model: str) -> str:
+        """A command that puts the trained `model` to work."""
+        if self.dataset.task:
+            return f"gpt2-jax predict --model={shlex.quote(model)} --data=FILE --output=out.csv"
+        template = self.dataset.template
+        more = " --chat" if templates.is_dialogue(template) else " --data=FILE" * bool(template)
+        return f"gpt2-jax sample --model={shlex.quote(model)}{more}"

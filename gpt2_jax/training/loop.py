@@ -1,0 +1,269 @@
+"""The training loop: updates, and between them validation, samples and saves."""
+
+import collections
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from gpt2_jax import hosts
+from gpt2_jax.errors import Diverged
+from gpt2_jax.planning import step_configs
+from gpt2_jax.step import steps
+from gpt2_jax.step.optimizers import Schedule
+from gpt2_jax.step.state import State
+from gpt2_jax.training import messages, signals, standing
+from gpt2_jax.training.callbacks import Hooks
+from gpt2_jax.training.divergence import Skips
+from gpt2_jax.training.history import History, Row
+from gpt2_jax.training.job import Job, Metrics
+from gpt2_jax.training.prefetch import prefetched
+from gpt2_jax.training.reporting import Reporter
+from gpt2_jax.training.saving import Saver
+from gpt2_jax.training.time_left import TimeLeft
+from gpt2_jax.training.watchdog import Watchdog
+
+_QUICK = 2.0  # seconds; a slower update hides the host's work without one queued behind it
+_AGREE_EVERY = 10  # updates, since asking the other hosts waits for the devices
+_PROFILED = (3, 6)  # updates after the start
+
+
+class Requests(NamedTuple):
+    """What any host asks for, and so all of them do."""
+
+    stop: bool = False
+    save: bool = False
+    out_of_time: bool = False
+
+
+class Loop:
+    """Owns the state, which every update replaces, and frees it at the end.
+
+    Hosts must take the same branches, or they issue different collectives and hang. So what only
+    one of them knows (its clock, a signal, a callback) reaches a branch through `_requests` alone.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        state: State,
+        began: float,
+        hooks: Hooks,
+        abort: signals.Abort | None,
+        record_changes: Callable[[], None] | None,
+    ) -> None:
+        """`record_changes` is called once a checkpoint holds updates with changed settings."""
+        self.job, self.state, self._train = job, state, job.config.train
+        self._hooks, self._abort, self._record_changes = hooks, abort, record_changes
+        self._start = self.step = int(state.step)
+        self._schedule = step_configs.built(Schedule, vars(job.config.optimizer))
+        self._deadline = began + (self._train.max_hours * 3600 or math.inf)
+        self._standing = standing.stored(job.run, job.validation_mark, self._start)
+        self._time = TimeLeft(self._train, job.validates, self._deadline)
+        self._skips = Skips(job, self._start)
+        self._pending: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        self._start_metrics: Row = {}  # these go into the first update's row
+        self._save_owed = self._best_owed = False
+
+    def run(self) -> None:
+        job, plan = self.job, self.job.plan
+        with contextlib.ExitStack() as self._exits:
+            self._exits.callback(self._free_state)
+            self._signals = self._exits.enter_context(signals.caught(self._abort))
+            hosts.on_leader(job.keep_base)
+            history = hosts.on_leader(lambda: History(job.run, self._start))
+            self._reporter = Reporter(job, history, self._start)
+            self._exits.callback(self._reporter.close)
+            # On a CPU a save reads the state where it is, so a copy would gain nothing.
+            spare = 0 if plan.recipe.setup.platform == "cpu" else plan.target.limit - plan.peak
+            keep = self._train.keep_checkpoints
+            self._saver = Saver(job.run, job.mirror, keep, spare, plan.saves_in_background)
+            self._exits.callback(self._saver.close)
+            least = self._train.watchdog_minutes * 60
+            self._watchdog = Watchdog(least, job.update_seconds, self._abort)
+            self._exits.callback(self._watchdog.close)
+            if not self._start:
+                self._begin()
+            if not self._start or self._resume():
+                self._updates()
+        self._conclude()
+
+    def _free_state(self) -> None:
+        """A notebook keeps the last exception, and with it whatever its frames refer to."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()
+
+    def _begin(self) -> None:
+        """The start is validated and saved like any step, so that the best is never worse."""
+        if metrics := self._validate():
+            self._start_metrics = {f"start_{name}": value for name, value in metrics.items()}
+            self._save(metrics)
+        if self._train.sample_every:
+            self._sample()
+
+    def _resume(self) -> bool:
+        """Makes up for a validation that the stop cut off. Returns whether to go on."""
+        scored = self.job.run.val_losses(self.job.validation_mark)
+        missed = self._is_due(self._train.eval_every) and self.step not in scored
+        if hosts.largest(missed)[0] and (metrics := self._validate()):
+            row = self._reporter.last_row(self.step) | metrics
+            row |= self._hooks.validated(self.job.source, self.state.weights, row)
+            self._reporter.amend(row)
+            standing.write_score(self.job, self.step, metrics)
+            self._best_owed = False
+        self._saver.back_up(verified=self.step)
+        (stop,) = hosts.largest(self._hooks.stopping)
+        return not (stop or self._standing.is_past(self._train.patience))
+
+    def _updates(self) -> None:
+        job, numbers = self.job, range(self._start + 1, self._train.steps + 1)
+        draw = functools.partial(steps.device_batch, job.plan.recipe, job.dataset.train)
+        batches = self._exits.enter_context(contextlib.closing(prefetched(draw, numbers)))
+        update = job.plan.step
+        assert update
+        self._finished_at = self._saved_at = time.monotonic()
+        for step in numbers:
+            self._profile(step - self._start)
+            with self._watchdog.watching(step):
+                rate = np.float32(self._schedule.rate(step))
+                self.state, loss = update(self.state, next(batches), rate)
+                self.step = step
+                self._pending.append((step, loss))
+                earlier = self._oldest_row() if len(self._pending) > 1 else None
+            if earlier:
+                self._record(earlier)
+            if self._after_update():
+                return
+
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and (self.step % every == 0 or self.step == self._train.steps)
+
+    def _after_update(self) -> bool:
+        """Returns whether to stop. Waits for the device only if something is due."""
+        train, last = self._train, self.step == self._train.steps
+        validate = self.job.validates and self._is_due(train.eval_every)
+        sample, save = self._is_due(train.sample_every), self._is_due(train.save_every)
+        self._saver.check()
+        stop, late, out_of_time = self._requests(ask_hosts=self.step % _AGREE_EVERY == 0)
+        self._save_owed |= save or late
+        slow = jax.process_count() == 1 and (self._watchdog.usual or math.inf) >= _QUICK
+        if not (slow or last or stop or validate or sample or self._save_owed or self._best_owed):
+            return False
+        with self._watchdog.watching(self.step):
+            row = self._oldest_row()
+        # A run that ends by the clock is scored, or its last updates could never be the best. But
+        # patience counts validations, so there it gets none that an unbroken run would not have.
+        scores_end = out_of_time and (validate or not train.patience)
+        metrics = self._validate() if scores_end or (validate and (last or not stop)) else {}
+        if metrics:
+            row |= metrics
+            row |= self._hooks.validated(self.job.source, self.state.weights, row)
+        if sample and not stop:
+            self._sample()
+        self._record(row)
+        stop |= self._requests(ask_hosts=True).stop or self._standing.is_past(train.patience)
+        # No later loss would show what the last update has done.
+        broken = last and not metrics and not self.job.works(self.state.weights)
+        if broken or (last and self._skips.spoil_the_end(self.step)):
+            raise self._diverged(self.step)
+        # While updates fail, a save would only push good checkpoints out.
+        if last or stop or ((self._save_owed or self._best_owed) and not self._skips.streak):
+            self._save(metrics, final=last or stop)
+        self._finished_at = time.monotonic()  # none of this is the next update's time
+        return stop
+
+    def _requests(self, ask_hosts: bool) -> Requests:
+        if jax.process_count() > 1 and not ask_hosts:
+            return Requests()
+        now = time.monotonic()
+        out_of_time = now > self._deadline
+        stop = bool(self._signals) or self._hooks.stopping or out_of_time
+        late = 0 < self._train.save_minutes * 60 < now - self._saved_at
+        with self._watchdog.watching(self.step):
+            return Requests(*map(bool, hosts.largest(stop, late, out_of_time)))
+
+    def _oldest_row(self) -> Row:
+        step, loss = self._pending.popleft()
+        value, now = float(loss), time.monotonic()
+        seconds, self._finished_at = max(now - self._finished_at, 1e-6), now
+        self._watchdog.finished(seconds)
+        self._time.updated(seconds)
+        return {
+            "step": step,
+            "loss": value if math.isfinite(value) else None,
+            "learning_rate": self._schedule.rate(step),
+            "tokens_per_second": round(self.job.tokens(step) / seconds, 3),
+            **(self._start_metrics if step == 1 else {}),
+        }
+
+    def _record(self, row: Row) -> None:
+        self._reporter.update(row, self._time.after(row["step"], not self._standing.stale))
+        self._skips.add(row["loss"] is None)
+        self._hooks.updated(row)
+        if self._skips.too_many:
+            raise self._diverged(row["step"])
+
+    def _validate(self) -> Metrics:
+        """Nothing if the run has no validation, or if the loss is not finite."""
+        if not self.job.validates:
+            return {}
+        with self._time.timing("validation"):
+            metrics = self.job.validate(self.state.weights)
+        self._reporter.validation(self.step, metrics, self._standing)
+        if not math.isfinite(metrics["val_loss"]):
+            return {}
+        improved = self._standing.add(self.step, self.job.score(metrics))
+        self._best_owed = improved and bool(self._train.save_every or self._train.patience)
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def _sample(self) -> None:
+        with self._time.timing("sample"):
+            self._reporter.sample(self.step, self.job.sample(self.state.weights))
+
+    def _save(self, metrics: Metrics, final: bool = False) -> None:
+        only_best = not (self._save_owed or final)
+        self._reporter.secure(final)
+        facts = {"val_loss": metrics.get("val_loss"), "validation": self.job.validation_mark}
+        if metrics and self.job.score(metrics) != metrics["val_loss"]:
+            facts["score"] = self.job.score(metrics)
+        try:
+            with self._time.timing("save"):
+                self._saver.save(self.job.plan.recipe, self.state, facts, only_best)
+        except Diverged:
+            raise self._diverged(self.step) from None
+        if self._record_changes:
+            self._saver.wait()
+            self._record_changes()
+            self._record_changes = None
+            self._saver.back_up()
+        self._saved_at, self._save_owed, self._best_owed = time.monotonic(), False, False
+
+    def _profile(self, count: int) -> None:
+        if self._train.profile and count == _PROFILED[0]:
+            self._trace = self._exits.enter_context(contextlib.ExitStack())
+            self._trace.enter_context(jax.profiler.trace(str(self.job.run.path / "profile")))
+        elif self._train.profile and count == _PROFILED[1]:
+            jax.block_until_ready(self.state)
+            self._trace.close()
+
+    def _diverged(self, step: int) -> Diverged:
+        self._saver.close()
+        return self._skips.give_up(step)
+
+    def _conclude(self) -> None:
+        if self._standing.is_past(self._train.patience):
+            cause = messages.PATIENCE
+        elif time.monotonic() > self._deadline:
+            cause = "train.max_hours"
+        else:
+            cause = "a callback" if self._hooks.stopping else ""
+        if hosts.is_leader():
+            messages.conclude(self.job, self.step, self._skips.count, cause)
+        self._hooks.raise_failure()
+        if self._signals:
+            raise signals.Interrupted(self._signals[0])

@@ -1,0 +1,213 @@
+"""Files from the Hugging Face Hub, through its cache."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+from huggingface_hub import constants, errors, utils
+
+from gpt2_jax.errors import Damaged, UserError, notice
+from gpt2_jax.tokenizer import loading
+from gpt2_jax.weights import digests
+
+# Seconds before each further try of a busy Hub, unless it names a time itself.
+WAITS = (1.0, 2.0, 4.0, 8.0, 16.0)
+MAX_WAIT = 300.0  # the Hub counts requests over five minutes
+_BUSY = (408, 429, 500, 502, 503, 504)
+
+T = TypeVar("T")
+
+
+class Unavailable(UserError):
+    """The Hub has no such model, or cannot be reached."""
+
+
+def is_id(name: str) -> bool:
+    """Whether this can be `OWNER/MODEL` or `OWNER/MODEL@REVISION`."""
+    model, at, revision = name.partition("@")
+    try:
+        utils.validate_repo_id(model)
+    except errors.HFValidationError:
+        return False
+    # The cache makes a path of a revision.
+    return not at or not ({"", ".", ".."} & set(revision.split("/")) or "\\" in revision)
+
+
+class Repository:
+    """A model on the Hub. Whatever is in the cache also serves without a network."""
+
+    def __init__(self, name: str, unchanging: bool = False) -> None:
+        """If it is `unchanging`, the Hub is not asked about a file that is in the cache."""
+        self.name, self.unchanging = name, unchanging
+        self._id, _, revision = name.partition("@")
+        self._revision = revision or None
+        self._problems: dict[bool, str | None] = {}  # by whether we waited for a busy Hub
+
+    def cached(self, file: str) -> Path | None:
+        """The file, if the cache holds it undamaged."""
+        path = self._look_up(file)
+        return path if isinstance(path, Path) and digests.matches(path, _etag(path)) else None
+
+    def fetch(self, *alternatives: str) -> Path | None:
+        """The first of these files that the model has, or None if it has none of them."""
+        problem = None
+        for file in alternatives:
+            found = self._look_up(file)
+            if found is None or not self.unchanging:
+                if not (trouble := self._problem(wait=found is None)):
+                    found = self._download(file)
+                elif found is None:
+                    problem = trouble
+            if isinstance(found, Path):
+                return self._repaired(file, found)
+        if problem:
+            raise Unavailable(problem)
+        return None
+
+    def optional(self, file: str) -> Path | None:
+        """A file that many models lack. Without a network, one not in the cache counts as none."""
+        with contextlib.suppress(Unavailable):
+            return self.fetch(file)
+        return None
+
+    def tokenizer_folder(self) -> Path | None:
+        """Downloads all that `tokenizer.load` reads. None if the model has no vocabulary."""
+        # These come first, so a vocabulary in the cache shows that they have been asked for.
+        for file in (constants.CONFIG_NAME, *loading.SETTINGS_FILES):
+            self.optional(file)
+        vocabularies = {first: others for first, *others in loading.VOCABULARIES}
+        while main := self.fetch(*vocabularies):
+            others = vocabularies.pop(main.name)
+            if main.name == loading.MANIFEST:  # it goes with whichever vocabulary is ours
+                others = ["tokenizer.json", loading.PIECES_FILE]
+            for file in others:
+                self.optional(file)
+            if not loading.is_empty(main):
+                return main.parent
+        return None
+
+    def _look_up(self, file: str) -> Path | bool | None:
+        """In the cache: the path, False if known to be absent, or None if never asked for."""
+        found = huggingface_hub.try_to_load_from_cache(self._id, file, revision=self._revision)
+        return Path(found) if isinstance(found, str) else None if found is None else False
+
+    def _metadata(self, file: str) -> huggingface_hub.HfFileMetadata:
+        url = huggingface_hub.hf_hub_url(self._id, file, revision=self._revision)
+        return huggingface_hub.get_hf_file_metadata(url)
+
+    def _problem(self, wait: bool) -> str | None:
+        """Asks once, because a download retries for half a minute when there is no network."""
+        if wait not in self._problems:
+            try:
+                _retried(lambda: self._metadata(constants.CONFIG_NAME), WAITS if wait else ())
+            except errors.RemoteEntryNotFoundError:
+                pass
+            except (errors.HTTPError, OSError) as error:
+                settled = (wait,) if _status(error) in _BUSY and not wait else (False, True)
+                self._problems |= dict.fromkeys(settled, self._explain(error))
+                return self._problems[wait]
+            self._problems = {False: None, True: None}
+        return self._problems[wait]
+
+    def _download(self, file: str, again: bool = False) -> Path | None:
+        def download() -> str:
+            options = {"revision": self._revision, "force_download": again}
+            return huggingface_hub.hf_hub_download(self._id, file, **options)  # type: ignore
+
+        try:
+            return Path(_retried(download, WAITS))
+        # Xet raises RuntimeError, and a forced download ValueError.
+        except (errors.HTTPError, OSError, RuntimeError, ValueError) as error:
+            # For a file that it lacks, a mirror answers a plain 404 or 403 when first asked, which
+            # the library wraps as a failure to connect.
+            if _status(error) == 404 or _status(error.__cause__) in (403, 404):
+                return None
+            raise UserError(
+                f"Downloading {file} of {self.name} failed: {_first_line(error)}. Check the "
+                f"connection and the free space in {constants.HF_HUB_CACHE}, then try again."
+            ) from error
+
+    def _repaired(self, file: str, path: Path) -> Path:
+        """The library never looks at a file again once it is in the cache."""
+        if self._is_whole(file, path):
+            return path
+        if problem := self._problem(wait=True):
+            raise Damaged(f"{path} is damaged, and cannot be downloaded again now. {problem}")
+        notice(f"The downloaded {file} of {self.name} is damaged. Downloading it again.")
+        if not path.is_symlink():  # huggingface_hub 1.27 would leave it in place of the new one
+            with contextlib.suppress(OSError):
+                path.unlink()
+        fresh = self._download(file, again=True)
+        if fresh is None or not self._is_whole(file, fresh):
+            raise Damaged(
+                f"{file} of {self.name} arrives with other content than the Hub announces. "
+                "Check HF_ENDPOINT and any proxy, then try again."
+            )
+        return fresh
+
+    def _is_whole(self, file: str, path: Path) -> bool:
+        etag = _etag(path)
+        # Where a disk has no links, or a mirror's tags are no digests, only the server can say.
+        if not digests.is_digest(etag) and not self._problem(wait=False):
+            with contextlib.suppress(errors.HTTPError, OSError):
+                announced = self._metadata(file)
+                if announced.commit_hash == path.parents[file.count("/")].name:
+                    right_size = announced.size in (None, path.stat().st_size)
+                    return right_size and digests.matches(path, announced.etag or "")
+        return digests.matches(path, etag)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, errors.GatedRepoError):
+            return f"{self._id} is gated. Accept its terms on the Hub, then run `hf auth login`."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return (
+                f"{self._id} has no revision {self._revision}. Name a branch, a tag, a commit or "
+                "a pull request, as in NAME@refs/pr/1."
+            )
+        if _status(error) in (401, 403, 404):
+            return (
+                f"The Hub has no model {self.name} that you may read. Check the spelling; for a "
+                "private model, run `hf auth login`."
+            )
+        if _status(error) in _BUSY:
+            return (
+                f"The Hub is too busy to serve {self.name} (status {_status(error)}). Try again "
+                "in a few minutes; after `hf auth login` it allows more requests."
+            )
+        return (
+            f"{self.name} is not downloaded yet, and the Hub cannot be reached "
+            f"({_first_line(error)}). Check the network, or name a folder that holds the model."
+        )
+
+
+def _retried(call: Callable[[], T], waits: tuple[float, ...]) -> T:
+    for usual in waits:
+        try:
+            return call()
+        except errors.HfHubHTTPError as error:
+            if _status(error) not in _BUSY:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            wait = float(asked) if asked.isdecimal() else usual
+            if wait > MAX_WAIT:
+                raise
+            notice(f"The Hub is busy (status {_status(error)}). Trying again in {wait:g} s.")
+            time.sleep(wait)
+    return call()
+
+
+def _etag(path: Path) -> str:
+    """A file in the cache is a link to one that is named by the server's tag for its content."""
+    return Path(os.readlink(path)).name if path.is_symlink() else ""
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
