@@ -31,12 +31,12 @@ def define_flags() -> cli.Flags:
 def main(values: cli.Flags) -> None:
     from gpt2_jax.checkpoint.run_folder import RunFolder
     from gpt2_jax.planning import fit
-    from gpt2_jax.training import continuity
+    from gpt2_jax.training import resuming
 
     config, run = values.config, RunFolder(values.workdir)
     named, elsewhere = values["workdir"].present, values.device or values.memory_gib
     if named and run.exists() and run.has_saved():
-        config = continuity.with_recorded_choices(config, run.record(), same_devices=False)
+        config = resuming.with_recorded_choices(config, run.record(), same_devices=False)
     # This machine's disk says nothing of one that is only named.
     workdir = values.workdir if named or not elsewhere else None
     fields = fit.check(config, values.device, values.memory_gib, values.hlo, workdir)

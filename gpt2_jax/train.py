@@ -33,10 +33,10 @@ def define_flags() -> cli.Flags:
 def main(values: cli.Flags) -> None:
     if values.step and not values.check_dataset:
         raise UserError("--step goes with --check_dataset. The run's length is --steps.")
-    from gpt2_jax.training import rehearsal, trainer
+    from gpt2_jax.training import dry_run, trainer
 
     if values.check_dataset:
-        print(rehearsal.describe_dataset(values.config, values.workdir, values.step))
+        print(dry_run.describe_dataset(values.config, values.workdir, values.step))
     else:
         trainer.train(
             values.config,

@@ -10,7 +10,7 @@ import pytest
 from gpt2_jax import cli, doctor, runtime
 from gpt2_jax.generation import batching
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.training import checkup, trial
+from gpt2_jax.training import checkup
 from tests import support
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_a_sample_that_does_not_compile_is_found_out(monkeypatch, one_device):
 
 def test_wrong_validation_and_samples_are_broken():
     rows = [{"loss": 6.0, "start_val_loss": 6.0}, {"loss": 4.0, "val_loss": 2.0}]  # half is lost
-    wrong = types.SimpleNamespace(usual=trial.Outcome(rows, None), last_sample=lambda: "x" * 100)
+    wrong = types.SimpleNamespace(usual=checkup.Outcome(rows, None), last_sample=lambda: "x" * 100)
     assert checkup._validation(wrong).status == checkup._sampling(wrong).status == "broken"
 
 

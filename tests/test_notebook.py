@@ -235,9 +235,7 @@ def test_the_gpus_share_is_set_before_the_devices_open(monkeypatch):
 def test_the_forms_as_they_come_leave_everything_to_auto(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     configs, names = [], {}
-    monkeypatch.setattr(
-        "gpt2_jax.training.rehearsal.show", lambda config, *_: configs.append(config)
-    )
+    monkeypatch.setattr("gpt2_jax.training.dry_run.show", lambda config, *_: configs.append(config))
     for cell in run_notebook.filled_in({"DOCTOR": False, "DATA": "example"})[2:6]:
         exec(cell.source, names)
     expected = gpt2_jax.get_config("auto")

@@ -15,7 +15,7 @@ from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import starting_point, targets
 from gpt2_jax.training import benchmark, checkup
-from gpt2_jax.training.job import Job
+from gpt2_jax.training.spec import RunSpec
 
 
 def configured(work: dict):
@@ -25,12 +25,12 @@ def configured(work: dict):
     return benchmark.configured(Path.cwd(), shape, work["hub"], changes | work.get("config", {}))
 
 
-def planned(config, facts: dict) -> Job:
-    job = benchmark.planned(config)
-    recipe, setup = job.plan.recipe, job.plan.recipe.setup
+def planned(config, facts: dict) -> RunSpec:
+    spec = benchmark.planned(config)
+    recipe, setup = spec.plan.recipe, spec.plan.recipe.setup
     how = f" ({setup.compute}, {setup.kernel}, {recipe.step_kind}, remat {setup.remat})"
-    facts |= {"how": how, "planned_gib": job.plan.peak / 2**30}
-    return job
+    facts |= {"how": how, "planned_gib": spec.plan.peak / 2**30}
+    return spec
 
 
 def loop(work: dict, clock: clocks.Clock, facts: dict) -> None:

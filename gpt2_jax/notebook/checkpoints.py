@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpt2_jax.checkpoint import checkpoint, files, naming, run_folder
-from gpt2_jax.checkpoint import mirror as mirrors
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.training import history
+from gpt2_jax.training.folders import RunFolders
 
 
 class Checkpoint(NamedTuple):
@@ -36,14 +36,14 @@ class Checkpoint(NamedTuple):
         return f"step {self.step}" + f" (held out: {', '.join(held_out)})" * bool(held_out)
 
 
-def offered(run: RunFolder, backup: RunFolder | None) -> dict[str, Checkpoint]:
+def offered(folders: RunFolders) -> dict[str, Checkpoint]:
     """The `best` and the `newest`. A copy on the local disk goes before the backup's."""
-    places = [run, *([mirrors.own_backup(run, backup)] if backup else [])]
+    places = folders.homes()
     found = [saved for place in places if place.exists() for saved in _saved(place)]
 
     def first_whole(rank: Callable[[Checkpoint], tuple[float, ...]]) -> Checkpoint:
         for saved in sorted(found, key=rank):
-            if saved.home is run or _is_whole(saved.path, saved.mark):
+            if saved.home is folders.run or _is_whole(saved.path, saved.mark):
                 return saved
         raise UserError(
             f"There is no whole checkpoint in {' or '.join(str(place.path) for place in places)}. "

@@ -9,7 +9,7 @@ from IPython.display import Image, Markdown, display
 
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import UserError
-from gpt2_jax.training import history, plot
+from gpt2_jax.training import history
 
 _SECONDS = 10  # between two drawings
 
@@ -43,5 +43,5 @@ class LivePlot:
 
     def draw(self) -> None:
         if (rows := history.read_rows(self._run, 2**31)) and self._picture:
-            self._picture.update(Image(plot.draw(rows)))
+            self._picture.update(Image(history.plot_png(rows)))
         self._due = time.monotonic() + _SECONDS

@@ -11,7 +11,8 @@ from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config import get_config
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import answers, checkpoints, display, form, machine, page
-from gpt2_jax.training import rehearsal, trainer
+from gpt2_jax.training import dry_run, trainer
+from gpt2_jax.training.folders import RunFolders
 from gpt2_jax.weights import export
 from gpt2_jax.weights.resolve import resolve
 
@@ -72,7 +73,7 @@ class Session:
         values = self._flags()
         print("As a command: gpt2-jax train", shlex.join(self._data + self._settings), end="\n\n")
         self._unload()
-        rehearsal.show(values.config, values.workdir, values.allow_changes, values.restart)
+        dry_run.show(values.config, values.workdir, values.allow_changes, values.restart)
 
     def _flags(self) -> cli.Flags:
         if not (self._data and self._settings):
@@ -106,12 +107,12 @@ class Session:
     def choose_checkpoint(self, choice: str) -> None:
         """Lists the "best" and the "newest", and takes one for the cells below."""
         self._choice = arguments.choice("CHECKPOINT", choice, ("best", "newest"))
-        for name, checkpoint in checkpoints.offered(self._run, self._backup()).items():
+        for name, checkpoint in checkpoints.offered(RunFolders(self._run, self._backup())).items():
             print(f"The {name} checkpoint is {checkpoint.describe()}.")
         print(f"Using {self._checkpoint().path}")
 
     def _checkpoint(self) -> checkpoints.Checkpoint:
-        return checkpoints.offered(self._run, self._backup())[self._choice]
+        return checkpoints.offered(RunFolders(self._run, self._backup()))[self._choice]
 
     @property
     def model(self) -> api.Model:

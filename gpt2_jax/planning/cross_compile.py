@@ -11,16 +11,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpt2_jax import config as config_lib
 from gpt2_jax.config.keys import Config
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.config import ModelConfig
-from gpt2_jax.planning import gpus, targets
+from gpt2_jax.planning import targets
 from gpt2_jax.planning.disk import Disk
-
-Answer = tuple[dict[str, Any], str | None]  # the report, and the step as compiled
+from gpt2_jax.planning.report import Answer, answer
 
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -53,13 +52,13 @@ class _Crashed(UserError):
 
 
 def ask(question: Question) -> Answer:
-    return _for_gpu(question) if question.device in gpus.GPUS else _for_tpu(question)
+    return _for_gpu(question) if question.device in targets.GPUS else _for_tpu(question)
 
 
 def _for_gpu(question: Question) -> Answer:
     problem = "The GPU compiler is not installed"
     fix = "install the `cuda` extra (Linux only; it needs no GPU)"
-    if gpus.has_compiler():
+    if targets.has_gpu_compiler():
         try:
             return _in_child(question, "absent_gpu")
         except _Crashed as crash:
@@ -109,13 +108,11 @@ def _in_child(question: Question, kind: str) -> Answer:
 
 
 def _answer_parent() -> None:
-    from gpt2_jax.planning import fit  # which imports this module
-
     kind, flat, shape, device, gib, hlo, disk = json.load(sys.stdin)
     config = config_lib.checked(Config().changed(flat))
     try:
         target = dataclasses.replace(getattr(targets, kind)(device, gib), disk=Disk.from_json(disk))
-        report, step = fit.answer(config, ModelConfig.from_record(shape), target, hlo)
+        report, step = answer(config, ModelConfig.from_record(shape), target, hlo)
         print(json.dumps({"report": report, "step": step}))
     except UserError as error:
         print(json.dumps({"error": str(error)}))

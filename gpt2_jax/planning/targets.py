@@ -1,6 +1,7 @@
 """The devices that a plan is made for: those present, or some that are only named."""
 
 import dataclasses
+import importlib.util
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,11 +13,11 @@ from gpt2_jax import hosts, runtime
 from gpt2_jax.errors import UserError
 from gpt2_jax.model import kernel_check
 from gpt2_jax.model.hardware import Hardware
-from gpt2_jax.planning import gpus
 from gpt2_jax.planning.disk import Disk
 from gpt2_jax.runtime import GIB
 
 COLAB_HOST = 12 * 10**9
+KIB, MIB = 2**10, 2**20
 
 
 class Chip(NamedTuple):
@@ -62,19 +63,19 @@ def present() -> Target:
 
 def estimated_gpu(name: str, gib: float | None = None) -> Target:
     """Needs no compiler. An unknown card is taken to be like a T4, which errs on the large side."""
-    if name not in gpus.GPUS:
+    if name not in GPUS:
         hardware, limit = Hardware("gpu", "GPU", "float16"), int((gib or 0) * GIB)
         return Target(name, hardware, jax.local_devices()[:1], limit, None, "estimate")
-    return _gpu(name, gib, jax.devices()[: gpus.GPUS[name].cards], "estimate")
+    return _gpu(name, gib, jax.devices()[: GPUS[name].cards], "estimate")
 
 
 def absent_gpu(name: str, gib: float | None = None) -> Target:
     """For the GPU compiler. Needs the `cuda` extra, and a process with JAX_PLATFORMS=cpu."""
-    return _gpu(name, gib, gpus.described_devices(name), "compiler")
+    return _gpu(name, gib, _described_devices(name), "compiler")
 
 
 def _gpu(name: str, gib: float | None, devices: Sequence[jax.Device], method: str) -> Target:
-    card = gpus.GPUS[name]
+    card = GPUS[name]
     limit = int(gib * GIB if gib else runtime.GPU_SHARE * card.memory)
     hardware = Hardware("gpu", card.kind, "bfloat16" if card.capability >= (8, 0) else "float16")
     return Target(name, hardware, devices, limit, COLAB_HOST if name == "t4" else None, method)
@@ -88,7 +89,7 @@ def parse_tpu(name: str) -> tuple[str, int]:
             return match[1], count
     known = [f"{family}-{count}" for family, chip in TPUS.items() for count in chip.topologies]
     raise UserError(
-        f"There is no device {name!r}. Choose from: {', '.join([*gpus.GPUS, *known])}. "
+        f"There is no device {name!r}. Choose from: {', '.join([*GPUS, *known])}. "
         "For another GPU, give --memory_gib alone."
     )
 
@@ -102,3 +103,68 @@ def absent_tpu(name: str, gib: float | None) -> Target:
     hardware = Hardware("tpu", chip.kind, "bfloat16")
     limit, host = int((gib or chip.gib) * GIB), COLAB_HOST if count == 1 else None
     return Target(f"{family}-{count}", hardware, topology.devices, limit, host)
+
+
+class Gpu(NamedTuple):
+    """By NVIDIA's data sheets, and the CUDA guide's table of compute capabilities."""
+
+    kind: str
+    capability: tuple[int, int]
+    memory: int  # bytes that CUDA offers
+    gb_per_second: int
+    l2_mib: int
+    ghz: float
+    cores: int  # streaming multiprocessors; the next three are for each of them
+    lanes: int
+    threads: int
+    shared_kib: int
+    cards: int = 1
+
+
+_T4 = Gpu("Tesla T4", (7, 5), 15102 * MIB, 320, 4, 1.59, 40, 64, 1024, 64)
+GPUS = {
+    "t4": _T4,
+    "t4-2": _T4._replace(cards=2),  # Kaggle's pair
+    "l4": Gpu("NVIDIA L4", (8, 9), 22488 * MIB, 300, 48, 2.04, 58, 128, 1536, 99),
+    "a100": Gpu("NVIDIA A100-SXM4-40GB", (8, 0), 40339 * MIB, 1555, 40, 1.41, 108, 64, 2048, 163),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 81008 * MIB, 3352, 50, 1.98, 132, 128, 2048, 227),
+}
+
+
+def has_gpu_compiler() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+
+
+def _described_devices(name: str) -> Sequence[jax.Device]:
+    """Devices that programs can be compiled for, but not run on."""
+    gpu = GPUS[name]
+    major, minor = gpu.capability
+    fields = {  # of XLA's GpuDeviceInfoProto
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} }}",
+        "device_memory_size": gpu.memory,
+        "memory_bandwidth": gpu.gb_per_second * 10**9,
+        "l2_cache_size": gpu.l2_mib * MIB,
+        "clock_rate_ghz": gpu.ghz,
+        "core_count": gpu.cores,
+        "fpus_per_core": gpu.lanes,
+        "threads_per_core_limit": gpu.threads,
+        "shared_memory_per_core": gpu.shared_kib * KIB,
+        "shared_memory_per_block_optin": gpu.shared_kib * KIB,
+        # The same on every card.
+        "shared_memory_per_block": 48 * KIB,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+    }
+    info = " ".join(f"{field}: {value}" for field, value in fields.items())
+    target = (
+        f'platform_name: "CUDA" device_description_str: "{gpu.kind}" '
+        f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {info} }}"
+    )
+    jax.devices()  # loads the plugin
+    layout = f"1x1x{gpu.cards}"  # slices, hosts, devices
+    return topologies.get_topology_desc(name, "cuda", target_config=target, topology=layout).devices

@@ -13,14 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from gpt2_jax.model import gpt2, loss
-from gpt2_jax.model.config import ComputeConfig, is_stacked
+from gpt2_jax.model import gpt2, loss, noise
+from gpt2_jax.model.config import EMBEDDINGS, ComputeConfig, is_stacked
+from gpt2_jax.model.layers import Context
 from gpt2_jax.model.products import written
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.sharding import ROWS, constrain, like_weight
-from gpt2_jax.step import ends
-from gpt2_jax.step.microbatches import Passes
+from gpt2_jax.step.microbatches import Pass, Passes
 from gpt2_jax.step.state import State, StepConfig
+from gpt2_jax.tasks.objective import Outputs, Terms
 
 Residuals = list[jax.Array]  # what one block keeps of one pass, beside its input
 Pullback = Callable[[jax.Array], tuple[Weights, jax.Array]]
@@ -73,13 +74,13 @@ def walk(recipe: StepConfig, progress: Progress, passes: Passes, visit: Visit) -
         return None, gpt2.embed(setup, weights, passes.at(index).context)
 
     def score(index: ArrayLike, progress: Progress, x: jax.Array) -> tuple[Progress, jax.Array]:
-        value, sums, x_grad = ends.objective_gradients(
+        value, sums, x_grad = _objective_gradients(
             recipe, weights, progress.sums, x, passes.at(index), passes.shares
         )
         return progress._replace(loss=progress.loss + value, sums=sums), x_grad
 
     def unembed(index: ArrayLike, sums: Weights) -> Weights:
-        return ends.embedding_gradients(recipe, sums, passes.at(index).context, x_grad[index])
+        return _embedding_gradients(recipe, sums, passes.at(index).context, x_grad[index])
 
     dims = (*passes.stacked.context.tokens.ids.shape, setup.shape.n_embd)
     x = constrain(jnp.zeros(dims, setup.dtype), setup.mesh, None, ROWS)
@@ -225,3 +226,52 @@ class _Blocks:
 
         zeros = {name: jnp.zeros(block[name].shape) for name in self.names}
         return self.passes.replacing(one, zeros, x_grad)
+
+
+def _objective_gradients(
+    recipe: StepConfig, weights: Weights, sums: Weights, x: jax.Array, one: Pass, shares: Terms
+) -> tuple[jax.Array, Weights, jax.Array]:
+    """From the last block's output: the loss, the larger sums, and the gradient of `x`."""
+    setup, table = recipe.setup, recipe.setup.shape.output_table
+    own = {name: weights[name] for name in sums if not (is_stacked(name) or name in EMBEDDINGS)}
+    hidden, pull = jax.vjp(lambda own, x: gpt2.final_norm(setup, weights | own, x), own, x)
+
+    def total(own: Weights, hidden: jax.Array, token_losses: jax.Array) -> jax.Array:
+        outputs = Outputs(one.context.tokens, hidden, token_losses, one.context.keys)
+        terms = recipe.objective.losses(setup, weights | own, outputs, one.labels)
+        return jnp.asarray(sum(shares[term] * terms[term] for term in terms))
+
+    targets, token_losses = recipe.layout.targets(one.labels), jnp.zeros(x.shape[:2])
+    if targets is not None:
+        # A loss that is linear in these has factors that do not depend on them. Then the compiler
+        # drops this line, and the logits are computed once.
+        token_losses, _ = loss.token_scores(setup, weights[table], hidden, targets)
+    grads, hidden_grad, factors = jax.grad(total, (0, 1, 2))(own, hidden, token_losses)
+    if targets is not None:
+        first = recipe.tensors[table].trained.start
+        token_losses, more, table_sum = loss.losses_and_gradients(
+            setup, weights[table], hidden, targets, factors, sums.get(table), first
+        )
+        hidden_grad += more
+        sums = sums if table_sum is None else sums | {table: table_sum}
+    norm_grads, x_grad = pull(hidden_grad)
+    sums = sums | {name: sums[name] + grads[name] + norm_grads[name] for name in own}
+    return total(own, hidden, token_losses), sums, x_grad
+
+
+def _embedding_gradients(
+    recipe: StepConfig, sums: Weights, context: Context, x_grad: jax.Array
+) -> Weights:
+    """Adds to the sums in place, where a vjp would fill another array of the table's size."""
+    setup, (ids, positions, segments, _) = recipe.setup, context.tokens
+    x_grad = noise.dropout(x_grad.astype(jnp.float32), context.keys, positions, 0, setup.dropout)
+    sums, like = dict(sums), functools.partial(like_weight, mesh=setup.mesh, name="wte")
+    if "wte" in sums:
+        first, outside = recipe.tensors["wte"].trained.start, len(sums["wte"])
+        rows = jnp.where(ids >= first, ids - first, outside)
+        sums["wte"] = like(sums["wte"].at[rows].add(x_grad, mode="drop"))
+    if "wpe" in sums and segments is None:  # a scatter is slow on a TPU
+        sums["wpe"] = sums["wpe"].at[: ids.shape[1]].add(x_grad.sum(0))
+    elif "wpe" in sums:
+        sums["wpe"] = like(sums["wpe"].at[positions].add(x_grad))
+    return sums

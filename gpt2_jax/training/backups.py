@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpt2_jax.checkpoint import checkpoint, files, kept_base
-from gpt2_jax.checkpoint import mirror as mirrors
+from gpt2_jax.checkpoint import checkpoint, files, kept_base, mirror
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import notice
+from gpt2_jax.training.folders import RunFolders
 
 # Mounted Drive takes a write into a local cache, and says nothing of when it has uploaded it.
 UPLOAD_BYTES_A_SECOND = 10 * 2**20  # an assumption, on the slow side
@@ -20,16 +20,15 @@ BEST_SECONDS = 300  # after a backup, until a new best alone is reason for the n
 class Backups:
     """`guard` is held while the run's checkpoints are pruned, which must spare `in_use`."""
 
-    def __init__(
-        self, run: RunFolder, mirror: RunFolder, now: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._run, self._mirror, self._now = run, mirror, now
+    def __init__(self, folders: RunFolders, now: Callable[[], float] = time.monotonic) -> None:
+        assert folders.backup
+        self._run, self._backup, self._now = folders.run, folders.backup, now
         self.guard, self.in_use = threading.Lock(), set[int]()
         self._changed = threading.Condition()
         self._due, self._closing = math.inf, False  # when the next backup should begin
         self._last = self._idle_at = -math.inf  # when the last ended, and will be uploaded
         self._uploaded_at: dict[int, float] = {}  # of the steps that we copied or verified
-        self._place, self._start_owed = mirror.path, False
+        self._place, self._start_owed = self._backup.path, False
         self._base_tried = False
         self._worker = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -61,7 +60,7 @@ class Backups:
             self.back_up()
         except Exception as error:  # the run goes on without it
             notice(
-                f"Warning: the backup to {self._mirror.path} failed, and its older copy stays: "
+                f"Warning: the backup to {self._backup.path} failed, and its older copy stays: "
                 f"{error}"
             )
         finally:
@@ -69,7 +68,7 @@ class Backups:
 
     def back_up(self) -> None:
         """Copies the logs, the newest checkpoint, the best and the adapters' base, if any."""
-        files.check_mounted(self._mirror.path)
+        files.check_mounted(self._backup.path)
         with self.guard:
             if not any(steps := self._run.steps()):
                 return
@@ -80,9 +79,9 @@ class Backups:
             self.in_use.update([newest] if best is None else [newest, best])
             place = self._own_place()
         size = checkpoint.size(self._run.checkpoint(newest))
-        mirrors.copy_record(self._run, place)
-        mirrors.copy_logs(self._run, place, newest)
-        mirrors.copy_scores(self._run, place)
+        mirror.copy_record(self._run, place)
+        mirror.copy_logs(self._run, place, newest)
+        mirror.copy_scores(self._run, place)
         if not self._holds(place, newest):
             _make_room(place, size, keep=set())
             self._copy(place, newest, size)
@@ -99,13 +98,13 @@ class Backups:
             kept_base.copy(self._run.path, place.path, self._run.record())
 
     def _own_place(self) -> RunFolder:
-        place = mirrors.own_backup(self._run, self._mirror)
+        place = mirror.own_backup(self._run, self._backup)
         if place.path != self._place:
             self._place = place.path
             self._uploaded_at.clear()
             notice(
                 f"Warning: this run has forked. Another machine went on from the same backup, and "
-                f"{self._mirror.path} holds its model. Both are kept: {self._run.path} is backed "
+                f"{self._backup.path} holds its model. Both are kept: {self._run.path} is backed "
                 f"up to {place.path}."
             )
         place.sweep()
@@ -115,14 +114,14 @@ class Backups:
         """Whether a whole copy is there. One from an earlier start is verified once."""
         if step not in place.steps():
             return False
-        if step not in self._uploaded_at and not mirrors.refresh(self._run, place, step):
+        if step not in self._uploaded_at and not mirror.refresh(self._run, place, step):
             notice(f"Warning: step {step} was damaged in {place.path}. It is copied there again.")
             return False
         self._uploaded_at.setdefault(step, -math.inf)
         return True
 
     def _copy(self, place: RunFolder, step: int, size: int) -> None:
-        mirrors.copy_checkpoint(self._run.checkpoint(step), place, step)
+        mirror.copy_checkpoint(self._run.checkpoint(step), place, step)
         self._idle_at = max(self._idle_at, self._now()) + size / UPLOAD_BYTES_A_SECOND
         self._uploaded_at[step] = self._idle_at
 

@@ -21,11 +21,13 @@ from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import inference_setup, training_flops
 from gpt2_jax.model.products import contract
 from gpt2_jax.planning import fit, targets
+from gpt2_jax.planning.report import report_of
 from gpt2_jax.step import steps
 from gpt2_jax.step.state import first_state
 from gpt2_jax.tokenizer.base import END_OF_TEXT
-from gpt2_jax.training import settling, trainer
-from gpt2_jax.training.job import Job
+from gpt2_jax.training import trainer
+from gpt2_jax.training.folders import RunFolders
+from gpt2_jax.training.spec import RunSpec
 from gpt2_jax.weights import placement
 
 _LEAST_TIMINGS = 3
@@ -83,21 +85,18 @@ def configured(
     return config_lib.checked(Config().changed(settings))
 
 
-def planned(config: Config) -> Job:
-    """Returns the job that training would make of `config`, with its step compiled."""
-    target, unused = targets.present(), RunFolder(Path(config.data.cache_dir, "run"))
-    settled = settling.settle(config, target, unused, None, False)
-    return trainer.planned_job(
-        settled, settling.planned(config, settled, target, None), unused, None
-    )
+def planned(config: Config) -> RunSpec:
+    """Returns the spec that training would make of `config`, with its step compiled."""
+    unused = RunFolders(RunFolder(Path(config.data.cache_dir, "run")))
+    return trainer.plan_run(trainer.open_inputs(config, unused, None, targets.present(), False))
 
 
-def updates(job: Job) -> Generator[float, None, None]:
+def updates(spec: RunSpec) -> Generator[float, None, None]:
     """Yields the seconds of one update after another, without the loop or its saves."""
-    recipe, update = job.plan.recipe, job.plan.step
+    recipe, update = spec.plan.recipe, spec.plan.step
     assert update
-    batch = steps.device_batch(recipe, job.dataset.train, 1)
-    state = first_state(recipe, placement.place(job.source, recipe.setup.mesh, recipe.weights))
+    batch = steps.device_batch(recipe, spec.dataset.train, 1)
+    state = first_state(recipe, placement.place(spec.source, recipe.setup.mesh, recipe.weights))
     while True:
         began = time.perf_counter()
         state, _ = jax.block_until_ready(update(state, batch, np.float32(1e-5)))
@@ -112,18 +111,18 @@ def report(shape: ModelConfig, seconds: float = 30) -> str:
     began, timings = time.perf_counter(), list[float]()
     with tempfile.TemporaryDirectory(prefix="gpt2_jax-benchmark-") as folder:
         rows = {"train.batch_size": 8 * jax.device_count()}
-        job = planned(configured(Path(folder), shape, changes=rows))
-        with contextlib.closing(updates(job)) as running:
+        spec = planned(configured(Path(folder), shape, changes=rows))
+        with contextlib.closing(updates(spec)) as running:
             next(running)
             start = time.perf_counter() - began
             timings += itertools.islice(running, _LEAST_TIMINGS)
             while sum(timings) < seconds and len(timings) < 100:
                 timings.append(next(running))
-    rates = [job.mean_tokens / timing for timing in timings]
-    rate, peak = statistics.median(rates), job.plan.target.hardware.peak_flops
-    flops = rate * training_flops(shape, job.plan.recipe.seq_len) / jax.device_count()
+    rates = [spec.mean_tokens / timing for timing in timings]
+    rate, peak = statistics.median(rates), spec.plan.target.hardware.peak_flops
+    flops = rate * training_flops(shape, spec.plan.recipe.seq_len) / jax.device_count()
     lines = [
-        fit.summary(fit.report(job.config, job.plan)),
+        fit.summary(report_of(spec.config, spec.plan)),
         f"Start:      {start:.0f} s to the end of the first update",
         f"Speed:      {rate:,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f} in "
         f"{len(rates)} updates)" + (f", {flops / peak:.0%} utilisation" if peak else ""),

@@ -68,9 +68,11 @@ class Hooks:
     callbacks: Sequence[Callback] = ()
     make_model: MakeModel | None = None
     stopping: bool = False
+    has_updated: bool = False
     _failure: BaseException | None = None
 
     def updated(self, row: Row) -> None:
+        self.has_updated = True
         if self.on_update:
             self._call(self.on_update, dict(row))
 

@@ -2,20 +2,27 @@
 
 import concurrent.futures
 import contextlib
+import io
 import json
 import os
+import re
+import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import google_crc32c
+import numpy as np
 
 from gpt2_jax.checkpoint import atomic, files, records
 from gpt2_jax.checkpoint.metrics import Row as Row
 from gpt2_jax.checkpoint.metrics import read_rows as read_rows
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import UserError
-from gpt2_jax.training import events, plot
 
 _WRITE_SECONDS = 0.5  # the rows of quick updates are written together
 _PLOT_SECONDS = 30  # drawing takes as long as several of them
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.[0-9]+\.run")
+_MOST_POINTS = 2000  # more would show nothing more, and take longer
 
 
 def _lines(rows: list[Row]) -> bytes:
@@ -50,7 +57,7 @@ class History:
 
     def __init__(self, run: RunFolder, step: int) -> None:
         self._run, self.rows = run, read_rows(run, step)
-        self._remote, self._event_file = files.is_remote(run.path), run.events / events.new_name()
+        self._remote, self._event_file = files.is_remote(run.path), run.events / _new_event_file()
         self._logs, self._plots = _Worker(), _Worker()
         self._written, self._written_at, self._plotted_at = len(self.rows), 0.0, time.monotonic()
         self._write_all(self.rows)
@@ -59,7 +66,7 @@ class History:
                 if int(name.removesuffix(".txt")) > step:
                     files.discard(run.samples / name)
             for name in files.names(run.events):
-                ours = events.NAME.fullmatch(atomic.final_name(name) or name)
+                ours = _EVENT_FILE.fullmatch(atomic.final_name(name) or name)
                 if ours and name != self._event_file.name:
                     files.discard(run.events / name)
         self._stale_plot = files.exists(run.plot)
@@ -67,7 +74,7 @@ class History:
     def _write_all(self, rows: list[Row]) -> None:
         with atomic.writing(self._run.path):
             records.write_bytes(self._run.metrics, _lines(rows))
-            content = events.header() + b"".join(map(events.of_row, rows))
+            content = _event_header() + b"".join(map(_events, rows))
             records.write_bytes(self._event_file, content)
 
     def _append(self, rows: list[Row], durable: bool) -> None:
@@ -78,7 +85,7 @@ class History:
                     file.flush()
                     os.fsync(file.fileno())
             with open(self._event_file, "ab") as file:
-                file.write(b"".join(map(events.of_row, rows)))
+                file.write(b"".join(map(_events, rows)))
 
     def _write_new(self, durable: bool = False) -> None:
         new, self._written = self.rows[self._written :], len(self.rows)
@@ -90,7 +97,7 @@ class History:
 
     def _plot(self, rows: list[Row]) -> None:
         with atomic.writing(self._run.plot):
-            records.write_bytes(self._run.plot, plot.draw(rows))
+            records.write_bytes(self._run.plot, plot_png(rows))
 
     def _replot(self, now: bool) -> None:
         if self.rows and (now or time.monotonic() > self._plotted_at + _PLOT_SECONDS):
@@ -130,3 +137,70 @@ class History:
             self._replot(now=self._stale_plot)
         self._logs.close()
         self._plots.close()
+
+
+def _new_event_file() -> str:
+    return f"out.tfevents.{int(time.time())}.run"
+
+
+def _event_header() -> bytes:
+    return _event(file_version="brain.Event:2")
+
+
+def _events(row: Row) -> bytes:
+    """The numbers of a row of `metrics.jsonl`. Those from before training stand at step 0."""
+    numbers = {tag: x for tag, x in row.items() if tag != "step" and x is not None}
+    start = {"val_loss": numbers.pop("start_val_loss")} if "start_val_loss" in numbers else {}
+    return b"".join(
+        _event(
+            step=step, summary={"value": [{"tag": k, "simple_value": x} for k, x in own.items()]}
+        )
+        for step, own in [(0, start), (row["step"], numbers)]
+        if own
+    )
+
+
+def _event(**fields: object) -> bytes:
+    # Only a trainer should wait for this import, which loads PyTorch where that is installed.
+    from tensorboardX.proto.event_pb2 import Event
+
+    content = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = struct.pack("<Q", len(content))
+    return length + _checksum(length) + content + _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    """tensorboardX's own is computed in Python, and costs more than all else in a logged row."""
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def plot_png(rows: Sequence[Row]) -> bytes:
+    """A PNG of the rows of `metrics.jsonl`."""
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(7, 4))
+    axes = figure.add_axes((0.1, 0.13, 0.87, 0.83), xlabel="update", ylabel="loss")
+    for label, points in curves(rows).items():
+        marker = "o" if label == "validation" else "." * (len(points) < 50)
+        axes.plot(*points.T, label=label, marker=marker, linewidth=1)
+        axes.legend(loc="upper right")
+    axes.grid(alpha=0.3)
+    figure.savefig(image := io.BytesIO(), format="png")
+    return image.getvalue()
+
+
+def curves(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    """[points, 2] of step and loss. A long curve is averaged over neighbouring steps."""
+
+    def points(key: str) -> list[tuple[int, float]]:
+        return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+
+    start = [(0, loss) for _, loss in points("start_val_loss")]
+    found = {"training": points("loss"), "validation": start + points("val_loss")}
+    return {label: _thinned(np.array(line, float)) for label, line in found.items() if line}
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    starts = np.arange(0, len(points), -(-len(points) // _MOST_POINTS))
+    return np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]

@@ -1,36 +1,39 @@
 """The training loop: updates, and between them validation, samples and saves."""
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from gpt2_jax import hosts
+from gpt2_jax.checkpoint import atomic
 from gpt2_jax.errors import Diverged
 from gpt2_jax.planning import step_configs
 from gpt2_jax.step import steps
 from gpt2_jax.step.optimizers import Schedule
 from gpt2_jax.step.state import State
-from gpt2_jax.training import messages, signals, standing
+from gpt2_jax.training import best_score, reporting, signals
 from gpt2_jax.training.callbacks import Hooks
-from gpt2_jax.training.divergence import Skips
 from gpt2_jax.training.history import History, Row
-from gpt2_jax.training.job import Job, Metrics
-from gpt2_jax.training.prefetch import prefetched
 from gpt2_jax.training.reporting import Reporter
 from gpt2_jax.training.saving import Saver
+from gpt2_jax.training.spec import Metrics, RunSpec
 from gpt2_jax.training.time_left import TimeLeft
 from gpt2_jax.training.watchdog import Watchdog
 
 _QUICK = 2.0  # seconds; a slower update hides the host's work without one queued behind it
 _AGREE_EVERY = 10  # updates, since asking the other hosts waits for the devices
 _PROFILED = (3, 6)  # updates after the start
+MOST_SKIPS = {"float16": 25, "bfloat16": 10, "float32": 10}  # in a row; a loss scale needs longer
+T = TypeVar("T")
+_AHEAD = 2
 
 
 class Requests(NamedTuple):
@@ -50,7 +53,7 @@ class Loop:
 
     def __init__(
         self,
-        job: Job,
+        spec: RunSpec,
         state: State,
         began: float,
         hooks: Hooks,
@@ -58,34 +61,34 @@ class Loop:
         record_changes: Callable[[], None] | None,
     ) -> None:
         """`record_changes` is called once a checkpoint holds updates with changed settings."""
-        self.job, self.state, self._train = job, state, job.config.train
+        self.spec, self.state, self._train = spec, state, spec.config.train
         self._hooks, self._abort, self._record_changes = hooks, abort, record_changes
         self._start = self.step = int(state.step)
-        self._schedule = step_configs.built(Schedule, vars(job.config.optimizer))
+        self._schedule = step_configs.built(Schedule, vars(spec.config.optimizer))
         self._deadline = began + (self._train.max_hours * 3600 or math.inf)
-        self._standing = standing.stored(job.run, job.validation_mark, self._start)
-        self._time = TimeLeft(self._train, job.validates, self._deadline)
-        self._skips = Skips(job, self._start)
+        self._best = best_score.stored_best(spec.run, spec.validation_mark, self._start)
+        self._time = TimeLeft(self._train, spec.validates, self._deadline)
+        self._skips = Skips(spec, self._start)
         self._pending: collections.deque[tuple[int, jax.Array]] = collections.deque()
         self._start_metrics: Row = {}  # these go into the first update's row
         self._save_owed = self._best_owed = False
 
     def run(self) -> None:
-        job, plan = self.job, self.job.plan
+        spec, plan = self.spec, self.spec.plan
         with contextlib.ExitStack() as self._exits:
             self._exits.callback(self._free_state)
             self._signals = self._exits.enter_context(signals.caught(self._abort))
-            hosts.on_leader(job.keep_base)
-            history = hosts.on_leader(lambda: History(job.run, self._start))
-            self._reporter = Reporter(job, history, self._start)
+            hosts.on_leader(spec.keep_base)
+            history = hosts.on_leader(lambda: History(spec.run, self._start))
+            self._reporter = Reporter(spec, history, self._start)
             self._exits.callback(self._reporter.close)
             # On a CPU a save reads the state where it is, so a copy would gain nothing.
             spare = 0 if plan.recipe.setup.platform == "cpu" else plan.target.limit - plan.peak
             keep = self._train.keep_checkpoints
-            self._saver = Saver(job.run, job.mirror, keep, spare, plan.saves_in_background)
+            self._saver = Saver(spec.folders, keep, spare, plan.saves_in_background)
             self._exits.callback(self._saver.close)
             least = self._train.watchdog_minutes * 60
-            self._watchdog = Watchdog(least, job.update_seconds, self._abort)
+            self._watchdog = Watchdog(least, spec.update_seconds, self._abort)
             self._exits.callback(self._watchdog.close)
             if not self._start:
                 self._begin()
@@ -108,23 +111,23 @@ class Loop:
 
     def _resume(self) -> bool:
         """Makes up for a validation that the stop cut off. Returns whether to go on."""
-        scored = self.job.run.val_losses(self.job.validation_mark)
+        scored = self.spec.run.val_losses(self.spec.validation_mark)
         missed = self._is_due(self._train.eval_every) and self.step not in scored
         if hosts.largest(missed)[0] and (metrics := self._validate()):
             row = self._reporter.last_row(self.step) | metrics
-            row |= self._hooks.validated(self.job.source, self.state.weights, row)
+            row |= self._hooks.validated(self.spec.source, self.state.weights, row)
             self._reporter.amend(row)
-            standing.write_score(self.job, self.step, metrics)
+            best_score.write_score(self.spec, self.step, metrics)
             self._best_owed = False
         self._saver.back_up(verified=self.step)
         (stop,) = hosts.largest(self._hooks.stopping)
-        return not (stop or self._standing.is_past(self._train.patience))
+        return not (stop or self._best.is_past(self._train.patience))
 
     def _updates(self) -> None:
-        job, numbers = self.job, range(self._start + 1, self._train.steps + 1)
-        draw = functools.partial(steps.device_batch, job.plan.recipe, job.dataset.train)
-        batches = self._exits.enter_context(contextlib.closing(prefetched(draw, numbers)))
-        update = job.plan.step
+        spec, numbers = self.spec, range(self._start + 1, self._train.steps + 1)
+        draw = functools.partial(steps.device_batch, spec.plan.recipe, spec.dataset.train)
+        batches = self._exits.enter_context(contextlib.closing(_prefetched(draw, numbers)))
+        update = spec.plan.step
         assert update
         self._finished_at = self._saved_at = time.monotonic()
         for step in numbers:
@@ -146,7 +149,7 @@ class Loop:
     def _after_update(self) -> bool:
         """Returns whether to stop. Waits for the device only if something is due."""
         train, last = self._train, self.step == self._train.steps
-        validate = self.job.validates and self._is_due(train.eval_every)
+        validate = self.spec.validates and self._is_due(train.eval_every)
         sample, save = self._is_due(train.sample_every), self._is_due(train.save_every)
         self._saver.check()
         stop, late, out_of_time = self._requests(ask_hosts=self.step % _AGREE_EVERY == 0)
@@ -162,13 +165,13 @@ class Loop:
         metrics = self._validate() if scores_end or (validate and (last or not stop)) else {}
         if metrics:
             row |= metrics
-            row |= self._hooks.validated(self.job.source, self.state.weights, row)
+            row |= self._hooks.validated(self.spec.source, self.state.weights, row)
         if sample and not stop:
             self._sample()
         self._record(row)
-        stop |= self._requests(ask_hosts=True).stop or self._standing.is_past(train.patience)
+        stop |= self._requests(ask_hosts=True).stop or self._best.is_past(train.patience)
         # No later loss would show what the last update has done.
-        broken = last and not metrics and not self.job.works(self.state.weights)
+        broken = last and not metrics and not self.spec.works(self.state.weights)
         if broken or (last and self._skips.spoil_the_end(self.step)):
             raise self._diverged(self.step)
         # While updates fail, a save would only push good checkpoints out.
@@ -197,12 +200,12 @@ class Loop:
             "step": step,
             "loss": value if math.isfinite(value) else None,
             "learning_rate": self._schedule.rate(step),
-            "tokens_per_second": round(self.job.tokens(step) / seconds, 3),
+            "tokens_per_second": round(self.spec.tokens(step) / seconds, 3),
             **(self._start_metrics if step == 1 else {}),
         }
 
     def _record(self, row: Row) -> None:
-        self._reporter.update(row, self._time.after(row["step"], not self._standing.stale))
+        self._reporter.update(row, self._time.after(row["step"], not self._best.stale))
         self._skips.add(row["loss"] is None)
         self._hooks.updated(row)
         if self._skips.too_many:
@@ -210,30 +213,30 @@ class Loop:
 
     def _validate(self) -> Metrics:
         """Nothing if the run has no validation, or if the loss is not finite."""
-        if not self.job.validates:
+        if not self.spec.validates:
             return {}
         with self._time.timing("validation"):
-            metrics = self.job.validate(self.state.weights)
-        self._reporter.validation(self.step, metrics, self._standing)
+            metrics = self.spec.validate(self.state.weights)
+        self._reporter.validation(self.step, metrics, self._best)
         if not math.isfinite(metrics["val_loss"]):
             return {}
-        improved = self._standing.add(self.step, self.job.score(metrics))
+        improved = self._best.add(self.step, self.spec.score(metrics))
         self._best_owed = improved and bool(self._train.save_every or self._train.patience)
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
     def _sample(self) -> None:
         with self._time.timing("sample"):
-            self._reporter.sample(self.step, self.job.sample(self.state.weights))
+            self._reporter.sample(self.step, self.spec.sample(self.state.weights))
 
     def _save(self, metrics: Metrics, final: bool = False) -> None:
         only_best = not (self._save_owed or final)
         self._reporter.secure(final)
-        facts = {"val_loss": metrics.get("val_loss"), "validation": self.job.validation_mark}
-        if metrics and self.job.score(metrics) != metrics["val_loss"]:
-            facts["score"] = self.job.score(metrics)
+        facts = {"val_loss": metrics.get("val_loss"), "validation": self.spec.validation_mark}
+        if metrics and self.spec.score(metrics) != metrics["val_loss"]:
+            facts["score"] = self.spec.score(metrics)
         try:
             with self._time.timing("save"):
-                self._saver.save(self.job.plan.recipe, self.state, facts, only_best)
+                self._saver.save(self.spec.plan.recipe, self.state, facts, only_best)
         except Diverged:
             raise self._diverged(self.step) from None
         if self._record_changes:
@@ -246,7 +249,7 @@ class Loop:
     def _profile(self, count: int) -> None:
         if self._train.profile and count == _PROFILED[0]:
             self._trace = self._exits.enter_context(contextlib.ExitStack())
-            self._trace.enter_context(jax.profiler.trace(str(self.job.run.path / "profile")))
+            self._trace.enter_context(jax.profiler.trace(str(self.spec.run.path / "profile")))
         elif self._train.profile and count == _PROFILED[1]:
             jax.block_until_ready(self.state)
             self._trace.close()
@@ -256,14 +259,73 @@ class Loop:
         return self._skips.give_up(step)
 
     def _conclude(self) -> None:
-        if self._standing.is_past(self._train.patience):
-            cause = messages.PATIENCE
+        if self._best.is_past(self._train.patience):
+            cause = reporting.PATIENCE
         elif time.monotonic() > self._deadline:
             cause = "train.max_hours"
         else:
             cause = "a callback" if self._hooks.stopping else ""
         if hosts.is_leader():
-            messages.conclude(self.job, self.step, self._skips.count, cause)
+            reporting.conclude(self.spec, self.step, self._skips.count, cause)
         self._hooks.raise_failure()
         if self._signals:
             raise signals.Interrupted(self._signals[0])
+
+
+class Skips:
+    def __init__(self, spec: RunSpec, start: int) -> None:
+        self._spec, self._start, self._compute = spec, start, spec.plan.recipe.setup.compute
+        self.count = self.streak = 0
+
+    def add(self, skipped: bool) -> None:
+        self.count += skipped
+        self.streak = self.streak + 1 if skipped else 0
+
+    @property
+    def too_many(self) -> bool:
+        return self.streak >= MOST_SKIPS[self._compute]
+
+    def spoil_the_end(self, step: int) -> bool:
+        """At the last update, a shorter streak has no chance to end."""
+        nearly_all = self.streak >= max(2, step - self._start - 1)
+        return nearly_all or self.streak >= MOST_SKIPS[self._compute] // 3
+
+    def give_up(self, step: int) -> Diverged:
+        """The error to raise. No save may be under way."""
+        spec, first = self._spec, step - max(self.streak, 1) + 1
+        # The weights that gave the first bad loss are finite, but no start for another try.
+        if hosts.is_leader() and self.streak and first - 1 > self._start:
+            for run in spec.folders.all:
+                if first - 1 in run.steps():
+                    with atomic.writing(run.path):
+                        run.set_aside(first - 1)
+        if good := max(spec.run.steps(), default=0):
+            flag, rest = " and add --allow_changes", str(spec.run.checkpoint(good))
+        elif spec.run.has_saved():
+            flag, rest = " and add --restart", "none"
+        else:
+            flag, rest = "", "none: the run starts anew"
+        cause = (
+            "too high a learning rate: lower optimizer.learning_rate from "
+            f"{spec.config.optimizer.learning_rate:g}{flag}"
+        )
+        if self._compute == "float16":
+            cause += ", or else an overflow of float16: set precision.compute=float32"
+        if self.streak and first == self._start + 1:
+            cause = f"weights that are broken already, or {cause}"
+        return Diverged(
+            f"Stopped at step {step}: the loss, gradient or weights have been NaN or infinite "
+            f"since step {first}. The likely cause is {cause}. The last good checkpoint is {rest}."
+        )
+
+
+def _prefetched(draw: Callable[[int], T], steps: Iterable[int]) -> Generator[T, None, None]:
+    """`draw` of each step, in order."""
+    with concurrent.futures.ThreadPoolExecutor(1) as worker:
+        ahead: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+        for step in steps:
+            ahead.append(worker.submit(draw, step))
+            if len(ahead) > _AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from gpt2_jax import hosts
 from gpt2_jax.checkpoint import atomic, checkpoint, files, lineage, orbax_io
 from gpt2_jax.checkpoint.checkpoint import Manifest
-from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, UserError
 from gpt2_jax.runtime import return_freed_memory
 from gpt2_jax.step.state import State, StepConfig, saved_tensors
 from gpt2_jax.training.backups import Backups
+from gpt2_jax.training.folders import RunFolders
 
 Items = dict[str, dict[str, jax.Array]]
 
@@ -42,17 +42,16 @@ class Saver:
 
     def __init__(
         self,
-        run: RunFolder,
-        mirror: RunFolder | None,
+        folders: RunFolders,
         keep: int,
         spare_bytes: int = 0,
         background: bool = True,
     ) -> None:
-        self._run, self._keep, self._spare_bytes = run, keep, spare_bytes
+        self._run, self._keep, self._spare_bytes = folders.run, keep, spare_bytes
         self._in_pieces = not background
         self._saves = concurrent.futures.ThreadPoolExecutor(1)
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
-        self._backups = Backups(run, mirror) if mirror and hosts.is_leader() else None
+        self._backups = Backups(folders) if folders.backup and hosts.is_leader() else None
         self._opened: int | None = None  # the newest step that we saved and read again
 
     def save(

@@ -1,4 +1,8 @@
-"""Starts or resumes a run: every check, then the weights, then the loop."""
+"""Starts or resumes a run: it resolves the settings, opens the data, plans, loads and loops.
+
+`train` is that sequence, and its stages follow it in their order. Every mistake that can be known
+is found before the weights load, and the run folder is written only after they have loaded.
+"""
 
 import contextlib
 import dataclasses
@@ -9,8 +13,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
+from etils import epath
+
 from gpt2_jax import config as config_lib
 from gpt2_jax import hosts, runtime
+from gpt2_jax.checkpoint import atomic, checkpoint, records, run_folder
 from gpt2_jax.checkpoint.cache import cache_folder
 from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.checkpoint.run_folder import RunFolder
@@ -18,30 +26,40 @@ from gpt2_jax.config import checks as config_checks
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data import memory
 from gpt2_jax.data.dataset import check_paths
-from gpt2_jax.errors import UserError
+from gpt2_jax.errors import DoesNotFit, UserError, notice
+from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.planning import advice, auto, candidates, disk, targets
-from gpt2_jax.planning.plans import Plan
-from gpt2_jax.training import (
-    continuity,
-    first_state,
-    folders,
-    messages,
-    restoring,
-    settings,
-    settling,
-    signals,
-    standing,
+from gpt2_jax.planning import (
+    adapters,
+    advice,
+    auto,
+    candidates,
+    disk,
+    fit,
+    sizing,
+    starting_point,
+    targets,
 )
+from gpt2_jax.planning.plans import Plan, make_plan
+from gpt2_jax.planning.report import report_of
+from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
+from gpt2_jax.step.state import State, first_state
+from gpt2_jax.training import best_score, reporting, restoring, resuming, settings, signals
 from gpt2_jax.training.callbacks import Callback, Hooks, MakeModel
-from gpt2_jax.training.history import Row
-from gpt2_jax.training.job import Job, validation_mark
+from gpt2_jax.training.folders import RunFolders
+from gpt2_jax.training.history import History, Row
 from gpt2_jax.training.loop import Loop
-from gpt2_jax.weights import placement
+from gpt2_jax.training.record import Identity, task_of
+from gpt2_jax.training.saving import Saver
+from gpt2_jax.training.spec import RunInputs, RunSpec, new_record
+from gpt2_jax.weights import fingerprint, placement
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.task import Task
 
 _MOST_TRIES = 5  # at the first update
+_SHORT_ROW = 128
 
 
 def train(
@@ -74,96 +92,281 @@ def train(
     Returns:
         The run, as a model to load.
     """
-    began, asked = time.monotonic(), config_lib.checked(config)
-    for key, value in (("train", data), ("validation", validation)):
-        if value is not None:
-            path = config_checks.expanded(key, memory.stored(value, asked.data))
-            asked = asked.changed({f"data.{key}": path})
+    began, asked = time.monotonic(), _with_data(config_lib.checked(config), data, validation)
     check_paths(asked.data)
     hosts.join()
     runtime.start(cache_folder("programs"))
-    run, mirror = folders.named(asked, settings.folder_of(asked) if workdir is None else workdir)
+    folders = RunFolders.named(asked, settings.folder_of(asked) if workdir is None else workdir)
     with (
         _forgetting_locals(),
-        folders.claimed(run, mirror, restart),
+        folders.claimed(restart),
         runtime.memory_advice(advice.WHEN_OUT_OF_MEMORY),
     ):
-        record = None if restart else hosts.together(lambda: _earlier_record(run, mirror))
-        done = restoring.newest_step(run, mirror) if record else 0
-        target = dataclasses.replace(targets.present(), disk=disk.found(run, mirror, done, restart))
+        record = None if restart else hosts.together(folders.record_to_resume)
+        target = find_target(folders, record, restart)
         if not record:
-            settling.refuse_misfit(asked, target)
-        settled = settling.settle(asked, target, run, record, allow_changes)
-        _check_validates(settled, bool(callbacks))
-        if not (record and _is_finished(settled, run, mirror)):
-            job = planned_job(
-                settled, settling.planned(asked, settled, target, record), run, mirror
-            )
-            hosts.on_leader(lambda: messages.announce(job, asked, done))
-            start = _Start(asked, record, restart, settled.changes, began, abort)
-            _run_what_fits(job, start, on_update, callbacks, make_model)
-    return native.read(str(run.path), asked.model.base)
+            _refuse_misfit(asked, target)
+        inputs = open_inputs(asked, folders, record, target, allow_changes)
+        _check_validates(inputs, bool(callbacks))
+        if not (record and _is_finished(inputs)):
+            spec = plan_run(inputs)
+            hosts.on_leader(lambda: reporting.announce(spec))
+            _load_and_loop(spec, Hooks(on_update, callbacks, make_model), restart, began, abort)
+    return native.read(str(folders.run.path), asked.model.base)
 
 
-@dataclasses.dataclass
-class _Start:
-    """What every try at a run's first update begins from."""
-
-    asked: Config
-    record: Record | None  # of the run to resume
-    restart: bool  # whether earlier checkpoints are still to be set aside
-    changes: bool  # whether a resumed run's mathematics changes
-    began: float
-    abort: signals.Abort | None
+def _with_data(config: Config, train: object, validation: object) -> Config:
+    """Returns the config with the given data's paths. Data in memory is stored to get one."""
+    for key, value in (("train", train), ("validation", validation)):
+        if value is not None:
+            path = config_checks.expanded(key, memory.stored(value, config.data))
+            config = config.changed({f"data.{key}": path})
+    return config
 
 
-def _run_what_fits(
-    job: Job,
-    start: _Start,
-    on_update: Callable[[Row], object] | None,
-    callbacks: Sequence[Callback],
-    make_model: MakeModel | None,
+def find_target(folders: RunFolders, record: Record | None, restart: bool) -> Target:
+    """Returns the devices that are present, with the room in the run's folders."""
+    done = folders.newest_step() if record else 0
+    return dataclasses.replace(
+        targets.present(), disk=disk.found(folders.run, folders.backup, done, restart)
+    )
+
+
+def _refuse_misfit(asked: Config, target: Target) -> None:
+    """Before any download or tokenizing, where the config says enough to know."""
+    shape = starting_point.expected_shape(asked)
+    # The data may turn out to be one update of short examples, which are packed into short rows.
+    least = asked.filled({"data.seq_len": min(shape.n_ctx, _SHORT_ROW), "train.batch_size": 1})
+    least = least.changed({"train.steps": least.train.steps or 1})
+    least = auto.completed(least, shape, target, None)
+    candidates.candidates(least, shape, target)  # refuses a bad mesh or length
+    rows = min(least.data.seq_len, _SHORT_ROW) if least.data.packing else least.data.seq_len
+    plan = make_plan(least.changed({"data.seq_len": rows}), shape, target, 0)
+    if not plan.fits:
+        config = auto.completed(asked, shape, target, None)  # the advice is for any data
+        _checked(config, make_plan(config, shape, target, tries=0 if plan.fits_memory else 1))
+
+
+def open_inputs(
+    asked: Config,
+    folders: RunFolders,
+    record: Record | None,
+    target: Target,
+    allow_changes: bool,
+    home: RunFolder | None = None,
+) -> RunInputs:
+    """Reads the tokenizer and the data, and fills in the unset keys. It loads no weights.
+
+    `home` is the folder that `record` comes from, if that is not the run's own.
+    """
+    run = home or folders.run
+    if record:
+        resuming.check_model(asked, run, record)
+        config = resuming.with_recorded_choices(asked, record, record["devices"] == target.name)
+        source = _source_of_run(asked, run, record)
+        dataset = auto.opened(config, source.shape, target, source.tokenizer(), source)
+    else:
+        config, source = asked, starting_point.source(asked)
+        source = dataclasses.replace(source, tokenizer=functools.cache(source.tokenizer))
+        dataset = auto.opened(config, source.shape, target, source.tokenizer(), source)
+        source = _with_head(source, dataset.task, config.train.seed)
+    config = auto.completed(config, source.shape, target, dataset)
+    if record:
+        config = config.changed({"train.steps": resuming.length(asked, config, dataset, record)})
+    config = resuming.with_optimizer_settings(config, record)
+    if not dataset.train.examples:  # full rows have nothing to pack
+        config = config.changed({"data.packing": False})
+    changes = bool(
+        record and resuming.check_changes(asked, config, dataset, run, record, allow_changes)
+    )
+    source = dataset.teaching(source)
+    return RunInputs(asked, config, folders, record, changes, target, source, dataset)
+
+
+def _with_head(start: Source, task: Task | None, seed: int) -> Source:
+    if (own := start.task) and not task:
+        notice(
+            f"The head of {start.name} is left out. To train it further, set task.kind={own.kind}."
+        )
+    elif own and task and not own.has_head_of(task):
+        notice(
+            f"The head of {start.name} is for another task or other labels, so it gets a new one."
+        )
+    return starting_point.with_task(start, task, seed)
+
+
+def _source_of_run(asked: Config, run: RunFolder, record: Record) -> Source:
+    """The run's own shape and tokenizer. The weights come from its checkpoints, and its base."""
+    tokenizer = run_folder.read_tokenizer(run.path, record["tokenizer"])
+    source = placement.random_source(
+        ModelConfig.from_record(record["shape"]), tokenizer, asked.train.seed
+    )
+    source = dataclasses.replace(
+        source, name=str(run.path), template=record["template"], task=task_of(record)
+    )
+    return adapters.resumed(source, asked, record)
+
+
+def _check_validates(inputs: RunInputs, has_callbacks: bool) -> None:
+    patience = inputs.config.train.patience
+    if (patience or has_callbacks) and not inputs.validates:
+        what = "train.patience counts" if patience else "callbacks are called at"
+        raise UserError(
+            f"This run has no validation, but {what} validations. Set train.eval_every above 0, "
+            "and give data.validation or enough data to hold out a part."
+        )
+
+
+def _is_finished(inputs: RunInputs) -> bool:
+    """Returns whether a whole checkpoint reaches the run's end. If so, it tidies up and says so."""
+    run, folders, train = inputs.run, inputs.folders, inputs.config.train
+    end, keys, last = train.steps, "train.steps or train.epochs", max(run.steps(), default=0)
+    if (
+        train.patience
+        and last == folders.newest_step() < end
+        and best_score.stored_best(run, inputs.validation_mark, last).is_past(train.patience)
+    ):
+        end, keys = last, reporting.PATIENCE
+
+    def verify(folder: epath.Path) -> None:
+        checkpoint.on_all_hosts(lambda: checkpoint.verify(folder))
+
+    step, _ = folders.newest_whole(verify, least=end)
+    if step and hosts.is_leader():
+        History(run, step).close()
+        saver = Saver(folders, train.keep_checkpoints)
+        saver.back_up(verified=step)  # the last one may have been cut off
+        saver.close()
+        notice(f"The run in {run.path} is finished, at step {step}. To continue it, raise {keys}.")
+    return bool(step)
+
+
+def plan_run(inputs: RunInputs) -> RunSpec:
+    """Compiles the fastest step that fits and returns the run's spec, or raises `DoesNotFit`."""
+    config, shape, target, record = inputs.config, inputs.source.shape, inputs.target, inputs.record
+    workload = Workload.of(config, inputs.dataset, inputs.source.tokenizer())
+    candidates.candidates(config, shape, target, workload)  # refuses mistakes before the notice
+    if hosts.is_leader():
+        notice("Planning and compiling; a first time can take a few minutes.")
+    earlier = resuming.earlier_choices(inputs.asked, record, target.name) if record else {}
+    plan = make_plan(config.changed(earlier), shape, target, workload=workload)
+    if earlier and not plan.fits_memory:
+        plan = make_plan(config, shape, target, workload=workload)
+    return inputs.with_plan(_checked(config, plan))
+
+
+def _load_and_loop(
+    spec: RunSpec, hooks: Hooks, restart: bool, began: float, abort: signals.Abort | None
 ) -> None:
-    """Runs the job, with ever leaner settings while the memory runs out before an update ends."""
-    has_updated = False
+    """Trains, and tries leaner settings for as long as the first update runs out of memory."""
 
-    def updated(row: Row) -> object:
-        nonlocal has_updated
-        has_updated = True
-        return on_update(row) if on_update else None
+    def attempt(spec: RunSpec, hooks: Hooks) -> None:
+        nonlocal restart
+        if record := spec.record:
+            spec = spec.prepared(functools.partial(_first_weights_again, spec, record))
+            state, record_changes = _load_checkpoint(spec, record)
+        else:
+            state, record_changes = _load_first_state(spec, restart), None
+            restart = False
+            spec = spec.prepared(state.weights.copy)
+        loop = Loop(spec, state, began, hooks, abort, record_changes)
+        del state  # the loop owns it
+        loop.run()
 
     for tries_left in reversed(range(_MOST_TRIES)):
+        fresh = dataclasses.replace(hooks)  # a failed try must not leave its stop request behind
         try:
-            _run(job, start, Hooks(updated, callbacks, make_model))
+            attempt(spec, fresh)
             return
         except (MemoryError, RuntimeError, ValueError) as error:
-            if has_updated or not tries_left or not runtime.is_out_of_memory(error):
+            if fresh.has_updated or not tries_left or not runtime.is_out_of_memory(error):
                 raise
         gc.collect()  # the error's frames may hold arrays
-        config, plan = settling.leaner(start.asked, job.config, job.plan, last=tries_left == 1)
-        job = dataclasses.replace(job, config=config, plan=plan)
+        config, plan = leaner(spec.asked, spec.config, spec.plan, last=tries_left == 1)
+        spec = dataclasses.replace(spec, config=config, plan=plan)
 
 
-def _run(job: Job, start: _Start, hooks: Hooks) -> None:
-    """Loads the state, and runs the loop."""
-    if record := start.record:
-        job = job.prepared(functools.partial(_loaded_again, job, record))
-        state, record_changes = first_state.resumed(job, start.asked, record, start.changes)
-    else:
-        state, record_changes = first_state.begun(job, start.asked, start.restart), None
-        start.restart = False
-        job = job.prepared(state.weights.copy)
-    loop = Loop(job, state, start.began, hooks, start.abort, record_changes)
-    del state  # the loop owns it
-    loop.run()
+def _load_first_state(spec: RunSpec, restart: bool) -> State:
+    """Loads a new run's weights, and only then writes its record and tokenizer."""
+    recipe, noted = spec.plan.recipe, list[str]()
+    source = fingerprint.noting(spec.source, noted.append)
+    state = first_state(recipe, placement.place(source, recipe.setup.mesh, recipe.weights))
+    identity = Identity.new(noted[0], starting_point.mark(placement.reader(state.weights)))
+    if restart:
+        spec.folders.restart()
+
+    def write() -> None:
+        for folder in spec.folders.all:
+            with atomic.writing(folder.path):  # an earlier start got no further than its step 0
+                folder.remove(0)
+                if 0 in folder.steps():
+                    folder.set_aside(0)
+        _write_record(spec.run, new_record(spec, identity))
+        with atomic.writing(spec.run.path):
+            run_folder.write_tokenizer(spec.run.path, spec.source.tokenizer())
+
+    hosts.on_leader(write)
+    return state
 
 
-def _loaded_again(job: Job, record: Record) -> Weights:
-    """The weights that a resumed run began with."""
-    source, recipe = job.source, job.plan.recipe
+def _load_checkpoint(spec: RunSpec, record: Record) -> tuple[State, Callable[[], None] | None]:
+    """Returns the newest whole state, and a function that records changed settings once used."""
+    load = functools.partial(restoring.load_state, spec.plan.recipe, source=spec.source)
+    step, state = spec.folders.newest_whole(load, least=1)
+    if state and (steps := best_score.to_rescore(spec)):  # known only now, with the backup fetched
+        del state  # the devices may have no room for other weights beside it
+        best_score.rescore(spec, steps)
+        step, state = spec.folders.newest_whole(load, least=1)
+    if state is None:
+        raise spec.folders.nothing_left([])
+    if hosts.is_leader():
+        notice(f"Resuming from step {step}.")
+    new = new_record(spec, Identity.of(record))
+
+    def write() -> None:
+        hosts.on_leader(lambda: _write_record(spec.run, new))
+
+    if spec.changes:
+        return state, write
+    write()
+    return state, None
+
+
+def _write_record(run: RunFolder, record: Record) -> None:
+    with atomic.writing(run.path):
+        records.write(run.path / run_folder.RECORD, record)
+
+
+def _first_weights_again(spec: RunSpec, record: Record) -> Weights:
+    """Loads the weights that a resumed run began with."""
+    source, recipe = spec.source, spec.plan.recipe
     if not source.base:
-        source = continuity.first_model(job.config, job.run, record)
+        source = resuming.first_model(spec.config, spec.run, record)
     return placement.place(source, recipe.setup.mesh, recipe.weights)
+
+
+def leaner(asked: Config, config: Config, failed: Plan, last: bool) -> tuple[Config, Plan]:
+    """Returns the next settings and their plan, after `failed` ran out of memory on the devices.
+
+    Raises:
+        DoesNotFit: the user's own settings leave nothing leaner, or there are several hosts.
+    """
+    choices = sizing.leaner(asked, config, failed, last)
+    if choices is None:
+        raise DoesNotFit(f"The memory ran out. {advice.WHEN_OUT_OF_MEMORY}")
+    flags = " ".join(f"--config.{key}={x}" for key, x in choices.items() if config[key] != x)
+    # The other hosts may still wait inside the update, where no agreement can reach them.
+    if jax.process_count() > 1:
+        raise DoesNotFit(f"The memory ran out. Start every host again with:\n  {flags}")
+    notice(f"The memory ran out before the first update ended. Trying again with:\n  {flags}")
+    config, shape = config.changed(choices), failed.recipe.setup.shape
+    return config, _checked(config, make_plan(config, shape, failed.target, 1, failed.workload))
+
+
+def _checked(config: Config, plan: Plan) -> Plan:
+    if not plan.fits:
+        raise DoesNotFit(fit.verdict(report_of(config, plan)))
+    return plan
 
 
 @contextlib.contextmanager
@@ -177,38 +380,3 @@ def _forgetting_locals() -> Iterator[None]:
             traceback.clear_frames(link.__traceback__)
             link = link.__context__
         raise
-
-
-def _earlier_record(run: RunFolder, mirror: RunFolder | None) -> Record | None:
-    """A run that has saved nothing but its start has not begun, so anything may still change."""
-    record = folders.earlier_record(run, mirror)
-    return record if any(folder.has_saved() for folder in filter(None, (run, mirror))) else None
-
-
-def _check_validates(settled: settling.Settled, has_callbacks: bool) -> None:
-    train = settled.config.train
-    if (train.patience or has_callbacks) and not (train.eval_every and settled.dataset.validation):
-        what = "train.patience counts" if train.patience else "callbacks are called at"
-        raise UserError(
-            f"This run has no validation, but {what} validations. Set train.eval_every above 0, "
-            "and give data.validation or enough data to hold out a part."
-        )
-
-
-def _is_finished(settled: settling.Settled, run: RunFolder, mirror: RunFolder | None) -> bool:
-    config, step = settled.config, max(run.steps(), default=0)
-    if config.train.patience and step == restoring.newest_step(run, mirror) < config.train.steps:
-        mark = validation_mark(config, settled.dataset)
-        if standing.stored(run, mark, step).is_past(config.train.patience):
-            config = config.changed({"train.steps": step})
-            return folders.is_finished(config, run, mirror, f"raise {messages.PATIENCE}")
-    return folders.is_finished(config, run, mirror)
-
-
-def planned_job(
-    settled: settling.Settled, plan: Plan, run: RunFolder, mirror: RunFolder | None
-) -> Job:
-    source, dataset = settled.source, settled.dataset
-    config = settled.config.changed(candidates.choices(plan.recipe))
-    seconds = auto.update_seconds(config, source.shape, plan.target, dataset)
-    return Job(config, run, mirror, source, dataset, plan, seconds)

@@ -10,7 +10,7 @@ import pytest
 from gpt2_jax import sharding
 from gpt2_jax.generation import decoding, layers
 from gpt2_jax.model.config import ComputeConfig, ModelConfig
-from gpt2_jax.planning import candidates, estimate, gpus, measure, targets
+from gpt2_jax.planning import candidates, estimate, measure, targets
 from gpt2_jax.weights.placement import abstract_weights
 from tests import support, tiny
 
@@ -22,7 +22,7 @@ STEPS = ["standard", "layerwise"]
 
 @pytest.fixture
 def compiler():
-    if not gpus.has_compiler():
+    if not targets.has_gpu_compiler():
         support.skip("the GPU compiler is not installed (pip install '.[cuda]')")
 
 

@@ -13,7 +13,6 @@ from gpt2_jax.planning import (
     candidates,
     estimate,
     fit,
-    gpus,
     host_memory,
     measure,
     plans,
@@ -91,7 +90,7 @@ def test_validation_can_be_what_does_not_fit(monkeypatch):
 
 @pytest.mark.slow
 def test_without_the_gpu_compiler_it_estimates_and_says_so(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(gpus, "has_compiler", lambda: False)
+    monkeypatch.setattr(targets, "has_gpu_compiler", lambda: False)
     fields = gpt2_jax.check_fit(gpt2_jax.get_config("1558m"), device="T4-2")
     assert (fields["fits"], fields["method"], fields["compute"]) == (True, "estimate", "float16")
     assert "install the `cuda` extra" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import TASK_KINDS, Config
 from gpt2_jax.errors import DoesNotFit
 from gpt2_jax.planning import auto, disk, fit, measure, plans, starting_point, targets
-from gpt2_jax.training import settings, settling
+from gpt2_jax.training import settings, trainer
 from tests import runs
 
 DRIVE = 15 * 10**9
@@ -112,7 +112,7 @@ def test_hosts_that_run_out_of_memory_are_told_what_to_start_with(monkeypatch):
     config, plan = planned(targets.estimated_gpu("t4"), "774M")
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with pytest.raises(DoesNotFit, match=r"every host again with:\s+--config"):
-        settling.leaner(asked, config, plan, last=False)
+        trainer.leaner(asked, config, plan, last=False)
 
 
 def test_a_run_without_room_is_refused_before_it_writes(small, free, tmp_path, one_device):

@@ -10,7 +10,7 @@ import pytest
 from gpt2_jax import sharding
 from gpt2_jax.generation import batching, layers
 from gpt2_jax.model.config import ComputeConfig, ModelConfig
-from gpt2_jax.planning import gpus, targets
+from gpt2_jax.planning import targets
 from gpt2_jax.weights.placement import abstract_weights
 from tests import support
 
@@ -22,7 +22,7 @@ LENGTH, ROOM = 32, 128
 
 @pytest.fixture
 def setup(monkeypatch):
-    if not gpus.has_compiler():
+    if not targets.has_gpu_compiler():
         support.skip("the GPU compiler is not installed (pip install '.[cuda]')")
     monkeypatch.setenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     mesh = sharding.make_mesh(devices=targets.absent_gpu("t4-2").devices)

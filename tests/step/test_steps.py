@@ -8,7 +8,7 @@ import pytest
 
 from gpt2_jax.model.config import is_matrix, is_stacked, split_name, tensor_shapes
 from gpt2_jax.model.gpt2 import GPT2, as_params
-from gpt2_jax.step import standard, update
+from gpt2_jax.step import steps, update
 from gpt2_jax.step.microbatches import Passes
 from gpt2_jax.step.optimizers import Optimizer
 from gpt2_jax.tasks.next_token import next_tokens
@@ -44,7 +44,7 @@ def torch_loss(model, recipe, step):
 def test_gradients_agree_with_transformers():
     recipe, model = tiny.recipe(), tiny.in_transformers()
     state = tiny.state(recipe)
-    loss, grads = jax.jit(functools.partial(standard.gradients, recipe))(state, tiny.batch(recipe))
+    loss, grads = jax.jit(functools.partial(steps.gradients, recipe))(state, tiny.batch(recipe))
     expected = torch_loss(model, recipe, 1)
     expected.backward()
     assert float(loss) == pytest.approx(expected.item(), abs=1e-5)
@@ -125,7 +125,7 @@ def test_a_frequent_tokens_gradient_is_summed_in_float32():
     example = (next_tokens(np.array([7] * 15 + [9]), np.ones(15)),)
     batch = recipe.layout.on_devices(lambda _: example, recipe.layout.places(None, 64), 1)
     state = tiny.state(recipe)
-    _, grads = jax.jit(functools.partial(standard.gradients, recipe))(state, batch)
+    _, grads = jax.jit(functools.partial(steps.gradients, recipe))(state, batch)
 
     def loss(weights):
         logits = GPT2.of(recipe.setup).apply({"params": as_params(weights)}, example[0].ids)
@@ -170,7 +170,7 @@ def test_frozen_weights_stay_identical_in_both_steps_and_added_tokens_are_learne
 def test_added_tokens_get_the_gradient_that_the_whole_embedding_would():
     def table_gradient(**options):
         recipe = tiny.recipe(**options)
-        gradients = jax.jit(functools.partial(standard.gradients, recipe))
+        gradients = jax.jit(functools.partial(steps.gradients, recipe))
         return gradients(tiny.state(recipe), tiny.batch(recipe))[1]["wte"]
 
     part = table_gradient(frozen_layers=2, embeddings=False, added=range(100, 250))

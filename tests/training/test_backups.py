@@ -12,7 +12,8 @@ import pytest
 from gpt2_jax import UserError
 from gpt2_jax.checkpoint import checkpoint, files
 from gpt2_jax.checkpoint.run_folder import RunFolder
-from gpt2_jax.training import backups, folders, restoring, saving
+from gpt2_jax.training import backups, saving
+from gpt2_jax.training.folders import RunFolders
 from tests import runs
 from tests.training.saved_runs import contents, finished, saver_parts  # noqa: F401
 
@@ -108,7 +109,10 @@ def test_the_best_always_stays_and_the_older_while_there_is_room(
     saver_parts, tmp_path, monkeypatch
 ):
     (run, save), mirror, clock = saver_parts(tmp_path), RunFolder(tmp_path / "backup"), [0]
-    saver, keeper = saving.Saver(run, None, 1), backups.Backups(run, mirror, lambda: clock[0])
+    saver, keeper = (
+        saving.Saver(RunFolders(run), 1),
+        backups.Backups(RunFolders(run, mirror), lambda: clock[0]),
+    )
 
     def kept_after(step, val_loss, seconds):
         clock[0] += seconds
@@ -124,8 +128,8 @@ def test_the_best_always_stays_and_the_older_while_there_is_room(
     assert kept_after(5, 2.0, 60) == [5, 4, 1]
 
     new = RunFolder(tmp_path / "new")
-    with folders.claimed(new, mirror):
-        restoring.newest_whole(new, mirror, checkpoint.verify)
+    with RunFolders(new, mirror).claimed():
+        RunFolders(new, mirror).newest_whole(checkpoint.verify)
     assert new.steps() == [5, 1] and new.best() == 1
 
     monkeypatch.setattr(backups, "_has_room", lambda place, size: len(place.steps()) < 2)
@@ -151,7 +155,7 @@ def test_the_rate_is_bounded_but_the_end_is_backed_up(
         "back_up",
         lambda self: (back_up(self), made.append(mirror.steps()[0]), done.set()),
     )
-    saver = saving.Saver(run, mirror, 1)
+    saver = saving.Saver(RunFolders(run, mirror), 1)
     for step in (1, 2, 3, 4):
         save(saver, step, 1 / step, only_best=only_best)
         assert done.wait(60)
@@ -161,7 +165,7 @@ def test_the_rate_is_bounded_but_the_end_is_backed_up(
 
 def test_step_0_is_backed_up_only_if_it_ends_as_the_best(saver_parts, tmp_path):
     (run, save), mirror = saver_parts(tmp_path), RunFolder(tmp_path / "backup")
-    saver = saving.Saver(run, mirror, 2)
+    saver = saving.Saver(RunFolders(run, mirror), 2)
     for step in (0, 1):
         save(saver, step, 1.0 + step)
     runs.wait_for(mirror.steps)

@@ -4,8 +4,7 @@ import threading
 import numpy as np
 
 from gpt2_jax.checkpoint.run_folder import RunFolder
-from gpt2_jax.training import plot
-from gpt2_jax.training.history import History, read_rows
+from gpt2_jax.training.history import History, curves, read_rows
 from tests import runs
 
 
@@ -45,7 +44,7 @@ def test_no_update_waits_for_the_disk_and_a_save_does(tmp_path, monkeypatch):
 def test_the_plot_begins_before_training_and_averages_a_long_curve():
     rows = [{"step": step, "loss": 2.0 * step} for step in range(1, 5001)]
     rows[0]["start_val_loss"], rows[9]["val_loss"] = 4.0, 3.0
-    curves = plot.curves(rows)
-    assert curves["validation"].tolist() == [[0, 4], [10, 3]]
-    assert curves["training"][[0, -1], 0].tolist() == [2, 4999.5]
-    np.testing.assert_allclose(curves["training"][:, 1], 2 * curves["training"][:, 0])
+    found = curves(rows)
+    assert found["validation"].tolist() == [[0, 4], [10, 3]]
+    assert found["training"][[0, -1], 0].tolist() == [2, 4999.5]
+    np.testing.assert_allclose(found["training"][:, 1], 2 * found["training"][:, 0])

@@ -18,7 +18,8 @@ from gpt2_jax import UserError
 from gpt2_jax.checkpoint import checkpoint, files, lineage, orbax_io
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import Config
-from gpt2_jax.training import folders, restoring, saving
+from gpt2_jax.training import restoring, saving
+from gpt2_jax.training.folders import RunFolders
 from tests import runs
 from tests.training.saved_runs import contents, finished, saver_parts  # noqa: F401
 
@@ -65,7 +66,7 @@ def test_another_programs_folder_is_left_as_it_is(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     (tmp_path / ".run.json.partial-0123abcd").write_text("theirs")
     before = contents(tmp_path)
-    with pytest.raises(UserError, match="new or empty"), folders.claimed(RunFolder(tmp_path), None):
+    with pytest.raises(UserError, match="new or empty"), RunFolders(RunFolder(tmp_path)).claimed():
         pass
     assert contents(tmp_path) == before
 
@@ -92,7 +93,7 @@ def test_a_passing_error_in_reading_is_retried(run, monkeypatch):
         return restore(*args)
 
     monkeypatch.setattr(orbax_io, "restore", flaky)
-    assert restoring.newest_whole(RunFolder(run), None, checkpoint.verify)[0] == 4 and not errors
+    assert RunFolders(RunFolder(run)).newest_whole(checkpoint.verify)[0] == 4 and not errors
 
 
 @pytest.mark.slow
@@ -106,15 +107,15 @@ def test_only_a_restart_begins_at_step_0_again(small, run, lost):
     with pytest.raises(UserError, match="no whole one is left.*--restart"):
         small.finetune(run)
     assert contents(run) == before
-    folders.restart(RunFolder(run), None)
+    RunFolders(RunFolder(run)).restart()
     assert contents(run / "earlier/1") == before
-    assert folders.earlier_record(RunFolder(run), None) is None
+    assert RunFolders(RunFolder(run)).record_to_resume() is None
 
 
 @pytest.mark.parametrize("name", ["a[1]", "a\\b", os.fsdecode(b"caf\xe9")])
 def test_a_path_that_orbax_misreads_is_refused_before_training(tmp_path, name):
     with pytest.raises(UserError, match="Choose another folder"):
-        folders.named(Config(), tmp_path / name)
+        RunFolders.named(Config(), tmp_path / name)
 
 
 @pytest.mark.slow
@@ -134,7 +135,7 @@ def test_nothing_is_pruned_until_the_new_checkpoint_opens(small, run, monkeypatc
 @pytest.mark.slow
 def test_the_best_of_other_held_out_data_stays_until_it_is_scored_again(saver_parts, tmp_path):
     run, save = saver_parts(tmp_path)
-    saver = saving.Saver(run, None, 1)
+    saver = saving.Saver(RunFolders(run), 1)
     mark = run.record()["validation"]
     for step, loss, validation in [
         (0, 1.0, "old"),
@@ -161,7 +162,7 @@ def test_a_new_best_waits_for_no_save(saver_parts, tmp_path, monkeypatch):
         return start_save(*args)
 
     monkeypatch.setattr(orbax_io, "start_save", slow_disk)
-    saver = saving.Saver(run, None, 5, spare_bytes=2**30)
+    saver = saving.Saver(RunFolders(run), 5, spare_bytes=2**30)
     for step in (1, 2, 3):
         state = save(saver, step, 1 / step, only_best=True)
         expected = np.array(state.weights["wte"])
@@ -178,7 +179,7 @@ def test_a_missing_statistic_of_shape_1_is_zero_and_the_others_stay(
     saver_parts, tmp_path, monkeypatch
 ):
     run, save = saver_parts(tmp_path)
-    saver = saving.Saver(run, None, 1)
+    saver = saving.Saver(RunFolders(run), 1)
     state = save(saver, 3)
     saver.close()
     wanted = restoring.abstract_state(save.recipe)

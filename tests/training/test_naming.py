@@ -7,6 +7,7 @@ import pytest
 from gpt2_jax import UserError
 from gpt2_jax.checkpoint import records
 from gpt2_jax.training import saving
+from gpt2_jax.training.folders import RunFolders
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from tests import runs
@@ -24,7 +25,7 @@ def run_with(saver_parts, tmp_path):
         record = run.record()
         record["resolved"]["train.eval_every"] = eval_every
         records.write(run.path / "run.json", record)
-        saver = saving.Saver(run, None, len(losses))
+        saver = saving.Saver(RunFolders(run), len(losses))
         for step, loss in losses.items():
             save(saver, step, loss)
         saver.close()

@@ -10,7 +10,7 @@ import pytest
 
 from gpt2_jax import UserError
 from gpt2_jax.errors import Diverged
-from gpt2_jax.training import rehearsal, settings
+from gpt2_jax.training import dry_run, settings
 from gpt2_jax.training.signals import Interrupted
 from tests import runs
 
@@ -30,7 +30,7 @@ class LostTerminal(io.StringIO):
 
 @pytest.mark.parametrize("stream", [None, LostTerminal()], ids=["closed", "lost"])
 def test_a_run_outlives_its_terminal(small, tmp_path, monkeypatch, stream):
-    rehearsal.describe_dataset(small.config(), tmp_path, None)  # tokenizing has a bar of its own
+    dry_run.describe_dataset(small.config(), tmp_path, None)  # tokenizing has a bar of its own
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", stream)
         patch.setattr(sys, "stderr", stream)

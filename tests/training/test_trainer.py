@@ -10,7 +10,7 @@ import gpt2_jax
 from gpt2_jax import UserError
 from gpt2_jax.data.dataset import Split
 from gpt2_jax.step.schedule import Schedule
-from gpt2_jax.training import rehearsal
+from gpt2_jax.training import dry_run
 from tests import runs, tiny
 from tests.support import oracle
 
@@ -150,7 +150,7 @@ def test_check_dataset_shows_what_training_uses(small, tmp_path, monkeypatch):
         return drawn(split, step, *rest)
 
     small.finetune(tmp_path, steps=2, seed=5)
-    shown = rehearsal.describe_dataset(small.config(seed=5), tmp_path, None)
+    shown = dry_run.describe_dataset(small.config(seed=5), tmp_path, None)
     monkeypatch.setattr(Split, "drawn", noting)
     small.finetune(tmp_path, steps=3, seed=5)
     assert "step 3," in shown and len(used[3]) == 4

@@ -10,17 +10,17 @@ from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, notice
 from gpt2_jax.training import restoring
 from gpt2_jax.training.history import Row, read_rows
-from gpt2_jax.training.job import Job, Metrics
+from gpt2_jax.training.spec import Metrics, RunSpec
 
 
 @dataclasses.dataclass
-class Standing:
+class BestScore:
     score: float = math.inf  # lower is better
     step: int = 0
     stale: int = 0  # validations since
 
     @classmethod
-    def of(cls, scores: dict[int, float], rows: Iterable[Row]) -> "Standing":
+    def of(cls, scores: dict[int, float], rows: Iterable[Row]) -> "BestScore":
         """From the checkpoints' scores by step, and the metrics."""
         if not scores:
             return cls()
@@ -39,40 +39,40 @@ class Standing:
         return 0 < patience <= self.stale
 
 
-def stored(run: RunFolder, mark: str, step: int) -> Standing:
+def stored_best(run: RunFolder, mark: str, step: int) -> BestScore:
     """As it was at the checkpoint `step`, on the held-out data `mark`. All hosts call this."""
-    standing = hosts.together(lambda: Standing.of(run.val_losses(mark), read_rows(run, step)))
-    (standing.stale,) = hosts.largest(standing.stale if hosts.is_leader() else 0)
-    return standing
+    best = hosts.together(lambda: BestScore.of(run.val_losses(mark), read_rows(run, step)))
+    (best.stale,) = hosts.largest(best.stale if hosts.is_leader() else 0)
+    return best
 
 
-def to_rescore(job: Job) -> list[int]:
+def to_rescore(spec: RunSpec) -> list[int]:
     """The kept steps whose score is from other held-out data. All hosts call this."""
-    if not job.dataset.validation:
+    if not spec.dataset.validation:
         return []
-    return hosts.together(lambda: job.run.scored_otherwise(job.validation_mark))
+    return hosts.together(lambda: spec.run.scored_otherwise(spec.validation_mark))
 
 
-def rescore(job: Job, steps: list[int]) -> None:
+def rescore(spec: RunSpec, steps: list[int]) -> None:
     for step in steps:
         try:
-            metrics = job.validate(
-                restoring.load_weights(job.plan.recipe, job.run.checkpoint(step), job.source)
+            metrics = spec.validate(
+                restoring.load_weights(spec.plan.recipe, spec.run.checkpoint(step), spec.source)
             )
         except Damaged:
             continue  # it keeps its old score; loading it as a model reports the damage
-        write_score(job, step, metrics)
+        write_score(spec, step, metrics)
         if hosts.is_leader():
             loss = metrics["val_loss"]
             notice(f"The held-out data has changed. On it, step {step} has a loss of {loss:.4f}.")
 
 
-def write_score(job: Job, step: int, metrics: Metrics) -> None:
+def write_score(spec: RunSpec, step: int, metrics: Metrics) -> None:
     loss = metrics["val_loss"] if math.isfinite(metrics["val_loss"]) else None
-    score = [] if loss is None or job.metric == "loss" else [job.score(metrics)]
+    score = [] if loss is None or spec.metric == "loss" else [spec.score(metrics)]
 
     def write() -> None:
-        with atomic.writing(job.run.path):
-            job.run.rescore(step, loss, job.validation_mark, *score)
+        with atomic.writing(spec.run.path):
+            spec.run.rescore(step, loss, spec.validation_mark, *score)
 
     hosts.on_leader(write)

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import hashlib
 import math
+import os
 import shlex
 from collections.abc import Callable
 
 import numpy as np
 
 from gpt2_jax.checkpoint import kept_base
+from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data import templates
@@ -17,33 +19,66 @@ from gpt2_jax.data.base import Examples
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.evaluation import validation
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.planning import kinds
+from gpt2_jax.planning import auto, candidates, kinds
 from gpt2_jax.planning.measure import inference_setup
 from gpt2_jax.planning.plans import Plan
+from gpt2_jax.planning.targets import Target
 from gpt2_jax.training import samples
+from gpt2_jax.training.folders import RunFolders
+from gpt2_jax.training.record import PLACES, Identity
+from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.source import Source
 
 Metrics = dict[str, float]  # by their names in `metrics.jsonl`; `val_loss` is always one
 _TIE_BREAK = 1e-6  # of the loss, so that it decides between equal accuracies
 
 
-def validation_mark(config: Config, dataset: Dataset) -> str:
-    """Equal only where validation losses can be compared."""
-    split, most = dataset.validation, config.train.eval_sequences
-    return hashlib.sha256(split.digest(split.spread(most)) if split else b"").hexdigest()
+@dataclasses.dataclass(frozen=True)
+class RunInputs:
+    """The inputs are the settings, model, data and devices that a run is planned from."""
+
+    asked: Config  # as the user gave it
+    config: Config  # with all filled in but what the plan chooses; `train.steps` is the length
+    folders: RunFolders
+    record: Record | None  # of the run to resume
+    changes: bool  # whether a resumed run's mathematics changes
+    target: Target
+    source: Source
+    dataset: Dataset
+
+    @property
+    def run(self) -> RunFolder:
+        """Returns the run's own folder."""
+        return self.folders.run
+
+    @property
+    def validates(self) -> bool:
+        """Returns whether the run measures itself on held-out data."""
+        return bool(self.config.train.eval_every and self.dataset.validation)
+
+    @functools.cached_property
+    def validation_mark(self) -> str:
+        """Returns a digest of the held-out data. Losses are comparable only if it is equal."""
+        split, most = self.dataset.validation, self.config.train.eval_sequences
+        return hashlib.sha256(split.digest(split.spread(most)) if split else b"").hexdigest()
+
+    def with_plan(self, plan: Plan) -> "RunSpec":
+        """Returns the whole spec, with the plan's choices in its config. All hosts call this."""
+        config = self.config.changed(candidates.choices(plan.recipe))
+        seconds = auto.update_seconds(config, self.source.shape, plan.target, self.dataset)
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(RunInputs)}
+        fields["config"] = config
+        return RunSpec(**fields, plan=plan, update_seconds=seconds)
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    config: Config  # resolved: no value is automatic, and `train.steps` is the length
-    run: RunFolder
-    mirror: RunFolder | None
-    source: Source
-    dataset: Dataset
+class RunSpec(RunInputs):
+    """The spec holds all that is decided before the weights load. Nothing in it is unset."""
+
     plan: Plan
     update_seconds: float  # a guess
 
-    def prepared(self, first_weights: Callable[[], Weights]) -> "Job":
+    def prepared(self, first_weights: Callable[[], Weights]) -> "RunSpec":
         """With the labels that its task computes from the weights at the run's start."""
         if (prepare := kinds.of(self.config).prepare) is None:
             return self
@@ -60,14 +95,6 @@ class Job:
     def metric(self) -> str:
         """What picks the best checkpoint."""
         return kinds.of(self.config).metric
-
-    @property
-    def validates(self) -> bool:
-        return bool(self.config.train.eval_every and self.dataset.validation)
-
-    @functools.cached_property
-    def validation_mark(self) -> str:
-        return validation_mark(self.config, self.dataset)
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray:
@@ -119,3 +146,24 @@ class Job:
         template = self.dataset.template
         more = " --chat" if templates.is_dialogue(template) else " --data=FILE" * bool(template)
         return f"gpt2-jax sample --model={shlex.quote(model)}{more}"
+
+
+def new_record(spec: RunSpec, identity: Identity) -> Record:
+    """Returns the content of `run.json` for a run that starts or resumes with this spec."""
+    places = {key: _absolute(spec.config[key]) for key in PLACES}
+    mesh = {f"mesh.{axis}": size for axis, size in spec.plan.recipe.setup.mesh.shape.items()}
+    return native.describe(spec.source) | {
+        **identity._asdict(),
+        "corpus": spec.dataset.fingerprint,
+        "validation": spec.validation_mark,
+        "devices": spec.plan.target.name,
+        "asked": spec.asked.flat(),
+        "resolved": spec.config.flat() | mesh | places,
+    }
+
+
+def _absolute(path: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    if isinstance(path, tuple):
+        return tuple(str(_absolute(one)) for one in path)
+    is_local = path and not path.startswith(("gs://", "tfds:"))
+    return os.path.join(os.getcwd(), path) if is_local and not os.path.isabs(path) else path

@@ -1,0 +1,99 @@
+"""Plans a config for some devices, and turns the plan into the fields of `plan --json`."""
+
+import math
+from typing import Any
+
+from gpt2_jax.config.keys import Config
+from gpt2_jax.errors import UserError
+from gpt2_jax.model.config import ModelConfig, weight_count
+from gpt2_jax.planning import (
+    adapters,
+    advice,
+    auto,
+    disk,
+    kernels,
+    measure,
+    starting_point,
+)
+from gpt2_jax.planning.plans import Plan, make_plan
+from gpt2_jax.planning.targets import Target
+from gpt2_jax.planning.workload import Workload
+from gpt2_jax.runtime import GIB
+
+Report = dict[str, Any]  # a JSON object
+Answer = tuple[Report, str | None]  # and the step as compiled
+
+
+def answer(config: Config, shape: ModelConfig, target: Target, hlo: bool) -> Answer:
+    """The report, and the step's text if `hlo` asks for it."""
+    if hlo and target.method != "compiler":
+        raise UserError(
+            "--hlo needs a compiler, and this plan would be an estimate. Name a --device, and "
+            "install the `cuda` extra if it is a GPU."
+        )
+    if config.data.train:  # the choices depend on the data
+        source = starting_point.source(config)
+        tokenizer = source.tokenizer()
+        dataset = auto.opened(config, shape, target, tokenizer, start=source)
+        shape = dataset.task.shaped(shape) if dataset.task else shape
+        config = auto.completed(config, shape, target, dataset)
+        plan = make_plan(config, shape, target, workload=Workload.of(config, dataset, tokenizer))
+    else:
+        config = auto.completed(config, shape, target, None)
+        plan = make_plan(config, shape, target)
+    text = measure.step_text(plan.recipe, plan.step) if hlo and plan.step else None
+    return report_of(config, plan), text
+
+
+def report_of(config: Config, plan: Plan) -> Report:
+    recipe, target, setup = plan.recipe, plan.target, plan.recipe.setup
+    found = (
+        None
+        if plan.fits
+        else advice.advise(config, setup.shape, target, plan.workload, plan.fits_memory)
+    )
+
+    def gib(size: int | None) -> float | None:
+        return None if size is None else round(size / GIB, 3)
+
+    return {
+        "fits": plan.fits,
+        "peak_gib": gib(plan.peak),
+        "limit_gib": gib(target.limit),
+        "method": plan.method,
+        "micro_batch_size": recipe.micro_batch_size,
+        "step_kind": recipe.step_kind,
+        "model": config.model.source or "from scratch",
+        "parameters": weight_count(setup.shape),
+        "device": target.name,
+        "mesh": dict(setup.mesh.shape),
+        "weights": recipe.weights,
+        "compute": setup.compute,
+        "attention": setup.kernel,
+        "attention_reason": kernels.reason(config, recipe, target),
+        "optimizer": recipe.optimizer.name,
+        "remat": setup.remat,
+        "keep_every": recipe.keep_every,
+        "batch_size": recipe.batch_size,
+        "seq_len": recipe.seq_len,
+        "packed": bool(recipe.packed),
+        "passes": recipe.passes,
+        "trained_layers": setup.shape.n_layer - recipe.frozen_layers,
+        "trains_embeddings": recipe.embeddings,
+        "adapters": adapters.describe(setup.shape) if setup.shape.lora_rank else None,
+        "trained_parameters": sum(math.prod(x.trained_dims) for x in recipe.trained.values()),
+        "resident_gib": {name: gib(size) for name, size in plan.resident.items()},
+        "passing_gib": {name: gib(size) for name, size in plan.passing.items()},
+        "host_gib": gib(plan.host),
+        "host_limit_gib": gib(target.host_limit),
+        "fits_memory": plan.fits_memory,
+        "checkpoint_gib": plan.checkpoint / GIB,
+        "keep_checkpoints": config.train.keep_checkpoints,
+        "most_checkpoints": disk.copies(config, target.disk)[0],
+        "folders": [
+            {"path": need.path, "need_gib": need.size / GIB, "free_gib": need.free / GIB}
+            for need in plan.folders
+        ],
+        "advice": found and found[0],
+        "advice_peak_gib": found and gib(found[1].peak),
+    }

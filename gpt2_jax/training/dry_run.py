@@ -1,0 +1,62 @@
+"""What a run would train on, use and take, said without starting it."""
+
+import os
+
+from gpt2_jax import runtime
+from gpt2_jax.checkpoint.cache import cache_folder
+from gpt2_jax.config.keys import Config
+from gpt2_jax.data import preview
+from gpt2_jax.data.dataset import check_paths
+from gpt2_jax.errors import notice
+from gpt2_jax.training import reporting, trainer
+from gpt2_jax.training.folders import RunFolders
+from gpt2_jax.training.spec import RunInputs
+
+_MOST_CHARACTERS = 1500
+
+
+def _inputs(
+    asked: Config, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
+) -> RunInputs:
+    """Opens a run's inputs without its lock. The record may be the backup's, and is not copied."""
+    folders = RunFolders.named(asked, workdir)
+    check_paths(asked.data)
+    runtime.start(cache_folder("programs"))
+    home = next((folder for folder in folders.all if any(folder.steps()) and not restart), None)
+    record = home.record() if home else None
+    target = trainer.find_target(folders, record, restart)
+    return trainer.open_inputs(asked, folders, record, target, allow_changes, home)
+
+
+def describe_dataset(config: Config, workdir: str | os.PathLike[str], step: int | None) -> str:
+    """What `--check_dataset` prints. Loads no weights and changes no run."""
+    inputs = _inputs(config, workdir, allow_changes=True, restart=False)
+    step, train = step or inputs.folders.newest_step() + 1, inputs.config.train
+    return preview.describe(
+        inputs.dataset, inputs.source.tokenizer(), step, train.batch_size, train.seed, train.steps
+    )
+
+
+def show(
+    asked: Config, workdir: str | os.PathLike[str], allow_changes: bool, restart: bool
+) -> None:
+    """Prints a decoded example, the plan and the time, or raises what `trainer.train` would.
+
+    It loads no weights and changes no run. The arguments are those of `trainer.train`.
+    """
+    inputs = _inputs(asked, workdir, allow_changes, restart)
+    notice(_example(inputs))
+    done = inputs.target.disk.done
+    if done >= inputs.config.train.steps:
+        notice(f"The run has made its {done:,} updates. To go on, raise the epochs or the steps.")
+        return
+    reporting.announce(trainer.plan_run(inputs))
+
+
+def _example(inputs: RunInputs) -> str:
+    split, seed = inputs.dataset.train, inputs.config.train.seed
+    text = split.shown(split.drawn(1, 1, seed)[0], inputs.source.tokenizer())
+    if len(text) > _MOST_CHARACTERS:  # an answer or a label stands at the end
+        text = f"{text[: _MOST_CHARACTERS // 2]} ... {text[-_MOST_CHARACTERS // 2 :]}"
+    masked = ", with what is given and not learned inside [[ ]]" * ("[[" in text)
+    return f"An example as the model reads it{masked}:\n\n{text}\n"
