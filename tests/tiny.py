@@ -96,24 +96,26 @@ class Masked:
         return ids, np.arange(len(ids))[::-1] < (1 if index[1] % 2 else self.seq_len)
 
 
-def batch(recipe, step=1, data=None):
-    data = data or Masked(recipe.seq_len, recipe.setup.shape.n_vocab)
-    return steps.device_batch(recipe, data, step)
+def batch(step_config, step=1, data=None):
+    data = data or Masked(step_config.seq_len, step_config.setup.shape.n_vocab)
+    return steps.device_batch(step_config, data, step)
 
 
-def state(recipe):
-    return first_state(recipe, weights(recipe.setup.shape, recipe.setup.mesh, recipe.weights))
+def state(step_config):
+    return first_state(
+        step_config, weights(step_config.setup.shape, step_config.setup.mesh, step_config.weights)
+    )
 
 
 compiled = functools.cache(steps.jitted_step)
 
 
-def train(recipe, updates=10, start=None, rate=None, data=None):
+def train(step_config, updates=10, start=None, rate=None, data=None):
     """Returns the losses and the last state."""
-    now, losses = start or state(recipe), []
-    rate = np.float32(rate or 10 * optimizers.DEFAULTS[recipe.optimizer.name]["learning_rate"])
+    now, losses = start or state(step_config), []
+    rate = np.float32(rate or 10 * optimizers.DEFAULTS[step_config.optimizer.name]["learning_rate"])
     for _ in range(updates):
-        now, loss = compiled(recipe)(now, batch(recipe, int(now.step) + 1, data), rate)
+        now, loss = compiled(step_config)(now, batch(step_config, int(now.step) + 1, data), rate)
         losses.append(float(loss))
     return np.array(losses), now
 

@@ -27,8 +27,8 @@ def configured(work: dict):
 
 def planned(config, facts: dict) -> RunSpec:
     spec = benchmark.planned(config)
-    recipe, setup = spec.plan.recipe, spec.plan.recipe.setup
-    how = f" ({setup.compute}, {setup.kernel}, {recipe.step_kind}, remat {setup.remat})"
+    step_config, setup = spec.plan.step_config, spec.plan.step_config.setup
+    how = f" ({setup.compute}, {setup.kernel}, {step_config.step_kind}, remat {setup.remat})"
     facts |= {"how": how, "planned_gib": spec.plan.peak / 2**30}
     return spec
 

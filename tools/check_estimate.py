@@ -49,7 +49,7 @@ KEYS = {key.split(".")[1]: key for key in keys.KEYS}
 SHORT_EXAMPLES = Workload(masked=True, longest=250, sample=tuple((n,) for n in range(20, 120)))
 
 
-def recipe_of(case: str) -> candidates.StepConfig:
+def step_config_of(case: str) -> candidates.StepConfig:
     model, device, *words = case.split()
     settings = {KEYS[name]: x for name, x in (word.split("=") for word in words if "=" in word)}
     changes = {key: keys.KEYS[key].kind(value) for key, value in settings.items()}
@@ -58,7 +58,9 @@ def recipe_of(case: str) -> candidates.StepConfig:
     usual |= {"memory.step": "standard", "precision.weights": "float32"}
     config = config.filled(usual)
     workload = SHORT_EXAMPLES if "packed" in words else None
-    return candidates.candidates(config, SHAPES[model], targets.absent_gpu(device), workload)[0]
+    return candidates.candidates(config, SHAPES[model], targets.compile_only_gpu(device), workload)[
+        0
+    ]
 
 
 def main() -> None:
@@ -68,14 +70,17 @@ def main() -> None:
     )
     ratios = []
     for case in [CASES[int(number)] for number in sys.argv[1:]] or CASES:
-        recipe = recipe_of(case)
-        figures = {"update": (measure.step(recipe, 2**50).need, estimate.step(recipe))}
+        step_config = step_config_of(case)
+        figures = {"update": (measure.step(step_config, 2**50).need, estimate.step(step_config))}
         if case.endswith(" all"):
-            sizes = (recipe.seq_len, recipe.seq_len)
-            figures["validation"] = measure.validation(recipe), estimate.validation(recipe)
+            sizes = (step_config.seq_len, step_config.seq_len)
+            figures["validation"] = (
+                measure.validation(step_config),
+                estimate.validation(step_config),
+            )
             figures["sampling"] = (
-                measure.sampling(recipe, *sizes, 16 * GIB),
-                estimate.sampling(recipe, *sizes, 16 * GIB),
+                measure.sampling(step_config, *sizes, 16 * GIB),
+                estimate.sampling(step_config, *sizes, 16 * GIB),
             )
         for name, (compiled, estimated) in figures.items():
             assert compiled, f"The compiler gave no figure for {name}."

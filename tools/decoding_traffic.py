@@ -36,7 +36,7 @@ def moved_bytes(text: str, roofline: str) -> float:
 
 
 def traffic(model: str, device: str, rows: int, room: int, roofline: str) -> tuple[float, int]:
-    target, shape = targets.absent_gpu(device), resolve(model).shape
+    target, shape = targets.compile_only_gpu(device), resolve(model).shape
     hardware = target.hardware
     setup = ComputeConfig(
         shape, sharding.make_mesh(devices=target.devices), hardware.fast_type, "gpu"

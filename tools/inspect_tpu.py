@@ -70,16 +70,16 @@ def executed(program: Program, name: str = "ENTRY", times: int = 1) -> Iterator[
             yield op, times
 
 
-def checks(program: Program, recipe: StepConfig) -> dict[str, list[str]]:
+def checks(program: Program, step_config: StepConfig) -> dict[str, list[str]]:
     """What is claimed of the step, with the operations that contradict it."""
-    shape, length, ops = recipe.setup.shape, recipe.seq_len, list(executed(program))
+    shape, length, ops = step_config.setup.shape, step_config.seq_len, list(executed(program))
     kernels = " ".join(op.name for op, _ in ops if "tpu_custom_call" in op.rest)
     stack = shape.n_layer * shape.n_embd**2  # the smallest stack of matrices
 
     def writing(is_bad, among=ops) -> list[str]:
         return [f"{op.name} {dims}" for op, _ in among for _, dims in op.results if is_bad(dims)]
 
-    def is_stack(dims: tuple[int, ...], shards: int = recipe.setup.mesh.size) -> bool:
+    def is_stack(dims: tuple[int, ...], shards: int = step_config.setup.mesh.size) -> bool:
         return len(dims) == 3 and dims[0] == shape.n_layer and math.prod(dims) * shards >= stack
 
     products = [pair for op, _ in ops for pair in inside(program, op) if is_product(pair[0])]
@@ -90,7 +90,9 @@ def checks(program: Program, recipe: StepConfig) -> dict[str, list[str]]:
         if re.search(rf"%{re.escape(operand.name)}[,)]", op.rest)
         and operand.results[0][0] != "bf16"
     ]
-    copies = [(op, n) for op, n in ops if n > recipe.passes and not is_in_place(program, op)]
+    copies = [
+        (op, n) for op, n in ops if n > step_config.microbatches and not is_in_place(program, op)
+    ]
     gathers = [(op, n) for op, n in ops if has(program, op, lambda o: "all-gather" in o.kind)]
     return {
         "splash attention runs forward and backward": [
@@ -104,7 +106,7 @@ def checks(program: Program, recipe: StepConfig) -> dict[str, list[str]]:
             lambda dims: (
                 shape.n_vocab in dims
                 and shape.n_embd not in dims
-                and math.prod(dims) >= recipe.micro_batch_size * length * shape.n_vocab
+                and math.prod(dims) >= step_config.micro_batch_size * length * shape.n_vocab
             )
         ),
         "no loop over the blocks copies a stack of weights": writing(is_stack, copies),
@@ -149,20 +151,21 @@ def main(values: flags.FlagValues) -> None:
     jax.config.update("jax_platforms", "cpu")
     config = values.config
     config = config.changed({"train.eval_every": 0, "train.sample_every": 0})
-    target = targets.absent_tpu(values.device, None)
+    target = targets.compile_only_tpu(values.device, None)
     shape = starting_point.expected_shape(config)
     plan = plans.make_plan(auto.completed(config, shape, target, None), shape, target)
     if plan.step is None:
         sys.exit("The step does not fit. See python -m gpt2_jax.plan.")
-    recipe, text = plan.recipe, plan.step.as_text() or ""
+    step_config, text = plan.step_config, plan.step.as_text() or ""
     if values.output:
         Path(values.output).write_text(text)
     print(
-        f"{recipe.step_kind} step, remat {recipe.setup.remat}, {recipe.passes} pass(es) of "
-        f"{recipe.micro_batch_size}, {plan.peak / 2**30:.2f} GiB"
+        f"{step_config.step_kind} step, remat {step_config.setup.remat}, "
+        f"{step_config.microbatches} pass(es) of "
+        f"{step_config.micro_batch_size}, {plan.peak / 2**30:.2f} GiB"
     )
     program = parse(text)
-    results = checks(program, recipe)
+    results = checks(program, step_config)
     for claim, against in results.items():
         print(f"NO:  {claim}: {', '.join(against[:5])}" if against else f"yes: {claim}")
     print(costs(program))

@@ -1,4 +1,4 @@
-"""What the cells of colab/finetune_gpt2.ipynb call. It is no public interface."""
+"""The cells of colab/finetune_gpt2.ipynb call this package. It is no public interface."""
 
 from gpt2_jax.notebook.machine import check_machine
 from gpt2_jax.notebook.session import Session

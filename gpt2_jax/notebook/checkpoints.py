@@ -16,6 +16,8 @@ from gpt2_jax.training.folders import RunFolders
 
 
 class Checkpoint(NamedTuple):
+    """Describes a saved step, in the run's folder or in its backup."""
+
     home: RunFolder
     step: int
     score: float  # the best has the least
@@ -23,9 +25,11 @@ class Checkpoint(NamedTuple):
 
     @property
     def path(self) -> Path:
+        """Returns the checkpoint's folder."""
         return Path(self.home.checkpoint(self.step))
 
     def describe(self) -> str:
+        """Returns the step and its held-out metrics in words."""
         rows = [row for row in history.read_rows(self.home, self.step) if row["step"] == self.step]
         held_out = [
             f"{name.removeprefix('val_')} {value:.4f}"
@@ -37,7 +41,7 @@ class Checkpoint(NamedTuple):
 
 
 def offered(folders: RunFolders) -> dict[str, Checkpoint]:
-    """The `best` and the `newest`. A copy on the local disk goes before the backup's."""
+    """Returns the `best` and the `newest`. A copy on the local disk goes before the backup's."""
     places = folders.homes()
     found = [saved for place in places if place.exists() for saved in _saved(place)]
 

@@ -1,4 +1,4 @@
-"""From the fields of the notebook's forms to the flags of `train`."""
+"""Turns the fields of the notebook's forms into the flags of `train`."""
 
 import shlex
 from collections.abc import Mapping
@@ -24,7 +24,10 @@ KEYS = {
 
 
 def flags(fields: Mapping[str, object], more: str = "") -> list[str]:
-    """`more` holds further flags as a shell takes them, so that any advice can be pasted in."""
+    """Returns the fields as flags.
+
+    `more` holds further flags as a shell takes them, so that any advice can be pasted in.
+    """
     given = {KEYS[name]: x for name, x in fields.items() if str(x).strip() not in ("", "auto")}
     try:
         rest = shlex.split(more)
@@ -34,7 +37,7 @@ def flags(fields: Mapping[str, object], more: str = "") -> list[str]:
 
 
 def parsed(arguments: list[str]) -> cli.Flags:
-    """As `train` reads them. `auto` is named, or a field once set could never be unset."""
+    """Parses flags as `train` does. `auto` is named, or a field once set could never be unset."""
     values = train.define_flags()
     cli.parse(values, ["train", "--config=auto", *arguments])
     return values

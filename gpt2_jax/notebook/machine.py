@@ -1,4 +1,4 @@
-"""The machine under the notebook: its accelerator, and what only Colab has."""
+"""Deals with the machine under the notebook: its accelerator, and what only Colab has."""
 
 import importlib
 import os
@@ -47,11 +47,12 @@ def print_report(model: str) -> None:
 
 
 def on_kaggle() -> bool:
+    """Returns whether the notebook runs on Kaggle."""
     return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
 def in_colab() -> bool:
-    """Kaggle's image is built on Colab's, and has its module but no Drive."""
+    """Returns whether this is Colab. Kaggle's image has Colab's module too, but no Drive."""
     return "google.colab" in sys.modules and not on_kaggle()
 
 
@@ -75,14 +76,14 @@ def my_drive() -> Path:
 
 
 def flush_drive() -> None:
-    """Until it is unmounted, Drive may not have all that was written."""
+    """Unmounts Drive, which until then may not have all that was written."""
     if in_colab() and Path("drive/MyDrive").exists():
         _colab("drive").flush_and_unmount()
         print("Drive has received everything, and is unmounted.")
 
 
 def locate(name: str) -> str:
-    """Where a file, folder or glob of a form is: here, or else in My Drive or Kaggle's inputs."""
+    """Finds a form's file, folder or glob: here, or else in My Drive or Kaggle's inputs."""
     path = Path(os.path.expanduser(name))
     if ":" in name.split("/")[0]:  # tfds:NAME, gs://BUCKET
         return name

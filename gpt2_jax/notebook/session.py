@@ -1,4 +1,4 @@
-"""One run, from the notebook's forms to its export. Each method is a cell."""
+"""Takes one run from the notebook's forms to its export. Each method is a cell."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ _page = contextlib.ExitStack()  # the one running server, which outlives a `Sess
 
 
 class Session:
-    """Any cell may be run again at any time, so each mounts Drive if it needs it.
+    """A session holds one run. Any cell may be run again, so each mounts Drive if it needs it.
 
     Args:
         name: The run's name, and its folder's.
@@ -50,7 +50,7 @@ class Session:
         return RunFolder(self._home() / "backup") if self._on_drive else None
 
     def choose_data(self, data: str, **fields: object) -> None:
-        """`data` is "upload", "example" or a path. `fields` are those of `form.KEYS`."""
+        """Takes the data: "upload", "example" or a path. `fields` are those of `form.KEYS`."""
         if not self._trains:
             return
         self._data = []  # or a failure here would leave the last choice to be trained on
@@ -116,7 +116,7 @@ class Session:
 
     @property
     def model(self) -> api.Model:
-        """The chosen checkpoint, on the devices. See docs/python.md."""
+        """Returns the chosen checkpoint, on the devices. See docs/python.md."""
         wanted = self._checkpoint()
         if not self._loaded or self._loaded[0].mark != wanted.mark:
             self._unload()  # two may not fit
@@ -129,7 +129,7 @@ class Session:
         self._loaded = None
 
     def try_text(self, text: str, **sampling: object) -> None:
-        """Continues, answers or labels a text. Keywords as `Model.generate`'s."""
+        """Continues, answers or labels a text. It takes the keywords of `Model.generate`."""
         answers.show(self.model, text, sampling)
 
     def score(self, data: str) -> None:

@@ -1,1 +1,1 @@
-"""Devices, candidate recipes, their memory, and advice."""
+"""This package chooses how a run uses its devices, and says whether it fits."""

@@ -1,4 +1,4 @@
-"""From the `lora` keys of a config to the model that a run trains."""
+"""Gives a run's model the LoRA adapters that the config's `lora` keys ask for."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from gpt2_jax.weights.source import Source
 
 
 def shaped(shape: ModelConfig, config: Config) -> ModelConfig:
-    """With the adapters that `config` asks for, and no others."""
+    """Returns `shape` with the adapters that `config` asks for, and no others."""
     settings = config.lora
     if not settings.rank:
         return lora.without_adapters(shape)
@@ -38,7 +38,10 @@ def shaped(shape: ModelConfig, config: Config) -> ModelConfig:
 
 
 def starting_model(config: Config) -> Source:
-    """What `model.source` names. If adapters are to be trained, it is marked as their base."""
+    """Returns the model that `model.source` names.
+
+    If adapters are to be trained, it is marked as their base.
+    """
     model = config.model
     found = resolve(model.source, model.tokenizer, model.base)
     if not config.lora.rank:
@@ -47,12 +50,16 @@ def starting_model(config: Config) -> Source:
 
 
 def added(source: Source, config: Config) -> Source:
+    """Returns the model with new adapters, if the config asks for any."""
     shape = shaped(source.shape, config)
     return lora.with_new_adapters(source, shape, config.train.seed) if shape.lora_rank else source
 
 
 def resumed(source: Source, config: Config, record: Record) -> Source:
-    """`source` has the run's shape and tokenizer. With adapters, it gets the run's base too."""
+    """Returns a resumed run's model, with its base if it has adapters.
+
+    `source` has the run's shape and tokenizer.
+    """
     if (asked := shaped(source.shape, config)) != source.shape:
         raise UserError(
             f"{source.name} is a run with {describe(source.shape)}, and cannot go on with "
@@ -71,6 +78,7 @@ def resumed(source: Source, config: Config, record: Record) -> Source:
 
 
 def describe(shape: ModelConfig) -> str:
+    """Returns a model's adapters in words."""
     if not shape.lora_rank:
         return "no adapters (lora.rank=0)"
     targets = ", ".join(shape.lora_targets).replace("/", ".")

@@ -1,11 +1,11 @@
-"""The least drastic settings that make a run fit."""
+"""Finds the least drastic settings that make a run fit."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from gpt2_jax.config.keys import Config
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import adapters, step_configs
+from gpt2_jax.planning.candidates import Choices
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -20,8 +20,8 @@ WHEN_OUT_OF_MEMORY = (
 )
 
 
-def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[dict[str, Any]]:
-    """First what leaves the mathematics alone, then what changes it little, then the rest."""
+def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[Choices]:
+    """Yields what leaves the mathematics alone, then what changes it little, then the rest."""
     yield {"train.micro_batch_size": 0}
     yield (free := {"train.micro_batch_size": 0, "memory.remat": "auto", "memory.keep_every": 0})
     if config.mesh.fsdp not in (-1, devices) or (config.mesh.data, config.mesh.tensor) != (1, 1):
@@ -46,23 +46,24 @@ def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[dict[s
     yield lean | {"train.top_layers": max(1, shape.n_layer // 4), "train.embeddings": False}
 
 
-def _disk_ladder(config: Config) -> Iterator[dict[str, Any]]:
+def _disk_ladder(config: Config) -> Iterator[Choices]:
     """Yields ever smaller checkpoints."""
-    yield (fewer := {"train.keep_checkpoints": 1})
+    fewer: Choices = {"train.keep_checkpoints": 1}
+    yield fewer
     yield fewer | _adafactor(config)
     yield fewer | _adafactor(config) | {"precision.weights": "bfloat16"}
     if config.model.source and not config.lora.rank:
         yield _lora(config)
 
 
-def _adafactor(config: Config) -> dict[str, Any]:
+def _adafactor(config: Config) -> Choices:
     # Another optimizer's numbers do not carry over.
     numbers = ("learning_rate", "beta2", "epsilon") if config.optimizer.name != "adafactor" else ()
     unset = dict.fromkeys(f"optimizer.{key}" for key in ("momentum", *numbers))
     return {"optimizer.name": "adafactor", **unset}
 
 
-def _lora(config: Config) -> dict[str, Any]:
+def _lora(config: Config) -> Choices:
     frozen = {"train.embeddings": False} if config.train.embeddings else {}
     return {"lora.rank": RANK, "optimizer.learning_rate": None, **frozen}
 
@@ -74,12 +75,12 @@ def advise(
     workload: Workload | None = None,
     fits_memory: bool = False,
 ) -> tuple[list[str], Plan] | None:
-    """Flags to add, and the plan that shows that they fit.
+    """Returns flags to add and the plan that shows that they fit, or None if none do.
 
     With `fits_memory`, it is the disk that is too small.
     """
     now, checks = config.flat(), 0
-    tried: list[dict[str, Any]] = [{}]
+    tried: list[Choices] = [{}]
 
     def fits(plan: Plan) -> bool:
         return plan.fits if fits_memory else plan.fits_memory
@@ -104,7 +105,7 @@ def advise(
     return None
 
 
-def _spelled(key: str, config: Config) -> Any:
+def _spelled(key: str, config: Config) -> object:
     """A flag cannot unset a value, so it gives the default's number."""
     group, field = key.split(".")
     return step_configs.optimizer_settings(config)[field] if group == "optimizer" else config[key]

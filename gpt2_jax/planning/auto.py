@@ -18,8 +18,8 @@ from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.errors import notice
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import kinds, sizing, step_configs
+from gpt2_jax.planning.candidates import Choices
 from gpt2_jax.planning.kinds import Aims
-from gpt2_jax.planning.sizing import Choices
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ from gpt2_jax.weights.source import Source
 
 
 class Budget(NamedTuple):
-    """What suits one kind of device."""
+    """A budget holds the times and sizes that suit one kind of device."""
 
     repeat_seconds: float  # further epochs are taken while the run stays within this
     most_seconds: float  # a first epoch is cut here
@@ -182,13 +182,13 @@ def _reading(config: Config, shape: ModelConfig) -> Choices:
 
 
 def length(config: Config, sequences: int) -> int:
-    """The run's number of updates, on a corpus of so many sequences."""
+    """Returns the run's number of updates, on a corpus of so many sequences."""
     train = config.train
     return train.steps or max(1, math.ceil(train.epochs * sequences / train.batch_size))
 
 
 def run_seconds(updates: float, each: float) -> float:
-    """With validation and samples."""
+    """Returns the seconds of `updates` that take `each`, with validation and samples."""
     return 1.15 * updates * each
 
 
@@ -199,7 +199,7 @@ def opened(
     tokenizer: Tokenizer,
     start: Source | None = None,
 ) -> Dataset:
-    """The run's data, in sequences of the length that is given, or else chosen.
+    """Opens the run's data, in sequences of the length that is given, or else chosen.
 
     `start` is the model that it starts from, whose task and template may count.
     """
@@ -216,7 +216,10 @@ def opened(
 def completed(
     config: Config, shape: ModelConfig, target: Target, dataset: Dataset | None
 ) -> Config:
-    """A copy with no automatic key unset. `dataset` is from `opened`; None means full rows."""
+    """Returns the config with every automatic key set.
+
+    `dataset` is from `opened`; None stands for full rows.
+    """
     read = _reading(config, shape) | {"data.examples": bool(dataset and dataset.examples)}
     read |= {"data.seq_len": dataset.train.seq_len} if dataset else {}
     config = config.filled(read)
@@ -232,5 +235,5 @@ def completed(
 
 
 def update_seconds(config: Config, shape: ModelConfig, target: Target, dataset: Dataset) -> float:
-    """A rough guess, from the device's kind alone. All hosts call it together."""
+    """Guesses an update's seconds from the kind of device. All hosts call it together."""
     return _facts(config, shape, target, dataset).update_seconds(config)

@@ -39,6 +39,8 @@ TPU_COMPILER_ENVIRONMENT = {
 
 
 class Question(NamedTuple):
+    """A question holds all that the child process needs to make a plan."""
+
     config: Config
     shape: ModelConfig
     device: str
@@ -52,6 +54,7 @@ class _Crashed(UserError):
 
 
 def ask(question: Question) -> Answer:
+    """Returns the report for a named GPU or TPU, and the compiled step if it is asked for."""
     return _for_gpu(question) if question.device in targets.GPUS else _for_tpu(question)
 
 
@@ -60,7 +63,7 @@ def _for_gpu(question: Question) -> Answer:
     fix = "install the `cuda` extra (Linux only; it needs no GPU)"
     if targets.has_gpu_compiler():
         try:
-            return _in_child(question, "absent_gpu")
+            return _in_child(question, "compile_only_gpu")
         except _Crashed as crash:
             problem, fix = f"The GPU compiler failed ({crash})", "pip install -U 'jax[cuda12]'"
     if question.hlo:
@@ -77,7 +80,7 @@ def _for_tpu(question: Question) -> Answer:
             "(Linux only), or give --memory_gib alone for an estimate."
         )
     try:
-        return _in_child(question, "absent_tpu")
+        return _in_child(question, "compile_only_tpu")
     except _Crashed as crash:
         raise UserError(
             f"The TPU compiler failed ({crash}). Without a chip it needs a recent JAX: "
@@ -93,7 +96,9 @@ def _in_child(question: Question, kind: str) -> Answer:
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=json.dumps([kind, config.flat(), shape.to_record(), *rest]),
-        env={**environment, **TPU_COMPILER_ENVIRONMENT} if kind == "absent_tpu" else environment,
+        env={**environment, **TPU_COMPILER_ENVIRONMENT}
+        if kind == "compile_only_tpu"
+        else environment,
         capture_output=True,
         encoding="utf-8",
         errors="replace",

@@ -1,4 +1,4 @@
-"""The room that a run's checkpoints need in its folder and in its backup."""
+"""Counts the room that a run's checkpoints need in its folder and in its backup."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _MARGIN = 1.05  # for logs, samples and the file system's own records
 
 
 class Folder(NamedTuple):
-    """A folder that checkpoints go to."""
+    """Describes a folder that checkpoints go to."""
 
     path: str
     free: int  # bytes
@@ -26,7 +26,7 @@ class Folder(NamedTuple):
 
 
 class Disk(NamedTuple):
-    """Where a run saves. A folder is None if there is none, or its room is not known."""
+    """Describes where a run saves. A folder is None if there is none, or its room is not known."""
 
     run: Folder | None = None
     backup: Folder | None = None
@@ -35,12 +35,13 @@ class Disk(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Disk":
+        """Rebuilds a `Disk` that has been through JSON."""
         run, backup, shared, done = fields
         return cls(run and Folder(*run), backup and Folder(*backup), shared, done)
 
 
 class Need(NamedTuple):
-    """What a run will add to one disk, in bytes, and what is free there."""
+    """Holds the bytes that a run will add to one disk, and those that are free there."""
 
     path: str
     size: int
@@ -78,12 +79,15 @@ def _largest(*values: int) -> list[int]:
     return hosts.largest(*values) if jax.distributed.is_initialized() else list(values)
 
 
-def checkpoint_bytes(recipe: StepConfig) -> int:
-    saved = jax.eval_shape(functools.partial(saved_tensors, recipe), abstract_state(recipe))
+def checkpoint_bytes(step_config: StepConfig) -> int:
+    """Returns the bytes of one checkpoint."""
+    state = abstract_state(step_config)
+    saved = jax.eval_shape(functools.partial(saved_tensors, step_config), state)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))
 
 
 def validates(config: Config) -> bool:
+    """Returns whether the config asks for validation, which adds a best checkpoint."""
     return bool(
         config.train.eval_every and (config.data.validation or config.data.validation_fraction)
     )
@@ -117,4 +121,5 @@ def needs(config: Config, disk: Disk, size: int) -> list[Need]:
 
 
 def fits(each: list[Need]) -> bool:
+    """Returns whether every disk has the room that is needed."""
     return all(need.size <= need.free for need in each)

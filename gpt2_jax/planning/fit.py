@@ -75,6 +75,8 @@ def _disk(config: Config, workdir: str | os.PathLike[str] | None) -> disk.Disk:
 
 
 def summary(fields: Report) -> str:
+    """Returns a plan's settings and its memory as lines for people."""
+
     def listed(parts: dict[str, float]) -> str:
         return ", ".join(f"{name} {size:.2f}" for name, size in parts.items())
 
@@ -110,6 +112,7 @@ def summary(fields: Report) -> str:
 
 
 def verdict(fields: Report) -> str:
+    """Returns whether the run fits in words, with flags that make it fit if it does not."""
     if fields["fits"]:
         return "The run fits."
     if fields["fits_memory"]:

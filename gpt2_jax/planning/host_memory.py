@@ -1,4 +1,4 @@
-"""What a run needs of the host's own memory, by arithmetic."""
+"""Estimates what a run needs of the host's own memory."""
 
 import math
 from collections.abc import Iterable
@@ -20,21 +20,24 @@ _PIECE = 10**9  # bytes that a save which is not in the background moves at a ti
 
 
 class Saving(NamedTuple):
+    """Holds the bytes that a save needs, and whether training goes on while it is written."""
+
     host: int  # bytes, the process included; on a CPU the device's figure counts instead
     device: int
     in_background: bool
 
 
-def saving(config: Config, recipe: StepConfig, target: Target) -> Saving:
-    state, platform = abstract_state(recipe), target.hardware.platform
-    shape = recipe.setup.shape
-    summed = shape.n_vocab * shape.n_embd // recipe.setup.mesh.size  # the most at a time
+def saving(config: Config, step_config: StepConfig, target: Target) -> Saving:
+    """Returns what a save needs on the host and on a device."""
+    state, platform = abstract_state(step_config), target.hardware.platform
+    shape, mesh = step_config.setup.shape, step_config.setup.mesh
+    summed = shape.n_vocab * shape.n_embd // mesh.size  # the most at a time
     if shape.lora_rank:  # only what is trained is saved, and a few rows of a table hardly count
-        own = {name: state.weights[name] for name in recipe.trained if name not in EMBEDDINGS}
+        own = {name: state.weights[name] for name in step_config.trained if name not in EMBEDDINGS}
         state, summed = state._replace(weights=own), max(x.size for x in own.values())
     tensors = jax.tree.leaves(state)
     here = sum(d.process_index == target.devices[0].process_index for d in target.devices)
-    here = min(here, recipe.setup.mesh.size // recipe.setup.mesh.shape["data"])  # one copy is saved
+    here = min(here, mesh.size // mesh.shape["data"])  # one copy is saved
     parts = [estimate.device_bytes(x) for x in tensors for _ in range(here)]
     largest = max(x.size * x.dtype.itemsize for x in tensors)
     checked = 2 * largest * bool(config.train.backup_dir)  # a backup is read back, stack by stack
@@ -54,7 +57,7 @@ def saving(config: Config, recipe: StepConfig, target: Target) -> Saving:
 
 
 def pinned_pool(sizes: Iterable[int]) -> int:
-    """The pinned memory in which a GPU's runtime holds arrays of these sizes at once.
+    """Returns the pinned memory in which a GPU's runtime holds arrays of these sizes at once.
 
     XLA's allocator takes regions whose sizes are powers of two, and never gives one back.
     """

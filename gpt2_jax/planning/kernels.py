@@ -10,7 +10,10 @@ from gpt2_jax.tasks.objective import BRANCH, Objective
 def attention(
     config: Config, shape: ModelConfig, target: Target, objective: Objective, packed: bool = False
 ) -> tuple[str, str]:
-    """The kernel for rows of `data.seq_len`, and the reason. All hosts must call this together."""
+    """Returns the kernel for rows of `data.seq_len`, and the reason.
+
+    All hosts must call this together.
+    """
     if config.model.attention == "xla":
         return "xla", "model.attention asks for it"
     if BRANCH in objective.labels:
@@ -19,10 +22,10 @@ def attention(
     return target.hardware.kernel(shape, config.data.seq_len, compute, config.model.dropout, packed)
 
 
-def reason(config: Config, recipe: StepConfig, target: Target) -> str:
-    """Why a recipe has its kernel. That has been tried already, so one host may ask alone."""
-    setup = recipe.setup
+def reason(config: Config, step_config: StepConfig, target: Target) -> str:
+    """Returns why a step has its kernel. That has been tried already, so one host may ask alone."""
+    setup = step_config.setup
     if setup.kernel != "xla":
-        return target.hardware.offered_kernel(setup.shape, recipe.seq_len, setup.compute, 0)[1]
-    rows = config.changed({"data.seq_len": recipe.seq_len})
-    return attention(rows, setup.shape, target, recipe.objective)[1]
+        return target.hardware.offered_kernel(setup.shape, step_config.seq_len, setup.compute, 0)[1]
+    rows = config.changed({"data.seq_len": step_config.seq_len})
+    return attention(rows, setup.shape, target, step_config.objective)[1]

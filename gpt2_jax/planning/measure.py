@@ -1,4 +1,4 @@
-"""Memory on one device as the compiler gives it, for each program that a run executes."""
+"""Compiles each program that a run executes, and reads its memory on one device."""
 
 import dataclasses
 import functools
@@ -22,17 +22,23 @@ from gpt2_jax.step.state import StepConfig, abstract_state, shardings
 
 
 class Step(NamedTuple):
+    """Holds a compiled update and the memory that it needs."""
+
     need: int | None  # bytes beside the state; None if the compiler gives no figure
     program: Compiled | None  # None if the compiler refuses it for its size
 
 
-def inference_setup(recipe: StepConfig, any_length: bool = False) -> ComputeConfig:
-    kernel = "xla" if any_length else recipe.setup.kernel
-    return dataclasses.replace(recipe.setup, dropout=0.0, remat="full", kernel=kernel)
+def inference_setup(step_config: StepConfig, any_length: bool = False) -> ComputeConfig:
+    """Returns the step's compute config without dropout.
+
+    With `any_length` it uses XLA's attention, which takes rows of any length.
+    """
+    kernel = "xla" if any_length else step_config.setup.kernel
+    return dataclasses.replace(step_config.setup, dropout=0.0, remat="full", kernel=kernel)
 
 
 def _compiled(
-    setup: ComputeConfig, jitted: Wrapped, arguments: Sequence[Any], **options: Any
+    setup: ComputeConfig, jitted: Wrapped, arguments: Sequence[object], **options: Any
 ) -> Compiled:
     if setup.platform == "tpu" != jax.default_backend() and setup.kernel == "splash":
         # Without a chip, JAX would write a Pallas kernel in a version newer than libtpu reads.
@@ -41,25 +47,29 @@ def _compiled(
     return jitted.lower(*arguments).compile()
 
 
-def compiled_step(recipe: StepConfig) -> Compiled:
-    arguments = steps.abstract_arguments(recipe)
+def compiled_step(step_config: StepConfig) -> Compiled:
+    """Compiles an update from shapes alone, also for a device that is not attached."""
+    arguments = steps.abstract_arguments(step_config)
     results = shardings((arguments[0], arguments[2]))
-    step = steps.jitted_step(recipe)
-    return _compiled(recipe.setup, step, arguments, donate_argnums=0, out_shardings=results)
+    step = steps.jitted_step(step_config)
+    return _compiled(step_config.setup, step, arguments, donate_argnums=0, out_shardings=results)
 
 
-def step_text(recipe: StepConfig, compiled: Compiled) -> str:
-    """Returns a step as compiled. JAX 0.7 keeps no text for an absent GPU, but can dump one."""
+def step_text(step_config: StepConfig, compiled: Compiled) -> str:
+    """Returns a step as compiled.
+
+    JAX 0.7 keeps no text for a GPU that is not attached, but can dump one.
+    """
     if text := compiled.as_text():
         return text
-    lowered = steps.jitted_step(recipe).lower(*steps.abstract_arguments(recipe))
+    lowered = steps.jitted_step(step_config).lower(*steps.abstract_arguments(step_config))
     with tempfile.TemporaryDirectory() as folder:
         lowered.compile({"xla_dump_to": folder})
         return next(Path(folder).glob("*after_optimizations.txt")).read_text("utf-8")
 
 
-def _beyond(setup: ComputeConfig, compiled: Compiled, resident: Any) -> int | None:
-    """A program's peak, less those of its arguments that are always there.
+def _beyond(setup: ComputeConfig, compiled: Compiled, resident: object) -> int | None:
+    """Returns a program's peak, less those of its arguments that are always there.
 
     An old libtpu reports zeros. A figure that does not even cover the arguments is no figure.
     """
@@ -73,34 +83,37 @@ def _beyond(setup: ComputeConfig, compiled: Compiled, resident: Any) -> int | No
     return next((peak - held for peak in peaks if peak > held), None)
 
 
-def step(recipe: StepConfig, limit: int) -> Step:
+def step(step_config: StepConfig, limit: int) -> Step:
     """Compiles an update for devices of `limit` bytes."""
-    state = abstract_state(recipe)
+    state = abstract_state(step_config)
     try:
-        compiled = compiled_step(recipe)
+        compiled = compiled_step(step_config)
     except jax.errors.JaxRuntimeError as error:
         if not runtime.is_out_of_memory(error):
             raise
         used = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
         held = estimate.device_bytes(state)  # the TPU compiler's figure counts it
-        peak = int(float(used[1]) * runtime.GIB) if used else held + estimate.step(recipe)
+        peak = int(float(used[1]) * runtime.GIB) if used else held + estimate.step(step_config)
         return Step(max(peak, limit + 1) - held, None)
-    return Step(_beyond(recipe.setup, compiled, state), compiled)
+    return Step(_beyond(step_config.setup, compiled, state), compiled)
 
 
-def validation_program(recipe: StepConfig) -> tuple[Wrapped, Sequence[Any]]:
-    """The function, and its abstract arguments, of which the weights come first."""
-    setup, weights = inference_setup(recipe), abstract_state(recipe).weights
-    score = jax.jit(functools.partial(one_pass, setup, recipe.layout))
-    return score, (weights, recipe.layout.abstract(1))
+def validation_program(step_config: StepConfig) -> tuple[Wrapped, Sequence[object]]:
+    """Returns validation's function and its abstract arguments, of which the weights come first."""
+    setup, weights = inference_setup(step_config), abstract_state(step_config).weights
+    score = jax.jit(functools.partial(one_pass, setup, step_config.layout))
+    return score, (weights, step_config.layout.abstract(1))
 
 
-def validation(recipe: StepConfig) -> int | None:
-    score, arguments = validation_program(recipe)
-    return _beyond(recipe.setup, _compiled(recipe.setup, score, arguments), arguments[0])
+def validation(step_config: StepConfig) -> int | None:
+    """Returns the bytes that validation needs beside the state, if the compiler gives a figure."""
+    score, arguments = validation_program(step_config)
+    return _beyond(step_config.setup, _compiled(step_config.setup, score, arguments), arguments[0])
 
 
-def sampling(recipe: StepConfig, length: int, room: int, free: int) -> int | None:
-    setup, weights = inference_setup(recipe, any_length=True), abstract_state(recipe).weights
+def sampling(step_config: StepConfig, length: int, room: int, free: int) -> int | None:
+    """Returns the bytes that a sample needs beside the state, if the compiler gives a figure."""
+    setup = inference_setup(step_config, any_length=True)
+    weights = abstract_state(step_config).weights
     peak = functools.partial(_beyond, setup)
     return batching.sample_bytes(setup, weights, length, room, free, peak)

@@ -1,4 +1,4 @@
-"""Finds the fastest recipe that fits, from shapes alone."""
+"""Finds the fastest step config that fits, from shapes alone."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,11 +21,13 @@ MOST_TRIES = 4
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """A plan holds the chosen step, and what the run needs of the devices, host and disk."""
+
     target: Target
-    recipe: StepConfig
+    step_config: StepConfig
     method: str
     resident: dict[str, int]  # bytes on one device, all the time
-    passing: dict[str, int]  # and beside those, during each activity
+    transient: dict[str, int]  # and beside those, during each activity
     host: int  # bytes of the host's own memory
     saves_in_background: bool
     checkpoint: int  # bytes of one
@@ -35,14 +37,17 @@ class Plan:
 
     @property
     def peak(self) -> int:
-        return sum(self.resident.values()) + max(self.passing.values())
+        """Returns the most bytes that one device holds at any time."""
+        return sum(self.resident.values()) + max(self.transient.values())
 
     @property
     def fits_memory(self) -> bool:
+        """Returns whether the devices and the host have the memory."""
         return self.peak <= self.target.limit and self.host <= (self.target.host_limit or self.host)
 
     @property
     def fits(self) -> bool:
+        """Returns whether the memory and the disks suffice."""
         return self.fits_memory and disk.fits(self.folders)
 
 
@@ -58,7 +63,7 @@ def make_plan(
     tries: int = MOST_TRIES,
     workload: Workload | None = None,
 ) -> Plan:
-    """The plan of the fastest recipe that fits, or else of the leanest.
+    """Returns the plan of the fastest step config that fits, or else of the leanest.
 
     `tries` limits the steps compiled: with 1 it is the leanest, and with 0 all is estimated.
     """
@@ -74,27 +79,29 @@ def make_plan(
         exact = exact and figure is not None
         return _agreed(estimated if figure is None else figure, target)
 
-    def update(recipe: StepConfig) -> int:
-        measured[recipe] = measure.step(recipe, target.limit)
-        return trusted(measured[recipe].need, estimate.step(recipe))
+    def update(step_config: StepConfig) -> int:
+        measured[step_config] = measure.step(step_config, target.limit)
+        return trusted(measured[step_config].need, estimate.step(step_config))
 
     if compile:
-        recipe, need = _search(options, room, tries, update)
+        step_config, need = _search(options, room, tries, update)
     else:
-        recipe = next((r for r in options if estimate.step(r) <= room), None) or _leanest(options)
-        need = estimate.step(recipe)
-    passing = {"update": need}
+        fitting = (option for option in options if estimate.step(option) <= room)
+        step_config = next(fitting, None) or _leanest(options)
+        need = estimate.step(step_config)
+    transient = {"update": need}
     if need <= (free := target.limit - sum(resident.values())):
-        for name, sizes in _between_updates(config, recipe, free).items():
-            passing[name] = getattr(estimate, name)(recipe, *sizes)
+        for name, sizes in _between_updates(config, step_config, free).items():
+            transient[name] = getattr(estimate, name)(step_config, *sizes)
             if compile:
-                passing[name] = trusted(getattr(measure, name)(recipe, *sizes), passing[name])
-    host, passing["saving"], background = host_memory.saving(config, recipe, target)
+                figure = getattr(measure, name)(step_config, *sizes)
+                transient[name] = trusted(figure, transient[name])
+    host, transient["saving"], background = host_memory.saving(config, step_config, target)
     method = "compiler" if exact else "estimate"
-    step = measured[recipe].program if compile else None
-    size = disk.checkpoint_bytes(recipe)
+    step = measured[step_config].program if compile else None
+    size = disk.checkpoint_bytes(step_config)
     saves = background, size, disk.needs(config, target.disk, size)
-    plan = Plan(target, recipe, method, resident, passing, host, *saves, step, workload)
+    plan = Plan(target, step_config, method, resident, transient, host, *saves, step, workload)
     if target.hardware.platform == "cpu":
         return dataclasses.replace(plan, host=plan.peak * jax.local_device_count())
     return plan
@@ -134,8 +141,8 @@ def _search(
     return best, needs[best]
 
 
-def _resident(recipe: StepConfig, target: Target) -> dict[str, int]:
-    state = abstract_state(recipe)
+def _resident(step_config: StepConfig, target: Target) -> dict[str, int]:
+    state = abstract_state(step_config)
     parts = {
         "weights": estimate.device_bytes(state.weights),
         "optimizer": estimate.device_bytes(state.optimizer),
@@ -145,13 +152,16 @@ def _resident(recipe: StepConfig, target: Target) -> dict[str, int]:
     return parts
 
 
-def _between_updates(config: Config, recipe: StepConfig, free: int) -> dict[str, tuple[int, ...]]:
-    """The run's other programs: their functions in `estimate` and `measure`, and the sizes."""
+def _between_updates(
+    config: Config, step_config: StepConfig, free: int
+) -> dict[str, tuple[int, ...]]:
+    """Returns the sizes of the run's other programs, by their names in `estimate` and `measure`."""
     programs: dict[str, tuple[int, ...]] = {"validation": ()} if disk.validates(config) else {}
     if config.train.sample_every:
-        new, context = config.train.sample_tokens, recipe.setup.shape.n_ctx
+        new, context = config.train.sample_tokens, step_config.setup.shape.n_ctx
         # No token is less than a byte. Without a prompt, a held-out example may give one.
-        held_out = min(recipe.seq_len, context - new) if recipe.masked else 0
+        held_out = min(step_config.seq_len, context - new) if step_config.masked else 0
         prompt = len(config.train.sample_prompt.encode()) or held_out
-        programs["sampling"] = (*batching.largest_sizes(recipe.setup, max(prompt, 1), new), free)
+        sizes = batching.largest_sizes(step_config.setup, max(prompt, 1), new)
+        programs["sampling"] = (*sizes, free)
     return programs

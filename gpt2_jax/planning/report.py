@@ -25,7 +25,7 @@ Answer = tuple[Report, str | None]  # and the step as compiled
 
 
 def answer(config: Config, shape: ModelConfig, target: Target, hlo: bool) -> Answer:
-    """The report, and the step's text if `hlo` asks for it."""
+    """Plans the config, and returns the report with the compiled step if `hlo` asks for it."""
     if hlo and target.method != "compiler":
         raise UserError(
             "--hlo needs a compiler, and this plan would be an estimate. Name a --device, and "
@@ -41,12 +41,13 @@ def answer(config: Config, shape: ModelConfig, target: Target, hlo: bool) -> Ans
     else:
         config = auto.completed(config, shape, target, None)
         plan = make_plan(config, shape, target)
-    text = measure.step_text(plan.recipe, plan.step) if hlo and plan.step else None
+    text = measure.step_text(plan.step_config, plan.step) if hlo and plan.step else None
     return report_of(config, plan), text
 
 
 def report_of(config: Config, plan: Plan) -> Report:
-    recipe, target, setup = plan.recipe, plan.target, plan.recipe.setup
+    """Returns a plan's fields, with advice if it does not fit."""
+    step_config, target, setup = plan.step_config, plan.target, plan.step_config.setup
     found = (
         None
         if plan.fits
@@ -61,29 +62,29 @@ def report_of(config: Config, plan: Plan) -> Report:
         "peak_gib": gib(plan.peak),
         "limit_gib": gib(target.limit),
         "method": plan.method,
-        "micro_batch_size": recipe.micro_batch_size,
-        "step_kind": recipe.step_kind,
+        "micro_batch_size": step_config.micro_batch_size,
+        "step_kind": step_config.step_kind,
         "model": config.model.source or "from scratch",
         "parameters": weight_count(setup.shape),
         "device": target.name,
         "mesh": dict(setup.mesh.shape),
-        "weights": recipe.weights,
+        "weights": step_config.weights,
         "compute": setup.compute,
         "attention": setup.kernel,
-        "attention_reason": kernels.reason(config, recipe, target),
-        "optimizer": recipe.optimizer.name,
+        "attention_reason": kernels.reason(config, step_config, target),
+        "optimizer": step_config.optimizer.name,
         "remat": setup.remat,
-        "keep_every": recipe.keep_every,
-        "batch_size": recipe.batch_size,
-        "seq_len": recipe.seq_len,
-        "packed": bool(recipe.packed),
-        "passes": recipe.passes,
-        "trained_layers": setup.shape.n_layer - recipe.frozen_layers,
-        "trains_embeddings": recipe.embeddings,
+        "keep_every": step_config.keep_every,
+        "batch_size": step_config.batch_size,
+        "seq_len": step_config.seq_len,
+        "packed": bool(step_config.packed),
+        "passes": step_config.microbatches,
+        "trained_layers": setup.shape.n_layer - step_config.frozen_layers,
+        "trains_embeddings": step_config.embeddings,
         "adapters": adapters.describe(setup.shape) if setup.shape.lora_rank else None,
-        "trained_parameters": sum(math.prod(x.trained_dims) for x in recipe.trained.values()),
+        "trained_parameters": sum(math.prod(x.trained_dims) for x in step_config.trained.values()),
         "resident_gib": {name: gib(size) for name, size in plan.resident.items()},
-        "passing_gib": {name: gib(size) for name, size in plan.passing.items()},
+        "passing_gib": {name: gib(size) for name, size in plan.transient.items()},
         "host_gib": gib(plan.host),
         "host_limit_gib": gib(target.host_limit),
         "fits_memory": plan.fits_memory,

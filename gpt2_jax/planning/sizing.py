@@ -4,18 +4,16 @@ It decides by estimates, and only for the keys that the user has left unset.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from gpt2_jax import sharding
 from gpt2_jax.config.keys import Config
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import candidates, disk, estimate, plans, step_configs
+from gpt2_jax.planning.candidates import Choices
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step.state import StepConfig, abstract_state
-
-Choices = dict[str, Any]  # by dotted key
 
 _KEPT = (2, 1)
 _MUCH_LESS_TRAFFIC = 0.8  # what sharding must bring it down to, since it slows all else
@@ -78,7 +76,7 @@ def _with_checkpoints(
     """Returns the config with as many kept as the disk holds, and whether it holds any."""
     size = 0
     if target.disk.run or target.disk.backup:
-        size = disk.checkpoint_bytes(step_configs.base_recipe(config, shape, target, workload))
+        size = disk.checkpoint_bytes(step_configs.base_step_config(config, shape, target, workload))
     for kept in _KEPT:
         trial = config.filled({"train.keep_checkpoints": kept})
         if has_room := disk.fits(disk.needs(trial, target.disk, size)):
@@ -98,18 +96,18 @@ def _best_mesh(
         trial = config.filled(mesh)
         plan = plans.make_plan(trial, shape, target, 0, workload=workload)
         room = plans.usable(target) - sum(plan.resident.values())
-        if not plan.fits or plan.passing["update"] > room:
+        if not plan.fits or plan.transient["update"] > room:
             continue
         if len(meshes) == 1:
             return mesh
         options = candidates.candidates(trial, shape, target, workload)
-        options.sort(key=lambda recipe: -recipe.micro_batch_size)
-        largest = next(recipe for recipe in options if estimate.step(recipe) <= room)
-        passes = candidates.expected_passes(largest, workload)
-        if (sent := passes * estimate.traffic(largest)) < _MUCH_LESS_TRAFFIC * least:
+        options.sort(key=lambda one: -one.micro_batch_size)
+        largest = next(step_config for step_config in options if estimate.step(step_config) <= room)
+        microbatches = candidates.expected_microbatches(largest, workload)
+        if (sent := microbatches * estimate.traffic(largest)) < _MUCH_LESS_TRAFFIC * least:
             best, least = mesh, sent
-        if best is mesh and passes < 1 / _MUCH_LESS_TRAFFIC:
-            break  # sharding never lowers the traffic of one pass
+        if best is mesh and microbatches < 1 / _MUCH_LESS_TRAFFIC:
+            break  # sharding never lowers the traffic of one microbatch
     return best
 
 
@@ -122,8 +120,8 @@ def leaner(asked: Config, config: Config, failed: Plan, leanest: bool) -> Choice
         failed: Their plan.
         leanest: Whether this is the last try, which then takes the least memory of all.
     """
-    need = _state_bytes(failed.recipe) + estimate.step(failed.recipe)
-    enough = 0 if leanest else need - (1 - _LEANER) * estimate.step(failed.recipe)
+    need = _state_bytes(failed.step_config) + estimate.step(failed.step_config)
+    enough = 0 if leanest else need - (1 - _LEANER) * estimate.step(failed.step_config)
     best = None
     for choices, other in _alternatives(asked, config, failed):
         if other < need:
@@ -135,7 +133,7 @@ def leaner(asked: Config, config: Config, failed: Plan, leanest: bool) -> Choice
 
 def _alternatives(asked: Config, config: Config, failed: Plan) -> Iterator[tuple[Choices, int]]:
     """Yields the settings that `asked` allows, each with its memory, in the order of preference."""
-    shape, target = failed.recipe.setup.shape, failed.target
+    shape, target = failed.step_config.setup.shape, failed.target
     free = {key: asked[key] for key in candidates.CHOSEN if key != "precision.compute"}
     for way in _ways(asked):
         for mesh in _meshes(asked, len(target.devices)):
@@ -145,9 +143,9 @@ def _alternatives(asked: Config, config: Config, failed: Plan) -> Iterator[tuple
                 continue  # the disk may have no room for wider weights
             options = candidates.candidates(trial, shape, target, failed.workload)
             state = _state_bytes(options[0])
-            for recipe in options:
-                yield layout | candidates.choices(recipe), state + estimate.step(recipe)
+            for step_config in options:
+                yield layout | candidates.choices(step_config), state + estimate.step(step_config)
 
 
-def _state_bytes(recipe: StepConfig) -> int:
-    return estimate.device_bytes(abstract_state(recipe))
+def _state_bytes(step_config: StepConfig) -> int:
+    return estimate.device_bytes(abstract_state(step_config))

@@ -1,4 +1,4 @@
-"""The model and tokenizer that a config starts from."""
+"""Finds or makes the model and the tokenizer that a config starts from."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,10 @@ LEARNED = "train"  # as `model.tokenizer`
 
 
 def expected_shape(config: Config) -> ModelConfig:
-    """Known with no corpus and no download. The real vocabulary may be a few tokens smaller."""
+    """Returns the model's sizes, with no corpus and no download.
+
+    The real vocabulary may be a few tokens smaller.
+    """
     model = config.model
     if model.source and model.tokenizer == LEARNED:
         raise _mismatch(config)
@@ -50,6 +53,7 @@ def expected_shape(config: Config) -> ModelConfig:
 
 
 def source(config: Config) -> Source:
+    """Returns the model that the config names, or a random one, with added tokens and adapters."""
     model = config.model
     if not model.source:
         tokenizer = _for_scratch(config).with_added(model.added_tokens)
@@ -66,7 +70,10 @@ def source(config: Config) -> Source:
 
 
 def with_task(start: Source, task: Task | None, seed: int) -> Source:
-    """With the head of `task`, or none. The model's own stays if its outputs mean the same."""
+    """Returns the model with the head of `task`, or with none.
+
+    Its own head stays if the outputs mean the same.
+    """
     shape = task.shaped(start.shape) if task else start.shape.headless()
     if not task or (start.task and start.task.has_head_of(task)):
         return dataclasses.replace(start, shape=shape, task=task)
@@ -105,5 +112,5 @@ def _mismatch(config: Config) -> UserError:
 
 
 def mark(read: Callable[[str], np.ndarray]) -> int:
-    """All that format 1 knows of a run's first weights: a checksum of the last norm."""
+    """Returns a checksum of the last norm, which is all that format 1 knows of first weights."""
     return zlib.crc32(b"".join(read(name).astype("<f4").tobytes() for name in ("ln_f/g", "ln_f/b")))

@@ -1,4 +1,4 @@
-"""From a config to a recipe, before the plan has made its choices."""
+"""Turns a config into a step config and an optimizer, before the plan has made its choices."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _ADAPTER_RATE = 10  # times the default: a change in an adapter passes through a
 
 
 def optimizer_settings(config: Config) -> dict[str, Any]:
-    """`config.optimizer`, with the optimizer's own defaults for what is unset."""
+    """Returns `config.optimizer`, with the optimizer's own defaults for what is unset."""
     defaults = dict(optimizers.DEFAULTS[config.optimizer.name])
     if not config.model.source:
         defaults["learning_rate"] = optimizers.SCRATCH_RATES[config.optimizer.name]
@@ -34,6 +34,7 @@ def optimizer_settings(config: Config) -> dict[str, Any]:
 
 
 def trains_embeddings(config: Config) -> bool:
+    """Returns whether embeddings are trained. If that is unset, they are when every weight is."""
     train = config.train
     if train.embeddings is None:
         return not (train.top_layers or config.lora.rank)
@@ -41,6 +42,7 @@ def trains_embeddings(config: Config) -> bool:
 
 
 def built(kind: type[Built], settings: dict[str, Any]) -> Built:
+    """Returns the dataclass `kind`, with each of its fields taken from `settings`."""
     return kind(**{field.name: settings[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
 
 
@@ -73,9 +75,10 @@ def own_loop_optimizer(
     return optax.MultiSteps(chain(optimizer, shares, rate, select), every)
 
 
-def base_recipe(
+def base_step_config(
     config: Config, shape: ModelConfig, target: Target, workload: Workload
 ) -> StepConfig:
+    """Returns the step config without the plan's choices of microbatch and recomputation."""
     train, length = config.train, workload.row_length(config, target.hardware.platform)
     new = range(shape.n_vocab - len(config.model.added_tokens), shape.n_vocab)
     if config.data.seq_len > shape.n_ctx:

@@ -1,4 +1,4 @@
-"""What the data and the tokenizer tell a plan. Without them, it assumes full rows."""
+"""Sums up what a plan must know of the data and the tokenizer."""
 
 import dataclasses
 import math
@@ -22,6 +22,8 @@ _ATTENTION_PAR = 2000  # about the length at which attention costs as much as al
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """A workload holds a run's objective, and the lengths of its examples if they are packed."""
+
     objective: Objective = Language()
     masked: bool = False  # whether some tokens are not learned
     added: range | None = None  # the ids of `model.added_tokens`
@@ -32,6 +34,7 @@ class Workload:
 
     @classmethod
     def assumed(cls, config: Config) -> "Workload":
+        """Returns the workload of a run whose data is not known, with full rows."""
         return cls(kinds.of(config).objective(config, None))
 
     @classmethod
@@ -42,6 +45,7 @@ class Workload:
         tokenizer: Tokenizer | None = None,
         objective: Objective | None = None,
     ) -> "Workload":
+        """Returns the workload of a dataset."""
         objective, train = objective or kinds.of(config).objective(config, dataset), dataset.train
         plain = cls(objective, train.masked, _added(config, tokenizer) if tokenizer else None)
         if not (config.data.packing and train.examples):
@@ -54,14 +58,20 @@ class Workload:
         )
 
     def token_flops(self, shape: ModelConfig, seq_len: int) -> float:
-        """Of training. Without a language loss, there are no logits."""
+        """Returns the FLOPs of training on one token.
+
+        Without a language loss, there are no logits.
+        """
         has_logits = TARGETS in self.objective.labels
         return training_flops(
             shape if has_logits else dataclasses.replace(shape, n_vocab=0), seq_len
         )
 
     def row_length(self, config: Config, platform: str) -> int:
-        """For packed rows, the one at which an update costs least."""
+        """Returns the length of a row.
+
+        For packed rows, it is the one at which an update costs least.
+        """
         if not self.sample:
             return config.data.seq_len
         lengths = range(16 * math.ceil(self.longest / 16), max(512, self.longest + 127) + 1, 16)
@@ -74,7 +84,7 @@ class Workload:
         return min(usable, key=cost)
 
     def rows(self, batch_size: int, length: int) -> tuple[float, float]:
-        """The mean and the deviation of the packed rows that an update fills."""
+        """Returns the mean and the deviation of the packed rows that an update fills."""
         totals = np.array([sum(sizes) for sizes in self.sample])
         some = [self.sample[i] for i in spread(len(self.sample), min(batch_size, 256))]
         (places,) = packing.packed(some, sum(map(len, some)), length)

@@ -1,1 +1,1 @@
-"""The training state, the two steps and the optimizers."""
+"""This package defines the training state, the two kinds of step and the optimizers."""

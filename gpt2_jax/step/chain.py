@@ -1,4 +1,4 @@
-"""The trainer's optimizer as one optax transformation, for a loop of one's own."""
+"""Builds the trainer's optimizer as one optax transformation, for a loop of one's own."""
 
 from collections.abc import Callable
 

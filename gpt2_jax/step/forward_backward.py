@@ -1,7 +1,7 @@
-"""One walk up and down the blocks, which both steps take.
+"""Computes the forward and backward pass, block by block, for both kinds of step.
 
 They differ in what becomes of a block's gradient: it is added into the sums, or applied at once.
-Activations are [passes, rows, length, width]: all passes go through a block before the next.
+Activations are [microbatches, rows, length, width]: all go through a block before the next one.
 """
 
 import dataclasses
@@ -19,15 +19,17 @@ from gpt2_jax.model.layers import Context
 from gpt2_jax.model.products import written
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.sharding import ROWS, constrain, like_weight
-from gpt2_jax.step.microbatches import Pass, Passes
+from gpt2_jax.step.microbatches import Microbatch, Microbatches
 from gpt2_jax.step.state import State, StepConfig
 from gpt2_jax.tasks.objective import Outputs, Terms
 
-Residuals = list[jax.Array]  # what one block keeps of one pass, beside its input
+Residuals = list[jax.Array]  # what one block keeps of one microbatch, beside its input
 Pullback = Callable[[jax.Array], tuple[Weights, jax.Array]]
 
 
 class Progress(NamedTuple):
+    """Holds what the backward pass carries along: the state, the loss and the gradients."""
+
     state: State
     loss: jax.Array
     sums: Weights  # the gradients of each tensor's trained rows or layers
@@ -38,20 +40,20 @@ class Progress(NamedTuple):
 Visit = Callable[[Progress, jax.Array, Weights], Progress]
 
 
-def begun(recipe: StepConfig, state: State, names: Collection[str]) -> Progress:
-    """With sums of zero for `names`."""
+def zero_progress(step_config: StepConfig, state: State, names: Collection[str]) -> Progress:
+    """Returns the progress before any microbatch, with gradients of zero for `names`."""
     sums = {}
     for name in names:
-        dims = recipe.tensors[name].trained_dims
-        if name == recipe.setup.shape.output_table and dims == recipe.tensors[name].dims:
-            dims = (loss.table_rows(recipe.setup), dims[1])  # so that products add in place
-        sums[name] = like_weight(jnp.zeros(dims), recipe.setup.mesh, name)
-    layers = recipe.setup.shape.n_layer - recipe.frozen_layers
+        dims = step_config.tensors[name].trained_dims
+        if name == step_config.setup.shape.output_table and dims == step_config.tensors[name].dims:
+            dims = (loss.table_rows(step_config.setup), dims[1])  # so that products add in place
+        sums[name] = like_weight(jnp.zeros(dims), step_config.setup.mesh, name)
+    layers = step_config.setup.shape.n_layer - step_config.frozen_layers
     return Progress(state, jnp.float32(0), sums, jnp.ones(layers, bool))
 
 
-def room(setup: ComputeConfig, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """For what is written before it is read, so that gigabytes need not be filled with zeros.
+def scratch_array(setup: ComputeConfig, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """Returns an array that is written before it is read, so it need not be filled with zeros.
 
     A mesh cannot split `lax.empty`, and JAX's own scan still avoids it on a TPU.
     """
@@ -59,42 +61,53 @@ def room(setup: ComputeConfig, dims: tuple[int, ...], dtype: DTypeLike) -> jax.A
     return (jax.lax.empty if lone_gpu else jnp.zeros)(dims, dtype)
 
 
-def unpadded(recipe: StepConfig, sums: Weights) -> Weights:
-    sums = written(recipe.setup, sums)  # or the table's would be copied to be cut
-    return {name: x[: len(recipe.tensors[name].trained)] for name, x in sums.items()}
+def unpadded(step_config: StepConfig, sums: Weights) -> Weights:
+    """Returns the gradients without the rows that pad the output table."""
+    sums = written(step_config.setup, sums)  # or the table's would be copied to be cut
+    return {name: x[: len(step_config.tensors[name].trained)] for name, x in sums.items()}
 
 
-def walk(recipe: StepConfig, progress: Progress, passes: Passes, visit: Visit) -> Progress:
-    setup, weights = recipe.setup, progress.state.weights
-    names = tuple(name for name in recipe.trained if is_stacked(name))
-    frozen = _Blocks(recipe, passes, range(recipe.frozen_layers), ())
-    trained = _Blocks(recipe, passes, range(recipe.frozen_layers, setup.shape.n_layer), names)
+def forward_and_backward(
+    step_config: StepConfig, progress: Progress, microbatches: Microbatches, visit: Visit
+) -> Progress:
+    """Takes the microbatches through the model and back.
+
+    It hands each trained block's gradients to `visit`, and adds all others to the sums.
+    """
+    setup, weights = step_config.setup, progress.state.weights
+    names = tuple(name for name in step_config.trained if is_stacked(name))
+    frozen = _Blocks(step_config, microbatches, range(step_config.frozen_layers), ())
+    trained = _Blocks(
+        step_config, microbatches, range(step_config.frozen_layers, setup.shape.n_layer), names
+    )
 
     def embed(index: ArrayLike, _: None, __: jax.Array) -> tuple[None, jax.Array]:
-        return None, gpt2.embed(setup, weights, passes.at(index).context)
+        return None, gpt2.embed(setup, weights, microbatches.at(index).context)
 
     def score(index: ArrayLike, progress: Progress, x: jax.Array) -> tuple[Progress, jax.Array]:
         value, sums, x_grad = _objective_gradients(
-            recipe, weights, progress.sums, x, passes.at(index), passes.shares
+            step_config, weights, progress.sums, x, microbatches.at(index), microbatches.shares
         )
         return progress._replace(loss=progress.loss + value, sums=sums), x_grad
 
     def unembed(index: ArrayLike, sums: Weights) -> Weights:
-        return _embedding_gradients(recipe, sums, passes.at(index).context, x_grad[index])
+        return _embedding_gradients(
+            step_config, sums, microbatches.at(index).context, x_grad[index]
+        )
 
-    dims = (*passes.stacked.context.tokens.ids.shape, setup.shape.n_embd)
+    dims = (*microbatches.stacked.context.tokens.ids.shape, setup.shape.n_embd)
     x = constrain(jnp.zeros(dims, setup.dtype), setup.mesh, None, ROWS)
-    x = passes.replacing(embed, None, x)[1]
+    x = microbatches.replacing(embed, None, x)[1]
     if frozen.layers:
         x, kept_frozen = frozen.forward(weights, x)
     x, kept = trained.forward(weights, x)
-    progress, x_grad = passes.replacing(score, progress, x)
+    progress, x_grad = microbatches.replacing(score, progress, x)
     progress, x_grad = trained.backward(progress, kept, x_grad, visit)
     if "wte" not in progress.sums:
         return progress
     if frozen.layers:
         progress, x_grad = frozen.backward(progress, kept_frozen, x_grad, lambda same, *_: same)
-    return progress._replace(sums=passes.loop(unembed, progress.sums))
+    return progress._replace(sums=microbatches.loop(unembed, progress.sums))
 
 
 _Kept = tuple[jax.Array, Residuals]  # a block's input, and its residuals
@@ -103,21 +116,21 @@ _Down = tuple[Progress, jax.Array]  # and the gradient of the activations
 
 @dataclasses.dataclass(frozen=True)
 class _Blocks:
-    """Consecutive blocks, of which the tensors `names` are trained."""
+    """Runs consecutive blocks, of which the tensors `names` are trained."""
 
-    recipe: StepConfig
-    passes: Passes
+    step_config: StepConfig
+    microbatches: Microbatches
     layers: range
     names: tuple[str, ...]
 
     @property
     def _keeps_residuals(self) -> bool:
-        """Only the standard step does, which walks one pass at a time."""
-        return bool(self.names) and self.recipe.setup.remat != "full"
+        """Only the standard step keeps them, since it takes one microbatch at a time."""
+        return bool(self.names) and self.step_config.setup.remat != "full"
 
     def forward(self, weights: Weights, x: jax.Array) -> tuple[jax.Array, _Kept]:
-        """The output, and what every `keep_every`-th block keeps, stacked."""
-        setup, every = self.recipe.setup, self.recipe.keep_every
+        """Returns the output, and what every `keep_every`-th block keeps, stacked."""
+        setup, every = self.step_config.setup, self.step_config.keep_every
 
         @functools.partial(jax.jit, inline=True)  # so that it is traced once
         def span(x: jax.Array, start: jax.Array) -> tuple[jax.Array, Residuals]:
@@ -139,7 +152,7 @@ class _Blocks:
             return x, (inputs, jax.tree.map(write, found[1][1], residuals))
 
         def stack(like: jax.Array) -> jax.Array:
-            return room(setup, (count, *like.shape), like.dtype)
+            return scratch_array(setup, (count, *like.shape), like.dtype)
 
         count = len(self.layers[::every])
         residuals = jax.eval_shape(span, x, jnp.int32(0))[1]
@@ -147,15 +160,15 @@ class _Blocks:
         return jax.lax.fori_loop(0, count, keeping, (x, (inputs, jax.tree.map(stack, residuals))))
 
     def backward(self, progress: Progress, kept: _Kept, x_grad: jax.Array, visit: Visit) -> _Down:
-        every = self.recipe.keep_every
+        every = self.step_config.keep_every
 
         def through(layer: jax.Array, kept: _Kept, down: _Down) -> _Down:
             grads, x_grad = self._gradients(down[0].state.weights, layer, kept, down[1])
             # Or what `visit` rewrites in place would be copied out early, and copied back.
             # Weights in the compute type have been copied out already, and that copy serves.
-            setup, offset = self.recipe.setup, layer - self.layers.start
+            setup, offset = self.step_config.setup, layer - self.layers.start
             late, grads = written(setup, (offset, grads))
-            offset = offset if self.recipe.weights == setup.compute else late
+            offset = offset if self.step_config.weights == setup.compute else late
             return visit(down[0], offset, grads), x_grad
 
         def span(down: _Down, item: tuple[jax.Array, _Kept]) -> tuple[_Down, None]:
@@ -177,34 +190,36 @@ class _Blocks:
         block = gpt2.one_layer(weights, layer)
 
         def one(index: ArrayLike, _: None, x: jax.Array) -> tuple[None, jax.Array]:
-            context = self.passes.at(index).context
-            return None, gpt2.block(self.recipe.setup, block, x, layer, context)[0]
+            context = self.microbatches.at(index).context
+            return None, gpt2.block(self.step_config.setup, block, x, layer, context)[0]
 
-        return self.passes.replacing(one, None, x)[1]
+        return self.microbatches.replacing(one, None, x)[1]
 
     def _inputs(
         self, weights: Weights, start: jax.Array, count: jax.Array, x: jax.Array
     ) -> jax.Array:
-        """Of the blocks of a span. None has been updated yet, so they come out as before."""
+        """Recomputes a span's block inputs. No block is updated yet, so they come out as before."""
 
         def refill(i: jax.Array, inputs: jax.Array) -> jax.Array:
             return inputs.at[i].set(self._through(weights, start + i - 1, inputs[i - 1]))
 
-        inputs = room(self.recipe.setup, (self.recipe.keep_every, *x.shape), x.dtype)
-        inputs = constrain(inputs, self.recipe.setup.mesh, None, None, ROWS)
+        inputs = scratch_array(
+            self.step_config.setup, (self.step_config.keep_every, *x.shape), x.dtype
+        )
+        inputs = constrain(inputs, self.step_config.setup.mesh, None, None, ROWS)
         return jax.lax.fori_loop(1, count, refill, inputs.at[0].set(x))
 
     def _linearized(
         self, block: Weights, layer: jax.Array, index: ArrayLike, x: jax.Array
     ) -> tuple[jax.Array, Pullback, list[int]]:
-        """The output, its pullback, and which of that one's leaves are activations.
+        """Returns the output, its pullback, and which of that one's leaves are activations.
 
         The others are weights or the input, which need no second copy.
         """
 
         def apply(own: Weights, x: jax.Array) -> jax.Array:
-            context = self.passes.at(index).context
-            return gpt2.block(self.recipe.setup, block | own, x, layer, context)[0]
+            context = self.microbatches.at(index).context
+            return gpt2.block(self.step_config.setup, block | own, x, layer, context)[0]
 
         # Widened so that the gradient is float32; the products narrow the weights again.
         y, pull = jax.vjp(apply, {name: block[name].astype(jnp.float32) for name in self.names}, x)
@@ -214,7 +229,7 @@ class _Blocks:
     def _gradients(
         self, weights: Weights, layer: jax.Array, kept: _Kept, x_grad: jax.Array
     ) -> tuple[Weights, jax.Array]:
-        block, mesh = gpt2.one_layer(weights, layer), self.recipe.setup.mesh
+        block, mesh = gpt2.one_layer(weights, layer), self.step_config.setup.mesh
 
         def one(index: ArrayLike, sums: Weights, y_grad: jax.Array) -> tuple[Weights, jax.Array]:
             _, pull, own = self._linearized(block, layer, index, kept[0][index])
@@ -225,30 +240,35 @@ class _Blocks:
             return {n: like_weight(sums[n] + grads[n], mesh, n) for n in sums}, x_grad
 
         zeros = {name: jnp.zeros(block[name].shape) for name in self.names}
-        return self.passes.replacing(one, zeros, x_grad)
+        return self.microbatches.replacing(one, zeros, x_grad)
 
 
 def _objective_gradients(
-    recipe: StepConfig, weights: Weights, sums: Weights, x: jax.Array, one: Pass, shares: Terms
+    step_config: StepConfig,
+    weights: Weights,
+    sums: Weights,
+    x: jax.Array,
+    one: Microbatch,
+    shares: Terms,
 ) -> tuple[jax.Array, Weights, jax.Array]:
-    """From the last block's output: the loss, the larger sums, and the gradient of `x`."""
-    setup, table = recipe.setup, recipe.setup.shape.output_table
+    """Returns the loss of the last block's output `x`, the new sums, and the gradient of `x`."""
+    setup, table = step_config.setup, step_config.setup.shape.output_table
     own = {name: weights[name] for name in sums if not (is_stacked(name) or name in EMBEDDINGS)}
     hidden, pull = jax.vjp(lambda own, x: gpt2.final_norm(setup, weights | own, x), own, x)
 
     def total(own: Weights, hidden: jax.Array, token_losses: jax.Array) -> jax.Array:
         outputs = Outputs(one.context.tokens, hidden, token_losses, one.context.keys)
-        terms = recipe.objective.losses(setup, weights | own, outputs, one.labels)
+        terms = step_config.objective.losses(setup, weights | own, outputs, one.labels)
         return jnp.asarray(sum(shares[term] * terms[term] for term in terms))
 
-    targets, token_losses = recipe.layout.targets(one.labels), jnp.zeros(x.shape[:2])
+    targets, token_losses = step_config.layout.targets(one.labels), jnp.zeros(x.shape[:2])
     if targets is not None:
         # A loss that is linear in these has factors that do not depend on them. Then the compiler
         # drops this line, and the logits are computed once.
         token_losses, _ = loss.token_scores(setup, weights[table], hidden, targets)
     grads, hidden_grad, factors = jax.grad(total, (0, 1, 2))(own, hidden, token_losses)
     if targets is not None:
-        first = recipe.tensors[table].trained.start
+        first = step_config.tensors[table].trained.start
         token_losses, more, table_sum = loss.losses_and_gradients(
             setup, weights[table], hidden, targets, factors, sums.get(table), first
         )
@@ -260,14 +280,14 @@ def _objective_gradients(
 
 
 def _embedding_gradients(
-    recipe: StepConfig, sums: Weights, context: Context, x_grad: jax.Array
+    step_config: StepConfig, sums: Weights, context: Context, x_grad: jax.Array
 ) -> Weights:
     """Adds to the sums in place, where a vjp would fill another array of the table's size."""
-    setup, (ids, positions, segments, _) = recipe.setup, context.tokens
+    setup, (ids, positions, segments, _) = step_config.setup, context.tokens
     x_grad = noise.dropout(x_grad.astype(jnp.float32), context.keys, positions, 0, setup.dropout)
     sums, like = dict(sums), functools.partial(like_weight, mesh=setup.mesh, name="wte")
     if "wte" in sums:
-        first, outside = recipe.tensors["wte"].trained.start, len(sums["wte"])
+        first, outside = step_config.tensors["wte"].trained.start, len(sums["wte"])
         rows = jnp.where(ids >= first, ids - first, outside)
         sums["wte"] = like(sums["wte"].at[rows].add(x_grad, mode="drop"))
     if "wpe" in sums and segments is None:  # a scatter is slow on a TPU

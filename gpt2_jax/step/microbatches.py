@@ -1,4 +1,4 @@
-"""The passes of an update, as the walk over the blocks takes them."""
+"""Splits an update's batch into the microbatches that go through the model one at a time."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -17,38 +17,48 @@ from gpt2_jax.tasks.objective import Labels, Terms
 Carry = TypeVar("Carry")
 
 
-class Pass(NamedTuple):
+class Microbatch(NamedTuple):
+    """A microbatch holds the rows that go through the model together, with their labels."""
+
     context: Context
     labels: Labels
 
 
-class Passes(NamedTuple):
-    stacked: Pass  # each array is [passes, rows, length, ...]
+class Microbatches(NamedTuple):
+    """Holds all microbatches of an update, stacked along a first axis."""
+
+    stacked: Microbatch  # each array is [microbatches, rows, length, ...]
     used: jax.Array | None  # how many, where packing makes that vary
     # What a term's sum is multiplied by. It is its share of the whole update, with the loss
-    # scale, so the passes' losses just add up.
+    # scale, so the microbatches' losses just add up.
     shares: Terms
 
     @classmethod
-    def of(cls, recipe: StepConfig, state: State, batch: Batch) -> "Passes":
-        scale, counts = update.loss_scale(recipe, state), recipe.objective.counts(batch.labels)
+    def of(cls, step_config: StepConfig, state: State, batch: Batch) -> "Microbatches":
+        """Returns a batch's microbatches, with their dropout keys and their losses' weights."""
+        scale = update.loss_scale(step_config, state)
+        counts = step_config.objective.counts(batch.labels)
         shares = {term: scale / jnp.where(count > 0, count, 1) for term, count in counts.items()}
         keys = None
-        if recipe.setup.dropout:
-            keys = noise.fold(recipe.seed, update.DROPOUT, state.step, batch.numbers)
-        return cls(Pass(Context(batch.tokens, keys), batch.labels), batch.passes, shares)
+        if step_config.setup.dropout:
+            keys = noise.fold(step_config.seed, update.DROPOUT, state.step, batch.numbers)
+        return cls(Microbatch(Context(batch.tokens, keys), batch.labels), batch.passes, shares)
 
     @property
     def most(self) -> int:
+        """Returns the number of microbatches that there is room for."""
         return len(self.stacked.context.tokens.ids)
 
-    def at(self, index: ArrayLike) -> Pass:
+    def at(self, index: ArrayLike) -> Microbatch:
+        """Returns the microbatch `index`."""
         return jax.tree.map(lambda x: x[index], self.stacked)
 
-    def only(self, index: ArrayLike) -> "Passes":
-        return Passes(jax.tree.map(lambda x: x[None], self.at(index)), None, self.shares)
+    def only(self, index: ArrayLike) -> "Microbatches":
+        """Returns a stack that holds only the microbatch `index`."""
+        return Microbatches(jax.tree.map(lambda x: x[None], self.at(index)), None, self.shares)
 
     def loop(self, body: Callable[[ArrayLike, Carry], Carry], carry: Carry) -> Carry:
+        """Threads `carry` through `body(i, carry)`, for each microbatch in use."""
         if self.most == 1:
             return body(0, carry)
         return jax.lax.fori_loop(0, self.most if self.used is None else self.used, body, carry)

@@ -1,4 +1,4 @@
-"""The learning rate of each update."""
+"""Gives each update its learning rate."""
 
 import dataclasses
 from types import ModuleType
@@ -11,7 +11,10 @@ FINAL_RATE = 0.1  # of the peak, where the cosine ends
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The trainer's lives on the host, so another rate or length compiles nothing."""
+    """A schedule warms the learning rate up and then decays it.
+
+    The trainer computes it on the host, so another rate or length compiles nothing.
+    """
 
     learning_rate: float
     schedule: str = "constant"
@@ -19,11 +22,11 @@ class Schedule:
     decay_steps: int = 0
 
     def rate(self, step: int) -> float:
-        """Of the update `step`, counted from 1."""
+        """Returns the learning rate of the update `step`, counted from 1."""
         return float(self.rate_with(np, step))
 
     def rate_with(self, xp: ModuleType, step: ArrayLike) -> np.ndarray:
-        """The same in NumPy or in JAX."""
+        """Returns the learning rate of the update `step`, computed with `xp`: NumPy or JAX's."""
         step, span = xp.asarray(step), max(self.decay_steps - self.warmup_steps, 1)
         gone = xp.minimum(1, (step - 1 - self.warmup_steps) / span)
         share = {

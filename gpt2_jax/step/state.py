@@ -1,4 +1,4 @@
-"""The training state that both steps take and return, and the recipe that shapes it."""
+"""Defines the training state that a step takes and returns, and the config that shapes it."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ Tree = TypeVar("Tree")
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
-    """All that a step is compiled for."""
+    """A step config holds all that a step is compiled for."""
 
     setup: ComputeConfig
     optimizer: Optimizer
@@ -44,32 +44,38 @@ class StepConfig:
     masked: bool = False  # whether some tokens are not learned
 
     @property
-    def pass_rows(self) -> int:
+    def microbatch_rows(self) -> int:
+        """Returns the rows of one microbatch, on all devices together."""
         shards = sharding.row_shards(self.setup.mesh)
         return self.micro_batch_size * self.objective.sequences * shards
 
     @property
-    def passes(self) -> int:
-        """The most that an update takes. Packing often needs fewer."""
-        examples = self.pass_rows * (self.packed or 1) // self.objective.sequences
+    def microbatches(self) -> int:
+        """Returns the most microbatches that an update takes. Packing often needs fewer."""
+        examples = self.microbatch_rows * (self.packed or 1) // self.objective.sequences
         return -(-self.batch_size // examples)
 
     @property
     def layout(self) -> Layout:
-        rows, packed = self.pass_rows, bool(self.packed)
+        """Returns how examples are laid out in the rows of a microbatch."""
+        rows, packed = self.microbatch_rows, bool(self.packed)
         return Layout(self.objective, self.setup.mesh, rows, self.seq_len, packed, self.masked)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
+        """Returns each tensor's shape, type and trained part, by its name."""
         selection = Selection(self.frozen_layers, self.embeddings, self.added)
         return tensors.table(self.setup.shape, self.setup.mesh, self.weights, selection)
 
     @property
     def trained(self) -> dict[str, Tensor]:
+        """Returns the tensors of which some part is trained."""
         return {name: tensor for name, tensor in self.tensors.items() if tensor.trained}
 
 
 class State(NamedTuple):
+    """The state holds all that an update changes."""
+
     step: jax.Array  # finished updates, skipped ones included
     weights: Weights
     optimizer: dict[str, Slots]  # of the trained part of each tensor
@@ -77,14 +83,14 @@ class State(NamedTuple):
     steady_steps: jax.Array  # since the loss scale last changed
 
 
-def abstract_state(recipe: StepConfig) -> State:
-    """The state's shapes, dtypes and shardings."""
-    mesh = recipe.setup.mesh
+def abstract_state(step_config: StepConfig) -> State:
+    """Returns the state's shapes, dtypes and shardings."""
+    mesh = step_config.setup.mesh
 
     def slots(name: str, dims: tuple[int, ...]) -> Slots:
         layers = dims[: is_stacked(name)]
         one = jax.ShapeDtypeStruct(dims[len(layers) :], jnp.float32)
-        empty = jax.eval_shape(for_tensor(recipe.optimizer, name, one.shape).init, one)
+        empty = jax.eval_shape(for_tensor(step_config.optimizer, name, one.shape).init, one)
         return jax.tree.map(lambda x: placed(name, layers + x.shape, x.dtype), empty)
 
     def placed(name: str, dims: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
@@ -93,27 +99,31 @@ def abstract_state(recipe: StepConfig) -> State:
 
     return State(
         step=placed("", (), jnp.int32),
-        weights={name: placed(name, x.dims, x.dtype) for name, x in recipe.tensors.items()},
-        optimizer={name: slots(name, x.trained_dims) for name, x in recipe.trained.items()},
+        weights={name: placed(name, x.dims, x.dtype) for name, x in step_config.tensors.items()},
+        optimizer={name: slots(name, x.trained_dims) for name, x in step_config.trained.items()},
         loss_scale=placed("", (), jnp.float32),
         steady_steps=placed("", (), jnp.int32),
     )
 
 
-def saved_tensors(recipe: StepConfig, state: State) -> dict[str, dict[str, jax.Array]]:
+def saved_tensors(step_config: StepConfig, state: State) -> dict[str, dict[str, jax.Array]]:
     """Returns what a checkpoint holds. With adapters, that is only the weights that are trained."""
-    weights, rows = dict(state.weights), slice(recipe.added.start, recipe.added.stop)
-    if recipe.setup.shape.lora_rank:
-        weights = {n: weights[n][rows] if n in EMBEDDINGS else weights[n] for n in recipe.trained}
+    weights, rows = dict(state.weights), slice(step_config.added.start, step_config.added.stop)
+    if step_config.setup.shape.lora_rank:
+        weights = {
+            n: weights[n][rows] if n in EMBEDDINGS else weights[n] for n in step_config.trained
+        }
     return {"weights": weights, "optimizer": flatten_dict(state.optimizer, sep="/")}
 
 
 def shardings(abstract: Tree) -> Tree:
+    """Returns the sharding of each array in a tree."""
     return jax.tree.map(lambda x: x.sharding, abstract)
 
 
-def first_state(recipe: StepConfig, weights: Weights) -> State:
-    rest = abstract_state(recipe)._replace(weights={})
+def first_state(step_config: StepConfig, weights: Weights) -> State:
+    """Returns the state before the first update, with `weights` and statistics of zero."""
+    rest = abstract_state(step_config)._replace(weights={})
 
     def fill() -> State:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), rest)

@@ -1,1 +1,1 @@
-"""Starting, the loop, saving, resuming and reports."""
+"""This package starts a run, loops over its updates, and saves, resumes and reports it."""

@@ -18,7 +18,10 @@ BEST_SECONDS = 300  # after a backup, until a new best alone is reason for the n
 
 
 class Backups:
-    """`guard` is held while the run's checkpoints are pruned, which must spare `in_use`."""
+    """Copies a run's checkpoints to its backup, in a thread.
+
+    `guard` is held while the run's checkpoints are pruned, which must spare the steps `in_use`.
+    """
 
     def __init__(self, folders: RunFolders, now: Callable[[], float] = time.monotonic) -> None:
         assert folders.backup
@@ -111,7 +114,7 @@ class Backups:
         return place
 
     def _holds(self, place: RunFolder, step: int) -> bool:
-        """Whether a whole copy is there. One from an earlier start is verified once."""
+        """Returns whether a whole copy is there. One from an earlier start is verified once."""
         if step not in place.steps():
             return False
         if step not in self._uploaded_at and not mirror.refresh(self._run, place, step):

@@ -93,10 +93,12 @@ def planned(config: Config) -> RunSpec:
 
 def updates(spec: RunSpec) -> Generator[float, None, None]:
     """Yields the seconds of one update after another, without the loop or its saves."""
-    recipe, update = spec.plan.recipe, spec.plan.step
+    step_config, update = spec.plan.step_config, spec.plan.step
     assert update
-    batch = steps.device_batch(recipe, spec.dataset.train, 1)
-    state = first_state(recipe, placement.place(spec.source, recipe.setup.mesh, recipe.weights))
+    batch = steps.device_batch(step_config, spec.dataset.train, 1)
+    state = first_state(
+        step_config, placement.place(spec.source, step_config.setup.mesh, step_config.weights)
+    )
     while True:
         began = time.perf_counter()
         state, _ = jax.block_until_ready(update(state, batch, np.float32(1e-5)))
@@ -120,7 +122,7 @@ def report(shape: ModelConfig, seconds: float = 30) -> str:
                 timings.append(next(running))
     rates = [spec.mean_tokens / timing for timing in timings]
     rate, peak = statistics.median(rates), spec.plan.target.hardware.peak_flops
-    flops = rate * training_flops(shape, spec.plan.recipe.seq_len) / jax.device_count()
+    flops = rate * training_flops(shape, spec.plan.step_config.seq_len) / jax.device_count()
     lines = [
         fit.summary(report_of(spec.config, spec.plan)),
         f"Start:      {start:.0f} s to the end of the first update",

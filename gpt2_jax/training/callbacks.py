@@ -1,11 +1,11 @@
-"""A program's own functions in the loop: after each update, and at each validation."""
+"""Calls a program's own functions from the loop, after each update and at each validation."""
 
 import contextlib
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.tensors import Weights
@@ -13,19 +13,21 @@ from gpt2_jax.training.history import Row
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.source import Source
 
+T = TypeVar("T")
+
 # Wraps the weights in training, without a copy, in the model object of the layer above.
 MakeModel = Callable[[Source, Weights], Any]
 
 
 class Event:
-    """One validation of a run.
+    """An event tells a callback of one validation, and lets it log numbers or stop the run.
 
     Attributes:
         step: the number of finished updates.
         metrics: this step's row of `metrics.jsonl`, with what callbacks have logged so far.
     """
 
-    def __init__(self, step: int, metrics: Mapping[str, Any], model: Callable[[], Any]) -> None:
+    def __init__(self, step: int, metrics: Row, model: Callable[[], Any]) -> None:
         self.step, self.metrics = step, dict(metrics)
         self.logged: dict[str, float | None] = {}
         self.stopped = False
@@ -34,7 +36,10 @@ class Event:
 
     @property
     def model(self) -> Any:
-        """The model at this step. It shares training's weights, so it lasts only for the call."""
+        """Returns the model at this step.
+
+        It shares training's weights, so it lasts only for the call.
+        """
         if self._model is None:
             raise UserError(
                 "event.model lasts only while the callback runs, since the next update replaces "
@@ -54,6 +59,7 @@ class Event:
         self.stopped = True
 
     def close(self) -> None:
+        """Ends the event, after which its model is gone."""
         self._model = None
 
 
@@ -62,7 +68,10 @@ Callback = Callable[[Event], object]
 
 @dataclasses.dataclass
 class Hooks:
-    """Calls them. One that raises stops the run, and its error waits until that is saved."""
+    """Calls a program's functions.
+
+    One that raises stops the run, and its error waits until that is saved.
+    """
 
     on_update: Callable[[Row], object] | None = None
     callbacks: Sequence[Callback] = ()
@@ -72,12 +81,13 @@ class Hooks:
     _failure: BaseException | None = None
 
     def updated(self, row: Row) -> None:
+        """Passes an update's row to `on_update`."""
         self.has_updated = True
         if self.on_update:
             self._call(self.on_update, dict(row))
 
     def validated(self, source: Source, weights: Weights, row: Row) -> Row:
-        """Returns what the callbacks logged."""
+        """Calls the callbacks after a validation, and returns what they logged."""
 
         @functools.cache
         def model() -> Any:
@@ -92,7 +102,7 @@ class Hooks:
         self.stopping |= event.stopped
         return event.logged
 
-    def _call(self, function: Callable[[Any], object], argument: object) -> None:
+    def _call(self, function: Callable[[T], object], argument: T) -> None:
         if not self._failure:
             try:
                 function(argument)
@@ -100,6 +110,7 @@ class Hooks:
                 self._failure, self.stopping = error, True
 
     def raise_failure(self) -> None:
+        """Raises the error of a function that failed, if one did."""
         if self._failure:
             raise self._failure
 

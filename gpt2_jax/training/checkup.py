@@ -1,4 +1,4 @@
-"""The checks of `doctor`, and its report."""
+"""Runs the checks of `doctor`, among them small real runs on a made-up text, and reports them."""
 
 import contextlib
 import functools
@@ -52,16 +52,22 @@ def _silence() -> Iterator[None]:
 
 
 class Outcome(NamedTuple):
+    """An outcome is what a trial run leaves: its metrics and its folder."""
+
     rows: list[Row]  # of `metrics.jsonl`
     run: RunFolder
 
     @property
     def losses(self) -> list[float]:
+        """Returns each update's loss, with NaN for one that was skipped."""
         return [math.nan if row["loss"] is None else row["loss"] for row in self.rows]
 
 
 class Trial:
-    """Keeps its runs in `folder`. Unless it is `small`, a run is large enough to weigh."""
+    """Trains small models from random weights in `folder`.
+
+    Unless it is `small`, a run is large enough for its memory to be measured.
+    """
 
     def __init__(self, folder: Path, small: bool) -> None:
         self._folder, self._numbers = folder, itertools.count()
@@ -69,7 +75,7 @@ class Trial:
 
     @functools.cached_property
     def usual(self) -> Outcome:
-        """The whole job, sharded over all devices: updates, validation, samples and saves."""
+        """Returns a run on all devices, with updates, validation, samples and saves."""
         return self._train(self._config(_WHOLE_JOB), "usual")
 
     def last_sample(self) -> str:
@@ -82,12 +88,12 @@ class Trial:
         return self._train(self._config(changes), f"run{next(self._numbers)}").losses
 
     def resumed_losses(self) -> list[float]:
-        """Of a run that ends halfway, and is then taken up from its checkpoint."""
+        """Returns the losses of a run that ends halfway and is then resumed."""
         first = self._train(self._config({"train.steps": STEPS // 2}), "resumed")
         return first.losses + self._train(self._config({}), "resumed").losses
 
     def planned_peak(self) -> int:
-        """Bytes of the usual run: on one accelerator, or on all of a CPU's devices."""
+        """Returns the usual run's planned bytes, on one accelerator or on the whole host."""
         with _silence():
             plan = benchmark.planned(self._config(_WHOLE_JOB)).plan
         return plan.host if plan.target.hardware.platform == "cpu" else plan.peak
@@ -143,6 +149,8 @@ class Trial:
 
 
 class Finding(NamedTuple):
+    """A finding is the result of one check."""
+
     status: Status
     detail: str
     figures: dict[str, float] = {}
@@ -171,6 +179,7 @@ def examine() -> Report:
 
 
 def text(report: Report) -> str:
+    """Returns the report as lines for people."""
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     lines = ["{status:8} {name:20} {detail}".format(**check) for check in report["checks"]]
     verdict = "This machine can train." if report["ok"] else "Something that a run needs is broken."
@@ -308,7 +317,7 @@ def _multiply(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _products(dtype: str) -> Finding:
-    """On each device, against the host's arithmetic."""
+    """Compares a matrix product on each device with the host's."""
     a, b = np.random.default_rng(0).normal(size=(2, 512, 512))
     expected, errors = a @ b, []
     for device in jax.local_devices():

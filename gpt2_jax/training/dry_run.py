@@ -1,4 +1,4 @@
-"""What a run would train on, use and take, said without starting it."""
+"""Says what a run would train on, use and take, without starting it."""
 
 import os
 
@@ -29,7 +29,7 @@ def _inputs(
 
 
 def describe_dataset(config: Config, workdir: str | os.PathLike[str], step: int | None) -> str:
-    """What `--check_dataset` prints. Loads no weights and changes no run."""
+    """Returns what `--check_dataset` prints. It loads no weights and changes no run."""
     inputs = _inputs(config, workdir, allow_changes=True, restart=False)
     step, train = step or inputs.folders.newest_step() + 1, inputs.config.train
     return preview.describe(

@@ -1,4 +1,4 @@
-"""What a run writes beside its checkpoints: metrics, TensorBoard events, the plot and samples."""
+"""Writes a run's history beside its checkpoints: metrics, TensorBoard events, plot and samples."""
 
 import concurrent.futures
 import contextlib
@@ -50,7 +50,7 @@ class _Worker:
 
 
 class History:
-    """Writes in threads, so that no update waits for a disk or a plot.
+    """Writes the history in threads, so that no update waits for a disk or a plot.
 
     It forgets what came after the checkpoint `step`, since those updates will run again.
     """
@@ -105,6 +105,7 @@ class History:
             self._plots.add(self._plot, list(self.rows))
 
     def add(self, row: Row) -> None:
+        """Adds an update's row, which is written soon after."""
         self.rows.append(row)
         if time.monotonic() > self._written_at + _WRITE_SECONDS:
             self._write_new()
@@ -119,11 +120,12 @@ class History:
         self._logs.wait()
 
     def add_sample(self, step: int, text: str) -> None:
+        """Writes the sample of `step` to a file of its own."""
         with atomic.writing(self._run.samples):
             records.write_bytes(self._run.samples / f"{step:07d}.txt", text.encode())
 
     def secure(self, final: bool) -> None:
-        """Before a save, so that no checkpoint is ahead of the metrics."""
+        """Waits until all rows are on the disk, so that no checkpoint is ahead of the metrics."""
         self._write_new(durable=True)
         self._replot(now=final)
         self._logs.wait()
@@ -131,7 +133,10 @@ class History:
             self._plots.wait()
 
     def close(self) -> None:
-        """Never raises for a write: what a save needed was reported by `secure`."""
+        """Writes what is left.
+
+        It never raises for a write: `secure` reported what a save needed.
+        """
         with contextlib.suppress(UserError):
             self._write_new()
             self._replot(now=self._stale_plot)
@@ -148,7 +153,7 @@ def _event_header() -> bytes:
 
 
 def _events(row: Row) -> bytes:
-    """The numbers of a row of `metrics.jsonl`. Those from before training stand at step 0."""
+    """Returns a row's numbers as TensorBoard events. Those from before training are at step 0."""
     numbers = {tag: x for tag, x in row.items() if tag != "step" and x is not None}
     start = {"val_loss": numbers.pop("start_val_loss")} if "start_val_loss" in numbers else {}
     return b"".join(
@@ -176,7 +181,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 def plot_png(rows: Sequence[Row]) -> bytes:
-    """A PNG of the rows of `metrics.jsonl`."""
+    """Returns a PNG that plots the losses in the rows of `metrics.jsonl`."""
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(7, 4))
@@ -191,7 +196,10 @@ def plot_png(rows: Sequence[Row]) -> bytes:
 
 
 def curves(rows: Sequence[Row]) -> dict[str, np.ndarray]:
-    """[points, 2] of step and loss. A long curve is averaged over neighbouring steps."""
+    """Returns each curve as [points, 2] of step and loss.
+
+    A long curve is averaged over neighbouring steps.
+    """
 
     def points(key: str) -> list[tuple[int, float]]:
         return [(row["step"], row[key]) for row in rows if row.get(key) is not None]

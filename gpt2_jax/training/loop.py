@@ -1,4 +1,4 @@
-"""The training loop: updates, and between them validation, samples and saves."""
+"""Runs the training loop: updates, and between them validation, samples and saves."""
 
 import collections
 import concurrent.futures
@@ -37,7 +37,7 @@ _AHEAD = 2
 
 
 class Requests(NamedTuple):
-    """What any host asks for, and so all of them do."""
+    """Holds what any one host asks for, which all of them then do."""
 
     stop: bool = False
     save: bool = False
@@ -74,6 +74,7 @@ class Loop:
         self._save_owed = self._best_owed = False
 
     def run(self) -> None:
+        """Trains until the run ends or is stopped, saves it, and says how it ended."""
         spec, plan = self.spec, self.spec.plan
         with contextlib.ExitStack() as self._exits:
             self._exits.callback(self._free_state)
@@ -83,7 +84,7 @@ class Loop:
             self._reporter = Reporter(spec, history, self._start)
             self._exits.callback(self._reporter.close)
             # On a CPU a save reads the state where it is, so a copy would gain nothing.
-            spare = 0 if plan.recipe.setup.platform == "cpu" else plan.target.limit - plan.peak
+            spare = 0 if plan.step_config.setup.platform == "cpu" else plan.target.limit - plan.peak
             keep = self._train.keep_checkpoints
             self._saver = Saver(spec.folders, keep, spare, plan.saves_in_background)
             self._exits.callback(self._saver.close)
@@ -125,7 +126,7 @@ class Loop:
 
     def _updates(self) -> None:
         spec, numbers = self.spec, range(self._start + 1, self._train.steps + 1)
-        draw = functools.partial(steps.device_batch, spec.plan.recipe, spec.dataset.train)
+        draw = functools.partial(steps.device_batch, spec.plan.step_config, spec.dataset.train)
         batches = self._exits.enter_context(contextlib.closing(_prefetched(draw, numbers)))
         update = spec.plan.step
         assert update
@@ -212,7 +213,7 @@ class Loop:
             raise self._diverged(row["step"])
 
     def _validate(self) -> Metrics:
-        """Nothing if the run has no validation, or if the loss is not finite."""
+        """Returns the metrics, or none if the run has no validation or the loss is not finite."""
         if not self.spec.validates:
             return {}
         with self._time.timing("validation"):
@@ -236,7 +237,7 @@ class Loop:
             facts["score"] = self.spec.score(metrics)
         try:
             with self._time.timing("save"):
-                self._saver.save(self.spec.plan.recipe, self.state, facts, only_best)
+                self._saver.save(self.spec.plan.step_config, self.state, facts, only_best)
         except Diverged:
             raise self._diverged(self.step) from None
         if self._record_changes:
@@ -273,25 +274,35 @@ class Loop:
 
 
 class Skips:
+    """Counts the updates that were skipped as NaN or infinite, and gives up on a streak of them."""
+
     def __init__(self, spec: RunSpec, start: int) -> None:
-        self._spec, self._start, self._compute = spec, start, spec.plan.recipe.setup.compute
+        self._spec, self._start, self._compute = spec, start, spec.plan.step_config.setup.compute
         self.count = self.streak = 0
 
     def add(self, skipped: bool) -> None:
+        """Counts an update."""
         self.count += skipped
         self.streak = self.streak + 1 if skipped else 0
 
     @property
     def too_many(self) -> bool:
+        """Returns whether the streak is long enough to stop the run."""
         return self.streak >= MOST_SKIPS[self._compute]
 
     def spoil_the_end(self, step: int) -> bool:
-        """At the last update, a shorter streak has no chance to end."""
+        """Returns whether a streak spoils the last update.
+
+        It has no chance to end, so a shorter one counts.
+        """
         nearly_all = self.streak >= max(2, step - self._start - 1)
         return nearly_all or self.streak >= MOST_SKIPS[self._compute] // 3
 
     def give_up(self, step: int) -> Diverged:
-        """The error to raise. No save may be under way."""
+        """Sets a spoiled checkpoint aside and returns the error to raise.
+
+        No save may be under way.
+        """
         spec, first = self._spec, step - max(self.streak, 1) + 1
         # The weights that gave the first bad loss are finite, but no start for another try.
         if hosts.is_leader() and self.streak and first - 1 > self._start:
@@ -320,7 +331,7 @@ class Skips:
 
 
 def _prefetched(draw: Callable[[int], T], steps: Iterable[int]) -> Generator[T, None, None]:
-    """`draw` of each step, in order."""
+    """Yields `draw` of each step, computed in a thread while the devices work on earlier ones."""
     with concurrent.futures.ThreadPoolExecutor(1) as worker:
         ahead: collections.deque[concurrent.futures.Future[T]] = collections.deque()
         for step in steps:

@@ -1,4 +1,4 @@
-"""What `run.json` says of a run. See docs/format.md."""
+"""Reads what `run.json` says of a run. docs/format.md describes that file."""
 
 import uuid
 from typing import NamedTuple
@@ -12,22 +12,24 @@ PLACES = ("data.train", "data.validation", "data.cache_dir", "train.backup_dir")
 
 
 class Identity(NamedTuple):
-    """Fixed at a run's first start."""
+    """An identity tells a run from every other, and is fixed at its first start."""
 
     id: str  # format 1 has no key for the first weights' fingerprint, so it stands after a dash
     origin: int  # all that the first version knows of them
 
     @classmethod
     def new(cls, fingerprint: str, origin: int) -> "Identity":
+        """Returns a fresh identity for a run whose first weights have these checksums."""
         return cls(f"{uuid.uuid4().hex}-{fingerprint}", origin)
 
     @classmethod
     def of(cls, record: Record) -> "Identity":
+        """Returns the identity in a run's record."""
         return cls(record["id"], record["origin"])
 
     @property
     def fingerprint(self) -> str:
-        """Of the first weights; empty for a run of the first version."""
+        """Returns the first weights' fingerprint, which is empty for a run of the first version."""
         return self.id.partition("-")[2]
 
 
@@ -38,4 +40,5 @@ def stored(record: Record, which: str) -> Config:
 
 
 def task_of(record: Record) -> Task | None:
+    """Returns the task of the run's head, or None if it has no head."""
     return Task.from_record(record["task"], "the run") if record.get("task") else None

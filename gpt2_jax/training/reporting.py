@@ -1,4 +1,4 @@
-"""Tells the user how a run goes, and has its history written. Only the leading host does."""
+"""Tells the user what a run will do, how it goes and how it ended. Only the leading host does."""
 
 import collections
 import contextlib
@@ -37,13 +37,16 @@ def _has_terminal() -> bool:
 
 
 class Reporter:
-    """`history` is None on the other hosts. Output that cannot be shown is dropped."""
+    """Shows a run's progress, and has its history written.
+
+    `history` is None on all hosts but the leader. Output that cannot be shown is dropped.
+    """
 
     def __init__(self, spec: RunSpec, history: History | None, start: int) -> None:
         self._spec, self._history, self._steps = spec, history, spec.config.train.steps
-        setup, peak = spec.plan.recipe.setup, spec.plan.target.hardware.peak_flops
-        work = Workload(spec.plan.recipe.objective)
-        flops = work.token_flops(setup.shape, spec.plan.recipe.seq_len) / setup.mesh.size
+        setup, peak = spec.plan.step_config.setup, spec.plan.target.hardware.peak_flops
+        work = Workload(spec.plan.step_config.objective)
+        flops = work.token_flops(setup.shape, spec.plan.step_config.seq_len) / setup.mesh.size
         self._peak_rate = peak and peak / flops  # tokens a second at full utilisation
         self._rates: collections.deque[float] = collections.deque(maxlen=20)
         self._shown_at, self._warned_of = -math.inf, -1
@@ -55,6 +58,7 @@ class Reporter:
             )
 
     def update(self, row: Row, seconds_left: float) -> None:
+        """Logs an update, and shows it if the last one shown is old enough."""
         if not self._history:
             return
         self._history.add(row)
@@ -78,7 +82,7 @@ class Reporter:
         return f"loss {loss}, lr {row['learning_rate']:.2e}, {rate:,.0f} tokens/s{use}, {left} left"
 
     def validation(self, step: int, metrics: Metrics, best: BestScore) -> None:
-        """`best` does not count this one yet."""
+        """Shows a validation, and warns if it is worse than `best`, which does not count it yet."""
         if not self._history:
             return
         figures = (f"{name.removeprefix('val_')} {value:.4f}" for name, value in metrics.items())
@@ -95,6 +99,7 @@ class Reporter:
             )
 
     def sample(self, step: int, sample: Sample) -> None:
+        """Stores and prints a sample."""
         if not self._history:
             return
         self._history.add_sample(step, sample.text)
@@ -105,19 +110,22 @@ class Reporter:
                 sys.stdout.flush()
 
     def last_row(self, step: int) -> Row:
-        """That of the checkpoint `step`, as far as this host has it."""
+        """Returns the row of the checkpoint `step`, as far as this host has it."""
         rows = self._history.rows[-1:] if self._history else []
         return next((row for row in rows if row["step"] == step), {"step": step, "loss": None})
 
     def amend(self, row: Row) -> None:
+        """Replaces the row of the step that the run resumes from."""
         if self._history:
             self._history.amend(row)
 
     def secure(self, final: bool) -> None:
+        """Waits until all rows are on the disk."""
         if self._history:
             self._history.secure(final)
 
     def close(self) -> None:
+        """Closes the progress bar and the history."""
         if self._bar is not None:
             with contextlib.suppress(OSError, ValueError):
                 self._bar.close()
@@ -126,7 +134,7 @@ class Reporter:
 
 
 def announce(spec: RunSpec) -> None:
-    """The plan, the data and the choices, with what looks wrong. `done` updates are saved."""
+    """Prints the plan, the data and the choices, and warns of what looks wrong."""
     config, train, split = spec.config, spec.config.train, spec.dataset.train
     asked, done = spec.asked, spec.target.disk.done
     epochs = train.steps * train.batch_size / split.sequences
@@ -190,7 +198,10 @@ def _warnings(spec: RunSpec) -> list[str]:
 
 
 def conclude(spec: RunSpec, step: int, skipped: int, cause: str) -> None:
-    """Why the run ended, and which checkpoint to use. `cause` is what stopped it, if known."""
+    """Prints why the run ended and which checkpoint to use.
+
+    `cause` is what stopped it, if that is known.
+    """
     train, path = spec.config.train, spec.run.path
     if skipped:
         notice(f"Skipped {skipped} update(s) that were NaN or infinite.")

@@ -1,4 +1,4 @@
-"""Finds a run's newest whole checkpoint, here or in the backup, and makes a state of it."""
+"""Loads a checkpoint's weights or its whole training state onto the devices."""
 
 import jax
 import numpy as np
@@ -16,16 +16,18 @@ from gpt2_jax.weights.placement import place, to_devices
 from gpt2_jax.weights.source import Source
 
 
-def load_weights(recipe: StepConfig, folder: epath.Path, source: Source | None = None) -> Weights:
-    """A checkpoint's weights, placed and typed as the recipe says. Raises `Damaged`.
+def load_weights(
+    step_config: StepConfig, folder: epath.Path, source: Source | None = None
+) -> Weights:
+    """Returns a checkpoint's weights, placed and typed for the step, or raises `Damaged`.
 
     A run with adapters takes its frozen weights from `source`.
     """
-    if recipe.setup.shape.lora_rank:
+    if step_config.setup.shape.lora_rank:
         assert source and source.base
-        return _on_base(recipe, folder, source)
+        return _on_base(step_config, folder, source)
     stored = checkpoint.on_all_hosts(lambda: checkpoint.manifest(folder))["tensors"]["weights"]
-    wanted, weights = abstract_state(recipe).weights, dict[str, jax.Array]()
+    wanted, weights = abstract_state(step_config).weights, dict[str, jax.Array]()
     # Few at a time, so that a change of dtype never holds the whole model in both.
     for group in checkpoint.groups(stored, wanted):
         loaded = checkpoint.load(folder, "weights", {name: wanted[name].sharding for name in group})
@@ -33,29 +35,31 @@ def load_weights(recipe: StepConfig, folder: epath.Path, source: Source | None =
     return weights
 
 
-def _on_base(recipe: StepConfig, folder: epath.Path, source: Source) -> Weights:
+def _on_base(step_config: StepConfig, folder: epath.Path, source: Source) -> Weights:
     model = lora.with_trained(source, *checkpoint.on_all_hosts(lambda: native.adapters(folder)))
     try:
-        return place(model, recipe.setup.mesh, recipe.weights)
+        return place(model, step_config.setup.mesh, step_config.weights)
     except Damaged as error:  # of the base, for which no checkpoint must be set aside
         raise UserError(str(error)) from error
 
 
-def _may_be_absent(name: str, shape: tuple[int, ...]) -> bool:
+def _may_be_missing(name: str, shape: tuple[int, ...]) -> bool:
     """Earlier versions did not store a statistic of shape (1,)."""
     return shape[is_stacked(name) :] == (1,)
 
 
-def load_state(recipe: StepConfig, folder: epath.Path, source: Source | None = None) -> State:
-    """A checkpoint's state, placed and typed as the recipe says. Raises `Damaged`."""
+def load_state(step_config: StepConfig, folder: epath.Path, source: Source | None = None) -> State:
+    """Returns a checkpoint's state, placed and typed for the step, or raises `Damaged`."""
     facts = checkpoint.on_all_hosts(lambda: checkpoint.manifest(folder))
-    wanted, weights = abstract_state(recipe), load_weights(recipe, folder, source)
-    stored = facts["tensors"]["optimizer"] if facts["optimizer"] == recipe.optimizer.name else {}
+    wanted, weights = abstract_state(step_config), load_weights(step_config, folder, source)
+    stored = (
+        facts["tensors"]["optimizer"] if facts["optimizer"] == step_config.optimizer.name else {}
+    )
     slots = flatten_dict(wanted.optimizer, sep="/")
     zeros = {
         name: to_devices(np.zeros(x.shape, x.dtype), x.sharding)
         for name, x in slots.items()
-        if stored and name not in stored and _may_be_absent(name, x.shape)
+        if stored and name not in stored and _may_be_missing(name, x.shape)
     }
     where = {name: x.sharding for name, x in slots.items() if name not in zeros}
     if all(stored.get(name, {}).get("shape") == list(slots[name].shape) for name in where):
@@ -66,7 +70,7 @@ def load_state(recipe: StepConfig, folder: epath.Path, source: Source | None = N
         }
     else:
         notice("The optimizer or the trained weights have changed, so its statistics start anew.")
-        optimizer = first_state(recipe, weights).optimizer
+        optimizer = first_state(step_config, weights).optimizer
 
     def scalar(name: str) -> jax.Array:
         target = getattr(wanted, name)

@@ -1,9 +1,8 @@
-"""What may change when a run resumes, so that a second experiment never continues the first."""
+"""Decides what may change when a run resumes, so that no experiment continues another one."""
 
 import contextlib
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.checkpoint.run_folder import RunFolder
@@ -107,8 +106,11 @@ def with_optimizer_settings(config: Config, record: Record | None) -> Config:
     return config.changed(changes | {"train.embeddings": step_configs.trains_embeddings(config)})
 
 
-def earlier_choices(config: Config, record: Record, devices: str) -> dict[str, Any]:
-    """Automatic values stay while the devices do, since they decide the rounding."""
+def earlier_choices(config: Config, record: Record, devices: str) -> candidates.Choices:
+    """Returns the earlier plan's choices.
+
+    They stay while the devices do, since they decide the rounding.
+    """
     if record["devices"] != devices:
         return {}
     asked, resolved = stored(record, "asked"), stored(record, "resolved")
@@ -119,6 +121,7 @@ def earlier_choices(config: Config, record: Record, devices: str) -> dict[str, A
 
 
 def check_model(config: Config, run: RunFolder, record: Record) -> None:
+    """Raises `UserError` if the config names another model or task than the run began with."""
     before, now = stored(record, "asked").model, config.model
     for key in ("task.kind", "task.lookahead"):
         if (was := stored(record, "asked")[key]) != config[key]:
@@ -145,7 +148,7 @@ def check_model(config: Config, run: RunFolder, record: Record) -> None:
 
 
 def _is_same_model(config: Config, record: Record) -> bool:
-    """Another name or path may lead to the same weights. The quickest tests come first."""
+    """Returns whether another name or path leads to the same weights. Quick tests come first."""
     shapes = starting_point.expected_shape(config), ModelConfig.from_record(record["shape"])
     if (
         len({dataclasses.replace(shape.headless(), n_vocab=0) for shape in shapes}) > 1
@@ -159,7 +162,7 @@ def _is_same_model(config: Config, record: Record) -> bool:
 
 
 def first_model(config: Config, run: RunFolder, record: Record) -> Source:
-    """The model that a run began with, found again."""
+    """Finds the model that a run began with, and raises `UserError` if it has changed."""
     source = starting_point.source(config)
     if not _has_first_weights(source, record):
         raise _another_model(run, f"the model in {config.model.source} has changed")
@@ -195,7 +198,10 @@ def check_changes(
     record: Record,
     allowed: bool,
 ) -> bool:
-    """Whether the mathematics changes, if that is allowed. `config` has its defaults filled in."""
+    """Returns whether the run's mathematics changes, and raises if that is not `allowed`.
+
+    `config` has its defaults filled in.
+    """
     before, task = stored(record, "resolved"), task_of(record)
     if task and dataset.task and not task.has_head_of(dataset.task):
         raise _another_task(run, "the data has labels that its head lacks")

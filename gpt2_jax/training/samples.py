@@ -1,4 +1,4 @@
-"""The samples of a run, which show its task: a held-out prompt, the answer, and the true one."""
+"""Writes the samples that show a run's progress: a prompt, the model's answer, the true one."""
 
 import itertools
 from typing import NamedTuple, Protocol, cast
@@ -19,18 +19,23 @@ from gpt2_jax.weights.source import Source
 
 
 class Prompted(Protocol):
-    """The data of a task that has no `show` of its own."""
+    """Describes the data that samples are drawn from, for a task with no `show` of its own."""
 
     masked: bool
 
-    def streams(self) -> list[np.ndarray]: ...
+    def streams(self) -> list[np.ndarray]:
+        """Returns the corpus's tokens, in which copied passages are looked for."""
 
-    def spread(self, most: int) -> list[int]: ...
+    def spread(self, most: int) -> list[int]:
+        """Returns the numbers of at most `most` examples, evenly spaced."""
 
-    def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]: ...
+    def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
+        """Returns an example's given tokens and its learned ones."""
 
 
 class Sample(NamedTuple):
+    """A sample is a text that the model wrote, with a remark on it."""
+
     text: str
     remark: str
 
@@ -38,7 +43,7 @@ class Sample(NamedTuple):
 def draw(
     setup: ComputeConfig, weights: Weights, source: Source, dataset: Dataset, train: TrainConfig
 ) -> Sample:
-    """The prompt and the seed are the same at every step, so that the samples show progress."""
+    """Returns a sample. Its prompt and seed are the same at every step, so it shows progress."""
     tokenizer, context, corpus = (
         source.tokenizer(),
         setup.shape.n_ctx,
@@ -79,7 +84,10 @@ def _turns(tokenizer: Tokenizer, prompt: list[int]) -> str:
 
 
 def _example(dataset: Dataset, bare: int) -> tuple[list[int], list[int]] | None:
-    """A prompt of middling length and its answer. One of only `bare` tokens is no prompt."""
+    """Returns a prompt of middling length and its answer.
+
+    One of only `bare` tokens is no prompt.
+    """
     split = cast(Prompted, dataset.validation or dataset.train)
     if not split.masked:
         return None

@@ -55,21 +55,21 @@ class Saver:
         self._opened: int | None = None  # the newest step that we saved and read again
 
     def save(
-        self, recipe: StepConfig, state: State, facts: Manifest, only_best: bool = False
+        self, step_config: StepConfig, state: State, facts: Manifest, only_best: bool = False
     ) -> None:
         """Returns as soon as the state may be donated.
 
         `only_best` says that nothing but a new best asks for this save. Given room for a copy on
         the devices, it then waits neither for the transfer to the host nor for an earlier save.
         """
-        step, items = int(state.step), saved_tensors(recipe, state)
+        step, items = int(state.step), saved_tensors(step_config, state)
         facts = facts | {
             "step": step,
             "loss_scale": float(state.loss_scale),
             "steady_steps": int(state.steady_steps),
-            "optimizer": recipe.optimizer.name,
+            "optimizer": step_config.optimizer.name,
             "tensors": checkpoint.describe(items),
-            **({"first_row": recipe.added.start} if recipe.setup.shape.lora_rank else {}),
+            **({"first_row": step_config.added.start} if step_config.setup.shape.lora_rank else {}),
         }
         fits = _ROOM_FOR_COPIES * _bytes_on_a_device(items) <= self._spare_bytes
         # Several hosts must begin a save in step with their updates, so not in a thread.
@@ -149,6 +149,7 @@ class Saver:
             self._pending.popleft().result()
 
     def wait(self) -> None:
+        """Waits until every save has ended, and raises what one of them raised."""
         while self._pending:
             self._pending.popleft().result()
 

@@ -1,4 +1,4 @@
-"""A run's settings and folder, where a command does not name them."""
+"""Finds a run's settings and folder where a command does not name them."""
 
 import glob
 import os
@@ -15,7 +15,7 @@ _NAMING = ("model.source", "data.train")
 
 
 def of_run(workdir: str | os.PathLike[str]) -> Config | None:
-    """The config that the run in `workdir` was last started with, or None if there is no run."""
+    """Returns the config that the run in `workdir` was last started with, or None for no run."""
     run = RunFolder(workdir)
     if not run.exists():
         return None

@@ -1,4 +1,4 @@
-"""SIGTERM, SIGHUP and interrupts: the first asks for a save, and a second stops at once.
+"""Handles SIGTERM, SIGHUP and interrupts: the first asks for a save, a second stops at once.
 
 A closing terminal may send SIGHUP twice, so that one is never the second.
 """
@@ -20,7 +20,7 @@ Abort = Callable[[int], None]
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised once the run is saved."""
+    """The loop raises this after a signal, once the run is saved."""
 
     def __init__(self, number: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""All that is settled about a run before its first update, and what depends on its task."""
+"""Defines `RunSpec`, which holds all that is decided about a run before its weights load."""
 
 import dataclasses
 import functools
@@ -64,7 +64,7 @@ class RunInputs:
 
     def with_plan(self, plan: Plan) -> "RunSpec":
         """Returns the whole spec, with the plan's choices in its config. All hosts call this."""
-        config = self.config.changed(candidates.choices(plan.recipe))
+        config = self.config.changed(candidates.choices(plan.step_config))
         seconds = auto.update_seconds(config, self.source.shape, plan.target, self.dataset)
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(RunInputs)}
         fields["config"] = config
@@ -79,11 +79,11 @@ class RunSpec(RunInputs):
     update_seconds: float  # a guess
 
     def prepared(self, first_weights: Callable[[], Weights]) -> "RunSpec":
-        """With the labels that its task computes from the weights at the run's start."""
+        """Returns the spec with the labels that its task computes from the run's first weights."""
         if (prepare := kinds.of(self.config).prepare) is None:
             return self
-        recipe = self.plan.recipe
-        given = inference_setup(recipe), recipe.layout, self.dataset, self.run, first_weights
+        setup, layout = inference_setup(self.plan.step_config), self.plan.step_config.layout
+        given = setup, layout, self.dataset, self.run, first_weights
         return dataclasses.replace(self, dataset=prepare(kinds.Preparation(self.config, *given)))
 
     def keep_base(self) -> None:
@@ -93,7 +93,7 @@ class RunSpec(RunInputs):
 
     @property
     def metric(self) -> str:
-        """What picks the best checkpoint."""
+        """Returns the name of the metric that picks the best checkpoint."""
         return kinds.of(self.config).metric
 
     @functools.cached_property
@@ -101,7 +101,7 @@ class RunSpec(RunInputs):
         return self.dataset.train.sizes()
 
     def tokens(self, step: int) -> int:
-        """Of an update, without padding."""
+        """Returns the number of tokens in the update `step`, without padding."""
         split, train = self.dataset.train, self.config.train
         if not split.examples:
             return train.batch_size * split.seq_len
@@ -109,34 +109,37 @@ class RunSpec(RunInputs):
 
     @functools.cached_property
     def mean_tokens(self) -> float:
+        """Returns the number of tokens in an average update, without padding."""
         return self.config.train.batch_size * float(self._lengths.mean())
 
     def validate(self, weights: Weights) -> Metrics:
+        """Returns the weights' metrics on the held-out data."""
         assert self.dataset.validation
         found = self._measure(weights, self.dataset.validation, self.config.train.eval_sequences)
         return {f"val_{name}": value for name, value in found.items()}
 
     def score(self, metrics: Metrics) -> float:
-        """What the best checkpoint has least of."""
+        """Returns a validation's score. The best checkpoint has the lowest."""
         if self.metric == "loss":
             return metrics["val_loss"]
         return _TIE_BREAK * metrics["val_loss"] - metrics.get(f"val_{self.metric}", -1.0)
 
     def works(self, weights: Weights) -> bool:
-        """Whether they give a finite loss on one training sequence."""
+        """Returns whether the weights give a finite loss on one training sequence."""
         return math.isfinite(self._measure(weights, self.dataset.train, 1)["loss"])
 
     def _measure(self, weights: Weights, split: Examples, most: int) -> dict[str, float]:
-        recipe = self.plan.recipe
-        return validation.metrics(inference_setup(recipe), recipe.layout, weights, split, most)
+        setup, layout = inference_setup(self.plan.step_config), self.plan.step_config.layout
+        return validation.metrics(setup, layout, weights, split, most)
 
     def sample(self, weights: Weights) -> samples.Sample:
+        """Returns a sample of what the weights do at the run's task."""
         if show := kinds.of(self.config).show:
-            setup, layout = inference_setup(self.plan.recipe), self.plan.recipe.layout
+            setup, layout = inference_setup(self.plan.step_config), self.plan.step_config.layout
             return samples.Sample(
                 *show(setup, layout, weights, self.source, self.dataset, self.config.train)
             )
-        setup = inference_setup(self.plan.recipe, any_length=True)
+        setup = inference_setup(self.plan.step_config, any_length=True)
         return samples.draw(setup, weights, self.source, self.dataset, self.config.train)
 
     def usage(self, model: str) -> str:
@@ -151,7 +154,7 @@ class RunSpec(RunInputs):
 def new_record(spec: RunSpec, identity: Identity) -> Record:
     """Returns the content of `run.json` for a run that starts or resumes with this spec."""
     places = {key: _absolute(spec.config[key]) for key in PLACES}
-    mesh = {f"mesh.{axis}": size for axis, size in spec.plan.recipe.setup.mesh.shape.items()}
+    mesh = {f"mesh.{axis}": size for axis, size in spec.plan.step_config.setup.mesh.shape.items()}
     return native.describe(spec.source) | {
         **identity._asdict(),
         "corpus": spec.dataset.fingerprint,

@@ -288,9 +288,10 @@ def _load_and_loop(
 
 def _load_first_state(spec: RunSpec, restart: bool) -> State:
     """Loads a new run's weights, and only then writes its record and tokenizer."""
-    recipe, noted = spec.plan.recipe, list[str]()
+    step_config, noted = spec.plan.step_config, list[str]()
     source = fingerprint.noting(spec.source, noted.append)
-    state = first_state(recipe, placement.place(source, recipe.setup.mesh, recipe.weights))
+    weights = placement.place(source, step_config.setup.mesh, step_config.weights)
+    state = first_state(step_config, weights)
     identity = Identity.new(noted[0], starting_point.mark(placement.reader(state.weights)))
     if restart:
         spec.folders.restart()
@@ -311,7 +312,7 @@ def _load_first_state(spec: RunSpec, restart: bool) -> State:
 
 def _load_checkpoint(spec: RunSpec, record: Record) -> tuple[State, Callable[[], None] | None]:
     """Returns the newest whole state, and a function that records changed settings once used."""
-    load = functools.partial(restoring.load_state, spec.plan.recipe, source=spec.source)
+    load = functools.partial(restoring.load_state, spec.plan.step_config, source=spec.source)
     step, state = spec.folders.newest_whole(load, least=1)
     if state and (steps := best_score.to_rescore(spec)):  # known only now, with the backup fetched
         del state  # the devices may have no room for other weights beside it
@@ -339,10 +340,10 @@ def _write_record(run: RunFolder, record: Record) -> None:
 
 def _first_weights_again(spec: RunSpec, record: Record) -> Weights:
     """Loads the weights that a resumed run began with."""
-    source, recipe = spec.source, spec.plan.recipe
+    source, step_config = spec.source, spec.plan.step_config
     if not source.base:
         source = resuming.first_model(spec.config, spec.run, record)
-    return placement.place(source, recipe.setup.mesh, recipe.weights)
+    return placement.place(source, step_config.setup.mesh, step_config.weights)
 
 
 def leaner(asked: Config, config: Config, failed: Plan, last: bool) -> tuple[Config, Plan]:
@@ -359,7 +360,7 @@ def leaner(asked: Config, config: Config, failed: Plan, last: bool) -> tuple[Con
     if jax.process_count() > 1:
         raise DoesNotFit(f"The memory ran out. Start every host again with:\n  {flags}")
     notice(f"The memory ran out before the first update ended. Trying again with:\n  {flags}")
-    config, shape = config.changed(choices), failed.recipe.setup.shape
+    config, shape = config.changed(choices), failed.step_config.setup.shape
     return config, _checked(config, make_plan(config, shape, failed.target, 1, failed.workload))
 
 

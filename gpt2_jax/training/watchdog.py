@@ -17,6 +17,8 @@ _TICK = 0.25
 
 
 class Watchdog:
+    """Warns from a thread when an update hangs, and ends the process if it is given `abort`."""
+
     def __init__(self, least: float, guess: float, abort: Abort | None) -> None:
         """Allows `least` seconds or more (0 is off). `guess` stands in for a first update."""
         self._least, self._guess, self._abort = least, guess, abort
@@ -28,13 +30,16 @@ class Watchdog:
 
     @property
     def usual(self) -> float | None:
+        """Returns the median seconds of the recent updates, or None before the first."""
         return statistics.median(self._durations.copy()) if self._durations else None
 
     def finished(self, seconds: float) -> None:
+        """Counts an update that took `seconds`."""
         self._durations.append(seconds)
 
     @contextlib.contextmanager
     def watching(self, step: int) -> Iterator[None]:
+        """Watches the block, which belongs to the update `step`."""
         self._waited, self._step = 0.0, step
         try:
             yield
@@ -61,4 +66,5 @@ class Watchdog:
             self._abort(HUNG)
 
     def close(self) -> None:
+        """Ends the thread."""
         self._closed.set()

@@ -41,9 +41,9 @@ def libtpu(monkeypatch):
 def programs():
     options = {"platform": "tpu", "kernel": "splash", "compute": "bfloat16", "seq_len": 128}
     for kind in ("standard", "layerwise"):
-        recipe = tiny.recipe(shape=SHAPE, step_kind=kind, **options)
-        yield steps.jitted_step(recipe), steps.abstract_arguments(recipe)
-    yield measure.validation_program(recipe)
+        step_config = tiny.recipe(shape=SHAPE, step_kind=kind, **options)
+        yield steps.jitted_step(step_config), steps.abstract_arguments(step_config)
+    yield measure.validation_program(step_config)
     setup = ComputeConfig(SHAPE, tiny.mesh(), "bfloat16", "tpu", "splash")
     inputs = jax.ShapeDtypeStruct((4, 2, 2, 128, 64), setup.dtype)
     yield jax.jit(functools.partial(kernel_check._both_ways, setup, True)), (inputs,)

@@ -30,11 +30,11 @@ def compiler():
 def compiled(device, step):
     changes = {"data.seq_len": 512, "memory.step": step, "train.micro_batch_size": 2}
     config = tiny.fixed_config("124m", changes)
-    target = targets.absent_gpu(device)
-    recipe = candidates.candidates(config, SHAPE, target)[0]
-    need, program = measure.step(recipe, target.limit)
-    assert 0 < need <= estimate.step(recipe)
-    return measure.step_text(recipe, program)
+    target = targets.compile_only_gpu(device)
+    step_config = candidates.candidates(config, SHAPE, target)[0]
+    need, program = measure.step(step_config, target.limit)
+    assert 0 < need <= estimate.step(step_config)
+    return measure.step_text(step_config, program)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -56,7 +56,10 @@ def test_a_t4_gets_float16_and_no_fused_attention(device, step):
 @pytest.mark.parametrize("device, own_rows", [("t4", 8), ("t4-2", 4)])
 def test_decoding_neither_transposes_nor_gathers_the_cache(device, own_rows):
     setup = ComputeConfig(
-        SHAPE, sharding.make_mesh(devices=targets.absent_gpu(device).devices), "float16", "gpu"
+        SHAPE,
+        sharding.make_mesh(devices=targets.compile_only_gpu(device).devices),
+        "float16",
+        "gpu",
     )
     stored, where = abstract_weights(SHAPE, setup.mesh, "float32"), sharding.replicated(setup.mesh)
     weights = jax.tree.map(

@@ -50,11 +50,11 @@ def with_limit(limit):
 def test_takes_the_largest_micro_batch_that_fits(one_device, monkeypatch, step):
     fixed = {"memory__step": step, "memory__remat": "full", "memory__keep_every": 1}
     plan = plans.make_plan(config(train__micro_batch_size=4, **fixed), SHAPE, targets.present())
-    need = sum(plan.resident.values()) + plan.passing["update"]
+    need = sum(plan.resident.values()) + plan.transient["update"]
     compiled, compile_step = [], measure.step
     monkeypatch.setattr(measure, "step", lambda *args: compiled.append(1) or compile_step(*args))
     chosen = plans.make_plan(config(**fixed), SHAPE, with_limit(need / (1 - plans.SPARE) + 4e6))
-    assert chosen.recipe.micro_batch_size == 4 and chosen.fits and len(compiled) <= 4
+    assert chosen.step_config.micro_batch_size == 4 and chosen.fits and len(compiled) <= 4
 
 
 @pytest.mark.slow
@@ -62,7 +62,9 @@ def test_a_large_batch_keeps_fewer_block_inputs(one_device):
     asked = config(memory__step="layerwise", train__batch_size=512, train__micro_batch_size=1)
     roomy = plans.make_plan(asked, SHAPE, targets.present())
     tight = plans.make_plan(asked, SHAPE, with_limit(roomy.peak))
-    assert roomy.recipe.keep_every == 1 < tight.recipe.keep_every and tight.peak < roomy.peak
+    assert (
+        roomy.step_config.keep_every == 1 < tight.step_config.keep_every and tight.peak < roomy.peak
+    )
 
 
 @pytest.mark.slow
@@ -72,10 +74,10 @@ def test_sampling_can_be_what_does_not_fit(one_device):
     short = {"data__seq_len": 16, "train__batch_size": 1, "memory__remat": "full"}
     both = {"train__eval_every": 1, "train__sample_every": 1, "train__sample_tokens": 4000}
     plan = plans.make_plan(config(**short, **both), shape, targets.present())
-    held, passing = sum(plan.resident.values()), plan.passing
-    assert passing["validation"] >= 16 * 300 * 4  # the logits
-    assert passing["sampling"] >= 2 * 4 * 4096 * 64 * 4 > passing["update"]  # the cache
-    assert plan.peak == held + passing["sampling"] and plan.fits
+    held, transient = sum(plan.resident.values()), plan.transient
+    assert transient["validation"] >= 16 * 300 * 4  # the logits
+    assert transient["sampling"] >= 2 * 4 * 4096 * 64 * 4 > transient["update"]  # the cache
+    assert plan.peak == held + transient["sampling"] and plan.fits
     tight = with_limit(plan.peak - 1)
     assert not dataclasses.replace(plan, target=tight).fits
     assert plans.make_plan(config(**short), shape, tight, tries=1).fits
@@ -83,7 +85,7 @@ def test_sampling_can_be_what_does_not_fit(one_device):
 
 def test_validation_can_be_what_does_not_fit(monkeypatch):
     target = targets.estimated_gpu("t4")
-    monkeypatch.setattr(estimate, "validation", lambda recipe: target.limit)
+    monkeypatch.setattr(estimate, "validation", lambda step_config: target.limit)
     assert not plans.make_plan(config(train__eval_every=1), SHAPE, target).fits
     assert plans.make_plan(config(train__eval_every=0), SHAPE, target).fits
 
@@ -122,7 +124,7 @@ def test_a_peak_of_zero_does_not_fit(monkeypatch, temporaries, method):
     sizes = dict.fromkeys(("peak_memory", "argument_size", "output_size", "alias_size"), 0)
     memory = {f"{name}_in_bytes": x for name, x in (sizes | {"temp_size": temporaries}).items()}
     program = types.SimpleNamespace(memory_analysis=lambda: types.SimpleNamespace(**memory))
-    monkeypatch.setattr(measure, "compiled_step", lambda recipe: program)
+    monkeypatch.setattr(measure, "compiled_step", lambda step_config: program)
     v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
     target = dataclasses.replace(targets.estimated_gpu("v5e", 8), hardware=v5e, method="compiler")
     plan = plans.make_plan(config(data__seq_len=1024), ModelConfig(48, 25, 1600), target)
@@ -146,7 +148,7 @@ def test_the_presets_fit_a_v5e_without_splash_by_the_estimate(preset):
     v5e = targets.Hardware("tpu", "TPU v5 lite", "bfloat16")
     target = dataclasses.replace(targets.estimated_gpu("t4", 15.75), hardware=v5e)
     plan = planned(asked, target)
-    assert plan.fits and plan.recipe.setup.kernel == "xla"
+    assert plan.fits and plan.step_config.setup.kernel == "xla"
 
 
 def test_auto_is_planned_from_the_data(small, tmp_path):
@@ -179,10 +181,14 @@ def test_advice_is_the_least_drastic_that_fits():
 
 def test_any_batch_is_covered_on_any_mesh():
     for size in (1, 7, 8, 30):
-        for recipe in candidates.candidates(
+        for step_config in candidates.candidates(
             config(train__batch_size=size), SHAPE, targets.present()
         ):
-            assert (recipe.passes - 1) * recipe.pass_rows < size <= recipe.passes * recipe.pass_rows
+            assert (
+                (step_config.microbatches - 1) * step_config.microbatch_rows
+                < size
+                <= step_config.microbatches * step_config.microbatch_rows
+            )
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def planned(target, model, changes=None):
         ("774M", {}, (2, 1, 1)),
         ("1558M", {}, (1, 2, 1)),  # the standard step fits only in halves
         ("1558M", {"lora.rank": 8}, (2, 1, 1)),
-        ("774M", {"train.batch_size": 96}, (1, 2, 1)),  # whole copies would take more passes
+        ("774M", {"train.batch_size": 96}, (1, 2, 1)),  # whole copies would take more microbatches
         ("124M", {"mesh.fsdp": -1}, (1, 2, 1)),
         ("124M", {"mesh.data": -1}, (2, 1, 1)),
         ("124M", {"mesh.tensor": 2}, (1, 1, 2)),
@@ -43,12 +43,12 @@ def planned(target, model, changes=None):
 )
 def test_a_model_is_sharded_only_for_memory_or_less_traffic(model, changes, expected):
     _, plan = planned(targets.estimated_gpu("t4-2"), model, changes)
-    assert plan.fits and tuple(plan.recipe.setup.mesh.shape.values()) == expected
+    assert plan.fits and tuple(plan.step_config.setup.mesh.shape.values()) == expected
 
 
 def test_the_copy_that_samples_are_drawn_from_is_counted():
     target = targets.estimated_gpu("t4-2")
-    whole, sharded = (planned(target, "774M", {"mesh.fsdp": n})[1].passing for n in (1, 2))
+    whole, sharded = (planned(target, "774M", {"mesh.fsdp": n})[1].transient for n in (1, 2))
     assert sharded["sampling"] - whole["sampling"] == pytest.approx(2 * 774e6, rel=0.05)
 
 
@@ -124,19 +124,19 @@ def test_a_run_without_room_is_refused_before_it_writes(small, free, tmp_path, o
 
 @pytest.fixture
 def scarce(monkeypatch):
-    """Makes the compiled steps run out of memory for the recipes that a test names."""
+    """Makes the compiled steps run out of memory for the configs that a test names."""
 
     def run_out(when):
         compile_step = measure.step
 
-        def step(recipe, limit):
-            found = compile_step(recipe, limit)
+        def step(step_config, limit):
+            found = compile_step(step_config, limit)
 
             def failing(state, *_):
                 jax.tree.map(lambda x: x.delete(), state)  # it was donated
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-            return found._replace(program=failing) if when(recipe) else found
+            return found._replace(program=failing) if when(step_config) else found
 
         monkeypatch.setattr(measure, "step", step)
 
@@ -151,7 +151,7 @@ def test_running_out_in_the_first_update_ends_in_a_finished_run(
     small.finetune(tmp_path / "roomy", **given)
     small.finetune(tmp_path / "resumed", **given | {"steps": 2})
     small.finetune(tmp_path / "restarted", **given | {"steps": 2})
-    scarce(lambda recipe: recipe.micro_batch_size == 4)
+    scarce(lambda step_config: step_config.micro_batch_size == 4)
     for name in ("new", "resumed", "restarted"):
         capsys.readouterr()
         small.call(run := tmp_path / name, given, restart=name == "restarted")
@@ -166,7 +166,7 @@ def test_running_out_in_the_first_update_ends_in_a_finished_run(
 
 @pytest.mark.slow
 def test_a_leaner_step_is_tried_only_if_the_user_chose_none(small, scarce, tmp_path, one_device):
-    scarce(lambda recipe: recipe.step_kind == "standard")
+    scarce(lambda step_config: step_config.step_kind == "standard")
     given = {"steps": 2, "batch_size": 1}
     with pytest.raises(DoesNotFit, match="The memory ran out"):
         small.call(tmp_path, given | {"remat": "full"})

@@ -25,7 +25,7 @@ def setup(monkeypatch):
     if not targets.has_gpu_compiler():
         support.skip("the GPU compiler is not installed (pip install '.[cuda]')")
     monkeypatch.setenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-    mesh = sharding.make_mesh(devices=targets.absent_gpu("t4-2").devices)
+    mesh = sharding.make_mesh(devices=targets.compile_only_gpu("t4-2").devices)
     return ComputeConfig(SHAPE, mesh, "float16", "gpu")
 
 
@@ -34,7 +34,7 @@ def planned(setup, tmp_path, monkeypatch):
     """Gives the need of a sample in training, if each program takes one byte, and the programs."""
     compile, programs = jax.stages.Lowered.compile, []
 
-    def dumping(lowered):  # on JAX 0.7.2, a program for absent devices has no `as_text`
+    def dumping(lowered):  # on JAX 0.7.2, a program for devices not attached has no `as_text`
         folder = tmp_path / str(len(programs))
         compiled = compile(lowered, {"xla_dump_to": str(folder)})
         programs.append(next(folder.glob("*after_optimizations.txt")).read_text())

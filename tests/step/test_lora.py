@@ -47,8 +47,8 @@ def in_peft():
     ids=["standard", "layerwise on a mesh"],
 )
 def test_ten_updates_agree_with_peft_and_leave_the_base_alone(options):
-    recipe = tiny.recipe("adamw", shape=SHAPE, **options)
-    losses, state = tiny.train(recipe, rate=RATE)
+    step_config = tiny.recipe("adamw", shape=SHAPE, **options)
+    losses, state = tiny.train(step_config, rate=RATE)
     assert losses[-2] < losses[0] - 0.1
     np.testing.assert_allclose(losses, in_peft(), atol=1e-3, rtol=0)
     first = tiny.weights(SHAPE)

@@ -9,7 +9,7 @@ import pytest
 from gpt2_jax.model.config import is_matrix, is_stacked, split_name, tensor_shapes
 from gpt2_jax.model.gpt2 import GPT2, as_params
 from gpt2_jax.step import steps, update
-from gpt2_jax.step.microbatches import Passes
+from gpt2_jax.step.microbatches import Microbatches
 from gpt2_jax.step.optimizers import Optimizer
 from gpt2_jax.tasks.next_token import next_tokens
 from tests import tiny
@@ -31,9 +31,9 @@ def same_losses(optimizer, **options):
     np.testing.assert_allclose(losses, reference(optimizer), atol=1e-3, rtol=0)
 
 
-def torch_loss(model, recipe, step):
+def torch_loss(model, step_config, step):
     torch = oracle("torch")
-    tokens, labels, *_ = tiny.batch(recipe, step)
+    tokens, labels, *_ = tiny.batch(step_config, step)
     arrays = tokens.ids, labels["targets"], labels["learned"]
     inputs, targets, weights = (torch.tensor(np.array(x[0])) for x in arrays)
     logits = model(inputs.long()).logits.transpose(1, 2)
@@ -42,10 +42,12 @@ def torch_loss(model, recipe, step):
 
 
 def test_gradients_agree_with_transformers():
-    recipe, model = tiny.recipe(), tiny.in_transformers()
-    state = tiny.state(recipe)
-    loss, grads = jax.jit(functools.partial(steps.gradients, recipe))(state, tiny.batch(recipe))
-    expected = torch_loss(model, recipe, 1)
+    step_config, model = tiny.recipe(), tiny.in_transformers()
+    state = tiny.state(step_config)
+    loss, grads = jax.jit(functools.partial(steps.gradients, step_config))(
+        state, tiny.batch(step_config)
+    )
+    expected = torch_loss(model, step_config, 1)
     expected.backward()
     assert float(loss) == pytest.approx(expected.item(), abs=1e-5)
     for name in tensor_shapes(tiny.SHAPE):
@@ -57,15 +59,15 @@ def test_gradients_agree_with_transformers():
 
 def test_clipping_decay_and_momentum_agree_with_torch():
     torch, model = oracle("torch"), tiny.in_transformers()
-    recipe = tiny.recipe(Optimizer("sgd", momentum=0.9, clip_norm=0.5), micro_batch_size=6)
+    step_config = tiny.recipe(Optimizer("sgd", momentum=0.9, clip_norm=0.5), micro_batch_size=6)
     sgd, expected = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
     for step in range(1, 6):
         sgd.zero_grad()
-        expected.append(torch_loss(model, recipe, step))
+        expected.append(torch_loss(model, step_config, step))
         expected[-1].backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
         sgd.step()
-    losses, _ = tiny.train(dataclasses.replace(recipe, micro_batch_size=4), 5, rate=0.1)
+    losses, _ = tiny.train(dataclasses.replace(step_config, micro_batch_size=4), 5, rate=0.1)
     np.testing.assert_allclose(losses, [loss.item() for loss in expected], atol=1e-4)
 
 
@@ -101,8 +103,8 @@ RAGGED = tiny.Masked(15, tiny.SHAPE.n_vocab, ragged=True)
 
 @functools.cache
 def ragged_losses(**options):
-    recipe = tiny.recipe(dropout=0.1, dropout_length=15, batch_size=13, **options)
-    return tiny.train(recipe, 6, data=RAGGED)[0], recipe
+    step_config = tiny.recipe(dropout=0.1, dropout_length=15, batch_size=13, **options)
+    return tiny.train(step_config, 6, data=RAGGED)[0], step_config
 
 
 @pytest.mark.parametrize(
@@ -114,21 +116,23 @@ def ragged_losses(**options):
     ids=str,
 )
 def test_packing_changes_no_loss(options):
-    losses, recipe = ragged_losses(seq_len=32, packed=2, masked=True, **options)
-    assert 1 < int(tiny.batch(recipe, 1, RAGGED).passes) < recipe.passes
+    losses, step_config = ragged_losses(seq_len=32, packed=2, masked=True, **options)
+    assert 1 < int(tiny.batch(step_config, 1, RAGGED).passes) < step_config.microbatches
     np.testing.assert_allclose(losses, ragged_losses(micro_batch_size=13)[0], atol=1e-4, rtol=0)
 
 
 def test_a_frequent_tokens_gradient_is_summed_in_float32():
     """Hundreds of like terms, summed in bfloat16, stop adding up."""
-    recipe = tiny.recipe(weights="bfloat16", batch_size=64, micro_batch_size=64, frozen_layers=2)
+    step_config = tiny.recipe(
+        weights="bfloat16", batch_size=64, micro_batch_size=64, frozen_layers=2
+    )
     example = (next_tokens(np.array([7] * 15 + [9]), np.ones(15)),)
-    batch = recipe.layout.on_devices(lambda _: example, recipe.layout.places(None, 64), 1)
-    state = tiny.state(recipe)
-    _, grads = jax.jit(functools.partial(steps.gradients, recipe))(state, batch)
+    batch = step_config.layout.on_devices(lambda _: example, step_config.layout.places(None, 64), 1)
+    state = tiny.state(step_config)
+    _, grads = jax.jit(functools.partial(steps.gradients, step_config))(state, batch)
 
     def loss(weights):
-        logits = GPT2.of(recipe.setup).apply({"params": as_params(weights)}, example[0].ids)
+        logits = GPT2.of(step_config.setup).apply({"params": as_params(weights)}, example[0].ids)
         return -jax.nn.log_softmax(logits)[np.arange(15), example[0].labels["targets"]].mean()
 
     expected = jax.jit(jax.grad(loss))({k: x.astype("f4") for k, x in state.weights.items()})
@@ -136,8 +140,10 @@ def test_a_frequent_tokens_gradient_is_summed_in_float32():
 
 
 def test_dropout_follows_the_seed():
-    recipes = [tiny.recipe(dropout=0.1, seed=seed) for seed in (0, 1)]
-    one, other = (Passes.of(r, tiny.state(r), tiny.batch(r)).stacked.context.keys for r in recipes)
+    configs = [tiny.recipe(dropout=0.1, seed=seed) for seed in (0, 1)]
+    one, other = (
+        Microbatches.of(r, tiny.state(r), tiny.batch(r)).stacked.context.keys for r in configs
+    )
     assert len(np.unique(one)) == 6 and not np.isin(other, one).any()
 
 
@@ -155,8 +161,8 @@ def test_frozen_weights_stay_identical_in_both_steps_and_added_tokens_are_learne
     losses = {}
     for kind in KINDS:
         options = {"frozen_layers": 2, "embeddings": False, "added": added, "micro_batch_size": 3}
-        recipe = tiny.recipe(step_kind=kind, dropout=0.1, **options)
-        losses[kind], state = tiny.train(recipe, 4)
+        step_config = tiny.recipe(step_kind=kind, dropout=0.1, **options)
+        losses[kind], state = tiny.train(step_config, 4)
         for name, before in tiny.weights().items():
             same = np.asarray(before) == np.asarray(state.weights[name])
             moved = np.flatnonzero(~same.reshape(len(same), -1).all(1)).tolist()
@@ -169,9 +175,9 @@ def test_frozen_weights_stay_identical_in_both_steps_and_added_tokens_are_learne
 
 def test_added_tokens_get_the_gradient_that_the_whole_embedding_would():
     def table_gradient(**options):
-        recipe = tiny.recipe(**options)
-        gradients = jax.jit(functools.partial(steps.gradients, recipe))
-        return gradients(tiny.state(recipe), tiny.batch(recipe))[1]["wte"]
+        step_config = tiny.recipe(**options)
+        gradients = jax.jit(functools.partial(steps.gradients, step_config))
+        return gradients(tiny.state(step_config), tiny.batch(step_config))[1]["wte"]
 
     part = table_gradient(frozen_layers=2, embeddings=False, added=range(100, 250))
     np.testing.assert_allclose(part, table_gradient()[100:250], atol=1e-6)
@@ -181,9 +187,9 @@ def test_added_tokens_get_the_gradient_that_the_whole_embedding_would():
 def test_bfloat16_weights_keep_updates_far_below_their_precision(kind):
     moved = {}
     for dtype in ("float32", "bfloat16"):
-        recipe = tiny.recipe(step_kind=kind, weights=dtype)
-        before = np.asarray(tiny.state(recipe).weights["h/mlp/c_fc/w"], np.float32)
-        state = tiny.train(recipe, 4, rate=2e-6)[1]
+        step_config = tiny.recipe(step_kind=kind, weights=dtype)
+        before = np.asarray(tiny.state(step_config).weights["h/mlp/c_fc/w"], np.float32)
+        state = tiny.train(step_config, 4, rate=2e-6)[1]
         moved[dtype] = (np.asarray(state.weights["h/mlp/c_fc/w"], np.float32) - before).ravel()
         for name, weight in state.weights.items():
             assert weight.dtype == (dtype if is_matrix(name) else "float32")
@@ -202,31 +208,31 @@ def test_half_precision_follows_float32(compute, platform):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_overflow_is_skipped_and_survived(kind):
-    recipe = tiny.recipe(compute="float16", step_kind=kind, micro_batch_size=3)
-    state = tiny.state(recipe)
+    step_config = tiny.recipe(compute="float16", step_kind=kind, micro_batch_size=3)
+    state = tiny.state(step_config)
     state = state._replace(loss_scale=state.loss_scale * 2**9)
-    losses, state = tiny.train(recipe, 1, state)
+    losses, state = tiny.train(step_config, 1, state)
     assert np.isnan(losses[0]) and state.loss_scale == 2**23
     for name, before in tiny.weights().items():
         np.testing.assert_array_equal(state.weights[name], before)
-    losses, state = tiny.train(recipe, 16, state)
+    losses, state = tiny.train(step_config, 16, state)
     same_batch = losses[::2][np.isfinite(losses[::2])]
     assert len(same_batch) >= 2 and same_batch[-1] < same_batch[0] - 0.1
     assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
     scale = float(state.loss_scale)
     state = state._replace(steady_steps=state.steady_steps * 0 + update.STEADY_STEPS - 1)
-    assert tiny.train(recipe, 1, state)[1].loss_scale == 2 * scale
+    assert tiny.train(step_config, 1, state)[1].loss_scale == 2 * scale
 
 
 def test_layerwise_skips_a_bad_block_and_all_below_it():
-    recipe = tiny.recipe(step_kind="layerwise")
-    state = tiny.state(recipe)
+    step_config = tiny.recipe(step_kind="layerwise")
+    state = tiny.state(step_config)
     # The forward pass is as it was, but the square of block 1's gradient overflows.
     for name, factor in (("h/ln_2/g", 1e25), ("h/ln_2/b", 1e25), ("h/mlp/c_fc/w", 1e-25)):
         state.weights[name] = state.weights[name].at[1].multiply(factor)
     before = jax.tree.map(np.array, state.weights)
-    losses, state = tiny.train(recipe, 1, state)
+    losses, state = tiny.train(step_config, 1, state)
     same = before["h/attn/c_attn/w"] == np.asarray(state.weights["h/attn/c_attn/w"])
     assert np.isnan(losses[0]) and same.all(axis=(1, 2)).tolist() == [True, True, False]
     np.testing.assert_array_equal(state.weights["wte"], before["wte"])

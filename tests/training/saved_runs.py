@@ -19,12 +19,12 @@ def finished(small, one_device, tmp_path_factory):
     if not _MADE:
         folder, save = tmp_path_factory.mktemp("finished"), saving.Saver.save
 
-        def noting_the_recipe(saver, recipe, *args, **options):
-            _MADE["recipe"] = recipe
-            save(saver, recipe, *args, **options)
+        def noting_the_config(saver, step_config, *args, **options):
+            _MADE["step_config"] = step_config
+            save(saver, step_config, *args, **options)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(saving.Saver, "save", noting_the_recipe)
+            patch.setattr(saving.Saver, "save", noting_the_config)
             small.finetune(folder / "run", steps=4, backup_dir=folder / "backup")
         small.finetune(folder / "whole")
         _MADE["folder"] = folder
@@ -40,13 +40,13 @@ def saver_parts(finished):
         run = RunFolder(shutil.copytree(finished / "run", folder / "run", ignore=left_out))
 
         def save(saver, step, val_loss=None, validation=None, **options):
-            shapes = abstract_state(save.recipe)
+            shapes = abstract_state(save.step_config)
             state = jax.tree.map(lambda x: jnp.full(x.shape, step, x.dtype), shapes)
             facts = {"val_loss": val_loss, "validation": validation or run.record()["validation"]}
-            saver.save(save.recipe, state, facts, **options)
+            saver.save(save.step_config, state, facts, **options)
             return state
 
-        save.recipe = _MADE["recipe"]
+        save.step_config = _MADE["step_config"]
         return run, save
 
     return make

@@ -182,12 +182,12 @@ def test_a_missing_statistic_of_shape_1_is_zero_and_the_others_stay(
     saver = saving.Saver(RunFolders(run), 1)
     state = save(saver, 3)
     saver.close()
-    wanted = restoring.abstract_state(save.recipe)
+    wanted = restoring.abstract_state(save.step_config)
     for name, shape in {"wte": (1,), "h/ln_1/g": (runs.SHAPE.n_layer, 1)}.items():
         sharding = wanted.step.sharding
         wanted.optimizer[name]["new"] = jax.ShapeDtypeStruct(shape, "f4", sharding=sharding)
-    monkeypatch.setattr(restoring, "abstract_state", lambda recipe: wanted)
-    found = restoring.load_state(save.recipe, run.checkpoint(3)).optimizer
+    monkeypatch.setattr(restoring, "abstract_state", lambda step_config: wanted)
+    found = restoring.load_state(save.step_config, run.checkpoint(3)).optimizer
     assert [found[name].pop("new").tolist() for name in ("wte", "h/ln_1/g")] == [[0], [[0], [0]]]
     jax.tree.map(np.testing.assert_array_equal, found, state.optimizer)
 

@@ -1,4 +1,4 @@
-"""The optimizers, a file each.
+"""This package holds the optimizers, a file each.
 
 Each has `DEFAULTS`, `SCRATCH_RATE` and `rule(settings, name, dims)`: an optax transformation of one
 tensor of one layer, so that statistics never mix layers. docs/training.md has the rates' trials.
@@ -21,7 +21,7 @@ SCRATCH_RATES = {name: module.SCRATCH_RATE for name, module in _MODULES.items()}
 def for_tensor(
     settings: Optimizer, name: str, dims: tuple[int, ...]
 ) -> optax.GradientTransformation:
-    """The optimizer's rule with the weight decay. Its update, times the rate, is subtracted."""
+    """Returns the optimizer's rule with weight decay. Its update, times the rate, is subtracted."""
     rule = _MODULES[settings.name].rule(settings, name, dims)
 
     def update(grad: jax.Array, slots: Slots, weight: jax.Array) -> Update:

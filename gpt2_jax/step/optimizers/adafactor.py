@@ -1,4 +1,4 @@
-"""Adafactor (Shazeer and Stern, 2018), without optax's scaling by the weight's size."""
+"""Defines Adafactor (Shazeer and Stern, 2018), without optax's scaling by the weight's size."""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ _LEAST_FACTORED = 128
 
 
 def rule(settings: Optimizer, name: str, dims: tuple[int, ...]) -> optax.GradientTransformation:
-    """`beta2` caps the paper's decay."""
+    """Returns Adafactor for one tensor. `beta2` caps the paper's decay."""
     factored = len(dims) > 1 and sorted(dims)[-2] >= _LEAST_FACTORED
     fields = {"row_square": "v_row", "column_square": "v_col"} if factored else {"square": "v"}
     fields["count"] = "count"

@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, 2015). The decoupled decay is common to all optimizers."""
+"""Defines Adam (Kingma and Ba, 2015). The decoupled decay is common to all optimizers."""
 
 import jax
 import optax
@@ -10,6 +10,7 @@ SCRATCH_RATE = 1e-3
 
 
 def rule(settings: Optimizer, name: str, dims: tuple[int, ...]) -> optax.GradientTransformation:
+    """Returns Adam for one tensor."""
     scale = optax.scale_by_adam(settings.momentum, settings.beta2, settings.epsilon)
 
     def update(grad: jax.Array, slots: Slots, weight: jax.Array) -> Update:

@@ -1,4 +1,4 @@
-"""What an optimizer is given, and how it names its statistics."""
+"""Defines what an optimizer is given, and how it names its statistics."""
 
 import dataclasses
 
@@ -12,6 +12,8 @@ Update = tuple[jax.Array, Slots]  # a direction to descend in, and the new stati
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
+    """Holds an optimizer's name and its hyperparameters, but for the learning rate."""
+
     name: str
     momentum: float = 0.0
     beta2: float = 1.0
@@ -22,7 +24,7 @@ class Optimizer:
 
 
 def zeros(**dims: tuple[int, ...]) -> Slots:
-    """A slot called `count` counts updates."""
+    """Returns statistics of zero with these shapes. The one called `count` is an integer."""
     return {name: jnp.zeros(own, "i4" if name == "count" else "f4") for name, own in dims.items()}
 
 

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for the blocks' matrices, and Adam for the rest.
+"""Defines Muon (Jordan et al., 2024) for the blocks' matrices, with Adam for the rest.
 
 It is `optax.contrib.muon` with `consistent_rms=0.2`, whose updates are as large as Adam's, so one
 rate serves both. optax's multiplies in float32 alone, which a T4 does eight times more slowly.
@@ -22,6 +22,7 @@ _RMS = 0.2
 
 
 def rule(settings: Optimizer, name: str, dims: tuple[int, ...]) -> optax.GradientTransformation:
+    """Returns Muon for a block's matrix, and Adam for any other tensor."""
     if not (is_stacked(name) and is_matrix(name)):
         adam = dataclasses.replace(settings, momentum=adamw.DEFAULTS["momentum"])
         return adamw.rule(adam, name, dims)
@@ -38,7 +39,7 @@ def rule(settings: Optimizer, name: str, dims: tuple[int, ...]) -> optax.Gradien
 
 
 def _orthogonalized(x: jax.Array, settings: Optimizer) -> jax.Array:
-    """Newton-Schulz iterations, which bring every singular value near 1."""
+    """Brings every singular value near 1, by Newton-Schulz iterations."""
     if x.shape[0] > x.shape[1]:
         return _orthogonalized(x.T, settings).T
 

@@ -1,4 +1,4 @@
-"""Gradient descent, with momentum as PyTorch has it."""
+"""Defines gradient descent, with momentum as PyTorch has it."""
 
 import jax
 import optax
@@ -10,6 +10,8 @@ SCRATCH_RATE = 0.1
 
 
 def rule(settings: Optimizer, name: str, dims: tuple[int, ...]) -> optax.GradientTransformation:
+    """Returns gradient descent for one tensor."""
+
     def update(grad: jax.Array, slots: Slots, weight: jax.Array) -> Update:
         if not settings.momentum:
             return grad, {}

@@ -1,4 +1,4 @@
-"""SM3-II (Anil et al., 2019). optax's keeps a full-size buffer even without momentum."""
+"""Defines SM3-II (Anil et al., 2019). optax's keeps a full-size buffer even without momentum."""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ SCRATCH_RATE = 1e-2
 
 
 def rule(settings: Optimizer, name: str, dims: tuple[int, ...]) -> optax.GradientTransformation:
+    """Returns SM3 for one tensor."""
     beta2, matrix = settings.beta2, len(dims) == 2
 
     def init(weight: jax.Array) -> Slots:
