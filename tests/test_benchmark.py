@@ -16,7 +16,7 @@ def test_the_accelerators_part_runs_beside_transformers_with_no_download(tmp_pat
     flags = "--parts=accelerator --sizes=1x1x8 --length=16 --batch=2 --repeats=2 --random_weights"
     env = {"JAX_NUM_CPU_DEVICES": "2", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(
-        [sys.executable, support.ROOT / "tools/benchmark.py", *flags.split()],
+        [sys.executable, "-m", "tools.benchmarks.speed", *flags.split()],
         env=support.environment(**env),
         capture_output=True,
         text=True,

@@ -9,7 +9,7 @@ import re
 import pytest
 
 from tests import runs, support
-from tools import run_notebook
+from tools.checks import run_notebook
 
 pytestmark = pytest.mark.slow
 

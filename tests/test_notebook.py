@@ -24,7 +24,7 @@ from gpt2_jax.config import checked
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import checkpoints, form, machine
 from tests import runs, support
-from tools import run_notebook
+from tools.checks import run_notebook
 
 JOBS = {
     "text": {"ENCODING": "utf-16"},

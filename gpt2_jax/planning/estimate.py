@@ -1,6 +1,6 @@
 """Estimates a device's memory by arithmetic, to guide the search or stand in for a compiler.
 
-The factors are set so that the GPU compiler's figure is never above: see tools/check_estimate.py.
+The factors are set so that the GPU compiler's figure is never above: see tools/checks/estimate.py.
 """
 
 import math

@@ -50,6 +50,6 @@ def test_sharded_perplexity_equals_that_of_the_logits(small, tmp_path):
 @pytest.mark.slow
 def test_a_slice_of_each_benchmark_agrees_with_transformers(shared, optimized):
     support.oracle("transformers")
-    tool = [sys.executable, support.ROOT / "tools/check_evaluation.py", shared, "--slice"]
+    tool = [sys.executable, "-m", "tools.checks.evaluation", shared, "--slice"]
     result = subprocess.run(tool, env=support.environment(), capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.count("agrees") == 3, result

@@ -16,7 +16,7 @@ from gpt2_jax.weights.placement import place
 from gpt2_jax.weights.resolve import resolve
 from tests import tiny
 from tests.support import oracle
-from tools import check_released
+from tools.checks import released
 
 pytestmark = [pytest.mark.usefixtures("one_device", "optimized"), pytest.mark.slow]
 
@@ -52,7 +52,7 @@ def test_weight_counts(size, count, tensors):
 
 
 def test_mean_loss_in_float32_and_float16(shared):
-    assert check_released.agrees("124M", shakespeare(shared))
+    assert released.agrees("124M", shakespeare(shared))
 
 
 def test_the_ten_adamw_steps_of_llm_c(shared):

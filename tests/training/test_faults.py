@@ -201,26 +201,26 @@ def test_a_full_disk_is_reported_and_harms_nothing(small, undisturbed, little_di
 
 
 def tool(name, *args):
-    line = [sys.executable, support.ROOT / "tools" / name, *args]
+    line = [sys.executable, "-m", f"tools.checks.{name}", *args]
     result = subprocess.run(line, env=support.environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 def test_random_kills_change_nothing():
-    assert "identical" in tool("kill_test.py", "--kills=2", "--step=layerwise")
+    assert "identical" in tool("kills", "--kills=2", "--step=layerwise")
 
 
 def test_a_sample_of_failing_file_operations_changes_nothing():
     if sys.platform != "linux" or not shutil.which("cc"):
         support.skip("failing file operations needs Linux and a C compiler")
-    printed = tool("fault_test.py", "--sample=16")
+    printed = tool("faults", "--sample=16")
     assert "16 tried" in printed and "killed" in printed and "stopped with a message" in printed
 
 
 def test_a_run_in_a_bucket_survives_a_kill_in_a_save():
     oracle("gcp_storage_emulator")
-    printed = tool("bucket_test.py", "--kills=1")
+    printed = tool("bucket", "--kills=1")
     assert "identical" in printed and "1 left a step without its commit mark" in printed
 
 

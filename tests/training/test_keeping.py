@@ -74,7 +74,7 @@ def test_another_programs_folder_is_left_as_it_is(tmp_path, name, text):
 @pytest.mark.slow
 @pytest.mark.parametrize("file", ["weights/manifest.ocdbt", "manifest/manifest.json"])
 def test_an_error_in_reading_changes_nothing(small, run, file):
-    # A link to itself gives a real error, even to root. tools/fault_test.py gives EIO.
+    # A link to itself gives a real error, even to root. tools/checks/faults.py gives EIO.
     (path := run / "checkpoints/4" / file).unlink()
     path.symlink_to(path.name)
     before = contents(run)

@@ -17,7 +17,7 @@ from gpt2_jax.weights.containers import flax_file, torch_file, unpickler
 from gpt2_jax.weights.files import File
 from tests.support import oracle
 from tests.weights.models import HTML, LFS_POINTER, assert_identical, flip_byte
-from tools import fuzz_weights
+from tools.checks import fuzz_weights
 
 
 def zipped(pickled, storage=b""):

@@ -1,4 +1,4 @@
-"""Against the gguf library. tools/check_gguf.py asks llama.cpp itself."""
+"""Against the gguf library. tools/checks/gguf.py asks llama.cpp itself."""
 
 import dataclasses
 

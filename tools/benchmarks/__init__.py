@@ -1,0 +1,1 @@
+"""A benchmark prints figures: `python -m tools.benchmarks.NAME`, from the checkout."""
