@@ -1,1 +1,1 @@
-"""Orbax, the run folder, the Hub and atomic writes."""
+"""Stores runs: their folders, checkpoints, records and backups."""

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes files and folders that appear whole or not at all."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ def partial_name(name: str) -> str:
 
 
 def final_name(name: str) -> str:
-    """What `partial_name` made this name of; empty for any other name."""
+    """Returns the name from which `partial_name` made this one, or "" if it did not."""
     match = re.fullmatch(rf"\.(.+){re.escape(PARTIAL)}[0-9a-f]{{8}}", name)
     return match[1] if match else ""
 

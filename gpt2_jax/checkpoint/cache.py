@@ -1,4 +1,4 @@
-"""Where things that can be made again are kept."""
+"""Says where things that can be made again are kept."""
 
 import os
 from pathlib import Path

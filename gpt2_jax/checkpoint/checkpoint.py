@@ -1,4 +1,4 @@
-"""One checkpoint: items of named tensors, and a manifest with a checksum for each.
+"""Saves, reads and verifies one checkpoint: named tensors, and a manifest of their checksums.
 
 An item may hold any tensors; the manifest says which.
 """
@@ -50,7 +50,7 @@ def _device_entry(name: str, tensor: jax.Array) -> tuple[Entry, bool]:
 
 
 def describe(items: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str, Entry]]:
-    """A manifest's `tensors`. Raises `Diverged` if one is not finite."""
+    """Returns a manifest's `tensors`, or raises `Diverged` if one is not finite."""
     tensors: dict[str, dict[str, Entry]] = {item: {} for item in items}
     for item, arrays in items.items():
         for name, tensor in arrays.items():
@@ -82,13 +82,13 @@ def _bytes(entry: Entry) -> int:
 
 
 def size(folder: epath.Path) -> int:
-    """The bytes of its tensors."""
+    """Returns the bytes of a checkpoint's tensors."""
     items = manifest(folder)["tensors"].values()
     return sum(_bytes(entry) for entries in items for entry in entries.values())
 
 
 def groups(entries: Mapping[str, Entry], names: Iterable[str]) -> Iterator[list[str]]:
-    """`names` in groups that take little memory. A large tensor is alone."""
+    """Yields `names` in groups that take little memory. A large tensor is alone."""
     group: list[str] = []
     for name in names:
         if group and sum(_bytes(entries[x]) for x in (*group, name)) > _GROUP_BYTES:
@@ -125,7 +125,10 @@ def _compare(folder: epath.Path, name: str, found: Entry, expected: Entry) -> No
 
 
 def on_all_hosts(reading: Callable[[], files.T]) -> files.T:
-    """If it fails on one host it does on all, and as damage only if it is nothing else."""
+    """Calls `reading`, which then fails on all hosts if it does on one.
+
+    It counts as damage only if no host had another failure.
+    """
     try:
         result = reading()
     except UserError as error:
@@ -183,12 +186,12 @@ def check_opens(folder: epath.Path) -> None:
 
 
 def is_part(name: str) -> bool:
-    """Whether a name directly in a checkpoint's folder is one that we write."""
+    """Returns whether a name directly in a checkpoint's folder is one that we write."""
     return name in (*ITEMS, *orbax_io.OWN_FILES)
 
 
 def is_committed(folder: epath.Path) -> bool:
-    """Whether a folder with a step's name is a checkpoint, whole or damaged."""
+    """Returns whether a folder with a step's name is a checkpoint, whole or damaged."""
     if files.is_remote(folder):  # it has its name from the first byte on
         return files.exists(folder / orbax_io.COMMIT_MARK)
     inside = files.names(folder)
@@ -196,7 +199,7 @@ def is_committed(folder: epath.Path) -> bool:
 
 
 def is_ours(folder: epath.Path) -> bool:
-    """Whether it is no link, and holds nothing but a checkpoint's parts."""
+    """Returns whether the folder is no link, and holds nothing but a checkpoint's parts."""
     return all(map(is_part, files.names(folder))) and not files.is_link(folder)
 
 
@@ -205,7 +208,7 @@ def commit(folder: epath.Path) -> None:
 
 
 def withdraw(folder: epath.Path) -> epath.Path:
-    """Ends its being a checkpoint at once, so that a kill leaves no half of one."""
+    """Takes a checkpoint out of use in one move, so that a kill leaves no half of one."""
     if not files.is_remote(folder):
         return folder.rename(folder.parent / atomic.partial_name(folder.name))
     files.discard(folder / orbax_io.COMMIT_MARK)

@@ -1,4 +1,4 @@
-"""A tensor's checksum. It is a sum, so devices compute it in place, on any mesh.
+"""Computes a tensor's checksum. It is a sum, so devices compute it in place, on any mesh.
 
 docs/format.md defines it. Stored checkpoints depend on it: it must never change.
 """
@@ -31,7 +31,7 @@ def on_host(tensor: np.ndarray) -> int:
 
 @functools.partial(jax.jit, static_argnums=1)
 def on_device(tensor: jax.Array, stacked: bool) -> tuple[jax.Array, jax.Array]:
-    """The checksum of each layer (one in all if not `stacked`), and whether all is finite."""
+    """Returns each layer's checksum (one in all if not `stacked`), and whether all is finite."""
 
     def one(layer: jax.Array) -> tuple[jax.Array, jax.Array]:
         words = jax.lax.bitcast_convert_type(layer, jnp.dtype(f"u{layer.dtype.itemsize}"))

@@ -1,4 +1,4 @@
-"""Reading, moving and deleting, on a disk or in a bucket.
+"""Reads, moves and deletes files, on a disk or in a bucket.
 
 An error in reading is never taken for absence or damage, and no deletion follows a link.
 """
@@ -41,7 +41,7 @@ def is_remote(path: object) -> bool:
 
 
 def locate(path: PathLike) -> epath.Path:
-    """The absolute path, which Orbax wants."""
+    """Returns the absolute path, which Orbax wants."""
     if not is_remote(path):
         return epath.Path(os.path.realpath(os.path.expanduser(path)))
     if _installed("gcsfs") and _installed("google.cloud.storage"):
@@ -83,7 +83,7 @@ def cause(error: BaseException) -> str:
 
 
 def exists(path: epath.Path) -> bool:
-    """Unlike the usual one, which answers no when it cannot tell."""
+    """Returns whether the path exists, and raises `Unreadable` if the system cannot tell."""
     try:
         return bool(retried(path, path.exists if is_remote(path) else lambda: os.stat(path)))
     except ABSENT:
@@ -99,7 +99,7 @@ def is_folder(path: epath.Path) -> bool:
 
 
 def names(folder: epath.Path) -> list[str]:
-    """What a folder holds; nothing if there is no such folder."""
+    """Returns the names in a folder, or none if there is no such folder."""
 
     def listed() -> list[str]:
         if not is_remote(folder):
@@ -113,7 +113,7 @@ def names(folder: epath.Path) -> list[str]:
 
 
 def below(folder: epath.Path) -> list[str]:
-    """The relative paths of all files in a folder, at any depth."""
+    """Returns the relative paths of all files in a folder, at any depth."""
     found = []
     for name in names(folder):
         inside = is_folder(folder / name)
@@ -122,7 +122,7 @@ def below(folder: epath.Path) -> list[str]:
 
 
 def read(path: epath.Path) -> bytes | None:
-    """None if there is no such file."""
+    """Returns a file's bytes, or None if there is no such file."""
     try:
         return retried(path, path.read_bytes)
     except ABSENT:
@@ -160,7 +160,10 @@ def copy(source: epath.Path, target: epath.Path) -> None:
 
 
 def move(source: epath.Path, target: epath.Path) -> None:
-    """A bucket cannot rename, so there the source goes once all of it is copied."""
+    """Moves a file or folder.
+
+    A bucket cannot rename, so there the source goes once it is copied.
+    """
     if not is_remote(source):
         target.parent.mkdir(parents=True, exist_ok=True)
         source.rename(target)

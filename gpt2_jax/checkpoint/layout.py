@@ -1,4 +1,4 @@
-"""The names in a run folder. Whatever has another name is the user's. See docs/format.md."""
+"""Lists the names in a run folder. Whatever has another name is the user's. See docs/format.md."""
 
 import os
 from pathlib import Path
@@ -26,7 +26,7 @@ RUN_NAMES = (RECORD, TOKENIZER, EARLIER, LOCK, BEST, LAST, *PROGRESS)
 
 
 def looks_like_run(folder: Path) -> bool:
-    """Errs towards yes: also for a run that is only starting, or has lost its record."""
+    """Returns whether a folder may be a run, even one that is starting or has lost its record."""
     if os.path.lexists(folder / SAVED):
         return True
     if os.path.isfile(folder / RECORD):

@@ -19,24 +19,24 @@ def fingerprint(manifest: Manifest) -> int:
 
 
 def of(run: RunFolder) -> Lineage:
-    """That of the newest checkpoint whose manifest is whole; empty if there is none."""
+    """Returns the lineage of the newest checkpoint with a whole manifest, or an empty one."""
     for step, manifest in run.manifests():
         return dict(manifest.get("ancestors", [])) | {step: fingerprint(manifest)}
     return {}
 
 
 def ancestors(run: RunFolder, step: int) -> list[list[int]]:
-    """For the manifest of `step`, which is about to be saved."""
+    """Returns the earlier checkpoints to list in the manifest of `step`, which is being saved."""
     return sorted([*entry] for entry in of(run).items() if entry[0] < step)[-_MOST_ANCESTORS:]
 
 
 def have_met(one: Lineage, other: Lineage) -> bool:
-    """Whether they share a checkpoint, which shows that they are one run."""
+    """Returns whether two lineages share a checkpoint, which shows that they are one run."""
     return bool(one.items() & other.items())
 
 
 def have_parted(one: Lineage, other: Lineage) -> bool:
-    """Whether neither leads to the other, as far as the one that is ahead remembers."""
+    """Returns whether neither lineage leads to the other, as far as the later one remembers."""
     if not (one and other):
         return False
     behind, ahead = sorted((one, other), key=max)

@@ -18,7 +18,7 @@ from gpt2_jax.errors import Damaged, UserError
 
 
 def own_backup(run: RunFolder, mirror: RunFolder) -> RunFolder:
-    """`mirror`, or a folder in it if another machine has taken the run elsewhere there."""
+    """Returns `mirror`, or a folder in it if another machine has taken the run elsewhere there."""
     ours = lineage.of(run)
     forks = (RunFolder(mirror.path / layout.FORKS / str(n)) for n in itertools.count(1))
     places = itertools.chain([mirror], forks)
@@ -26,14 +26,14 @@ def own_backup(run: RunFolder, mirror: RunFolder) -> RunFolder:
 
 
 def copy_record(source: RunFolder, target: RunFolder) -> None:
-    """The record comes first: it marks the folder as ours, should the rest be cut off."""
+    """Copies the run's record. It goes first, to mark the folder as ours if the rest is cut off."""
     fingerprint = source.record()["tokenizer"]
     _copy_small(source, target, [layout.RECORD])
     copy_tokenizer(source, target, fingerprint)
 
 
 def copy_tokenizer(source: RunFolder, target: RunFolder, fingerprint: str) -> None:
-    """Only if they differ, and the source's is whole."""
+    """Copies the tokenizer if the target's differs and the source's is whole."""
     new, old = (
         {name: files.read(folder.path / name) or b"" for name in tokenizer_files(folder.path)}
         for folder in (source, target)
@@ -45,7 +45,7 @@ def copy_tokenizer(source: RunFolder, target: RunFolder, fingerprint: str) -> No
 
 
 def copy_logs(source: RunFolder, target: RunFolder, step: int, only_missing: bool = False) -> None:
-    """The metrics up to `step`, the plot, the samples and the extras."""
+    """Copies the metrics up to `step`, the plot, the samples and the extras."""
     new, old = (_metrics(folder) for folder in (source, target))
     new = {number: line for number, line in new.items() if number <= step}
     if (lines := new | old if only_missing else old | new) != old:
@@ -76,7 +76,10 @@ def _copy_small(source: RunFolder, target: RunFolder, names: list[str]) -> None:
 
 
 def copy_checkpoint(original: epath.Path, target: RunFolder, step: int) -> None:
-    """The copy counts as a checkpoint only once every tensor has been read back and verified."""
+    """Copies a checkpoint.
+
+    The copy counts only once every tensor has been read back and verified.
+    """
     final = target.checkpoints / str(step)
     remote = files.is_remote(final)  # a bucket cannot rename, so its commit mark comes last
     partial = final if remote else final.parent / atomic.partial_name(final.name)
@@ -102,7 +105,7 @@ def copy_checkpoint(original: epath.Path, target: RunFolder, step: int) -> None:
 
 
 def refresh(run: RunFolder, mirror: RunFolder, step: int) -> bool:
-    """Whether the backup's own `step` is whole. One that is not goes, if the run's is whole."""
+    """Returns whether the backup's `step` is whole, and if not removes it where the run's is."""
     folder = mirror.checkpoint(step)
     try:
         checkpoint.verify(folder)
@@ -116,7 +119,7 @@ def refresh(run: RunFolder, mirror: RunFolder, step: int) -> bool:
 
 
 def copy_scores(run: RunFolder, mirror: RunFolder) -> None:
-    """A checkpoint may have been scored anew since it was copied."""
+    """Copies the validation scores, which may have changed since a checkpoint was copied."""
     ours = dict(run.manifests())
     for step, theirs in mirror.manifests():
         new = ours.get(step, theirs)

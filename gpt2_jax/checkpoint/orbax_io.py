@@ -1,4 +1,4 @@
-"""Named arrays in and out of Orbax.
+"""Saves and restores named arrays with Orbax.
 
 The only module that imports it, or relies on what it does not promise: the names of its files,
 the characters that it misreads, the text of its errors, and the insides of its NumPy handler.
@@ -106,7 +106,7 @@ def check_path(folder: os.PathLike[str], saving: bool = True) -> None:
 
 
 def system_failure(error: BaseException | None) -> str:
-    """The cause, if it lies with the system or the network and not with what is stored."""
+    """Returns an error's cause if that lies with the system or the network, and otherwise ""."""
     absent = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, None)
     while error:
         codes = [int(code) for code in _OS_ERROR.findall(str(error))]
@@ -165,7 +165,7 @@ def start_save(
 
 
 class Deferred:
-    """An array that is made only when its turn comes to be written."""
+    """Stands for an array that is made only when its turn comes to be written."""
 
     def __init__(self, make: Callable[[], np.ndarray]) -> None:
         self.make = make

@@ -1,4 +1,4 @@
-"""The one rule for what a command's output may replace."""
+"""Decides what a command's output may replace."""
 
 import os
 from collections.abc import Iterable, Iterator

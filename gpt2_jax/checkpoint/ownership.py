@@ -18,7 +18,7 @@ _OF_A_MODEL = (layout.EXPORT_RECORD, "model.safetensors", "checkpoint")
 
 @contextlib.contextmanager
 def locked(run: RunFolder) -> Iterator[None]:
-    """The system holds the lock, so it ends with the process. A bucket has none."""
+    """Locks a run folder until the block or the process ends. A bucket has no lock."""
     if files.is_remote(run.path):
         yield
         return
@@ -58,7 +58,7 @@ def _is_ours(run: RunFolder) -> bool:
 
 
 def check_free(run: RunFolder) -> None:
-    """A folder that is no run must hold nothing that a run would replace or hide."""
+    """Refuses a folder that is no run, yet holds something that a run would replace or hide."""
     if _has_whole_record(run) or _is_ours(run):
         return
     if run.exists():

@@ -1,4 +1,4 @@
-"""The JSON files of our format: each carries its format version and a checksum of itself."""
+"""Reads and writes our JSON files, each of which carries its format and its own checksum."""
 
 import json
 import zlib

@@ -1,4 +1,4 @@
-"""Where things are in a run folder, and which checkpoints it keeps. See docs/format.md."""
+"""Knows where things are in a run folder, and which checkpoints it keeps. See docs/format.md."""
 
 import contextlib
 import itertools
@@ -44,7 +44,7 @@ class RunFolder:
         return [name for name in files.names(self.samples) if re.fullmatch(_SAMPLE, name)]
 
     def saved(self) -> list[tuple[int, epath.Path]]:
-        """Each checkpoint's step and folder, newest first. A step may have several."""
+        """Returns each checkpoint's step and folder, newest first. A step may have several."""
         found = [
             (int(match[1]), self.checkpoints / match[0])
             for match in map(_STEP.fullmatch, files.names(self.checkpoints))
@@ -53,18 +53,18 @@ class RunFolder:
         return sorted(found, key=lambda entry: -entry[0])
 
     def steps(self) -> list[int]:
-        """The saved steps, newest first. 0 is the state before the first update."""
+        """Returns the saved steps, newest first. 0 is the state before the first update."""
         return list(dict(self.saved()))
 
     def checkpoint(self, step: int) -> epath.Path:
-        """Where a step is, or will be."""
+        """Returns the folder in which a step's checkpoint is, or will be."""
         plain = self.checkpoints / str(step)
         if files.is_remote(plain) or files.exists(plain):
             return plain
         return next((folder for found, folder in self.saved() if found == step), plain)
 
     def manifests(self) -> Iterator[tuple[int, Record]]:
-        """Those that are whole, with their steps, newest first."""
+        """Yields the manifests that are whole, with their steps, newest first."""
         for step, folder in self.saved():
             with contextlib.suppress(Damaged):
                 yield step, checkpoint.manifest(folder)
@@ -77,11 +77,11 @@ class RunFolder:
         return scores
 
     def val_losses(self, validation: str) -> dict[int, float]:
-        """Of the saved steps that were measured on the held-out data `validation`."""
+        """Returns the losses of the saved steps that were scored on the data `validation`."""
         return self._scores().get(validation, {})
 
     def scored_otherwise(self, validation: str) -> list[int]:
-        """The saved steps whose loss is from other held-out data than `validation`."""
+        """Returns the saved steps whose loss is from other held-out data than `validation`."""
         others = (losses for mark, losses in self._scores().items() if mark != validation)
         return sorted(step for losses in others for step in losses)
 
@@ -95,7 +95,7 @@ class RunFolder:
         records.write(file, facts | {"val_loss": val_loss, "validation": validation})
 
     def best(self) -> int | None:
-        """The step of the lowest validation loss; by earlier held-out data if it must be."""
+        """Returns the step of the lowest validation loss, on earlier data if it must be."""
         scores = self._scores()
         losses = scores.get(self.record()["validation"]) or next(iter(scores.values()), None)
         return _lowest(losses) if losses else None
@@ -114,7 +114,7 @@ class RunFolder:
                 self.remove(step)
 
     def remove(self, step: int) -> None:
-        """Leaves a checkpoint that is linked or renamed, or in which the user keeps something."""
+        """Removes a step's checkpoint, unless it is linked or renamed or holds the user's files."""
         folder = self.checkpoints / str(step)
         if files.exists(folder) and checkpoint.is_ours(folder):
             discard(checkpoint.withdraw(folder))
@@ -137,7 +137,7 @@ class RunFolder:
             records.write_bytes(self.path / layout.SAVED, b"This run has had checkpoints.\n")
 
     def has_saved(self) -> bool:
-        """Whether it has ever had a checkpoint after step 0."""
+        """Returns whether the run has ever had a checkpoint after step 0."""
         if files.exists(self.path / layout.SAVED) or any(self.steps()):
             return True
         return any(name[0] in "123456789" for name in files.names(self.path / layout.DAMAGED))
@@ -178,7 +178,7 @@ class RunFolder:
 
 
 def score(facts: Record) -> float:
-    """What the best checkpoint has least of; infinite if it was not measured."""
+    """Returns a checkpoint's score, of which less is better, or infinity if it has none."""
     value = facts.get("score", facts["val_loss"])
     return math.inf if value is None else value
 
@@ -197,7 +197,7 @@ def read_record(path: epath.Path) -> Record:
 
 
 def tokenizer_files(folder: epath.Path) -> list[str]:
-    """Their paths, relative to the run or export in `folder`."""
+    """Returns the paths of the tokenizer's files, relative to the run or export in `folder`."""
     names = files.below(folder / layout.TOKENIZER)
     return [f"{layout.TOKENIZER}/{name}" for name in names if not atomic.final_name(name)]
 

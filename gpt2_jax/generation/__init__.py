@@ -1,1 +1,1 @@
-"""The decoding engine, and how it draws each token."""
+"""Generates text: it holds the decoding engine, and the ways of drawing a token."""

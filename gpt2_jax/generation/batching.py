@@ -1,4 +1,4 @@
-"""Generation for prompts that are all known beforehand, and the memory that it needs."""
+"""Generates for prompts that are all known beforehand, and counts the memory that this needs."""
 
 import dataclasses
 import itertools
@@ -34,14 +34,14 @@ class Generator:
     tokenizer: Tokenizer
 
     def engine(self, requests: int) -> Engine:
-        """For requests that come and go: that many run at once, if the memory holds them."""
+        """Returns an engine that runs so many requests at once, if the memory holds them."""
         choices = sizes.for_serving(self.setup, requests)
         return Engine(self.setup, self.weights, self.tokenizer, choices)
 
     def pieces(
         self, prompts: Sequence[Sequence[int]], options: Options, steps: int = decoding.MOST_STEPS
     ) -> Iterator[Piece]:
-        """`num_samples` continuations of each prompt, looked at every `steps` tokens.
+        """Yields `num_samples` continuations of each prompt, looked at every `steps` tokens.
 
         Samples are numbered prompt by prompt. When one ends, the next takes its row.
         """

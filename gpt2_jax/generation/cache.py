@@ -1,4 +1,4 @@
-"""The key-value cache: making one, writing to it, and moving rows between two."""
+"""Makes a key-value cache, writes to it, and moves rows between two."""
 
 import functools
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _ROWS, _ROOM = -4, -2
 
 
 def size(cache: Cache) -> tuple[int, int]:
-    """Its rows, and the room in each."""
+    """Returns the cache's rows, and the room in each."""
     return cache[0][0].shape[_ROWS], cache[0][0].shape[_ROOM]
 
 
@@ -32,12 +32,16 @@ def _place(setup: ComputeConfig, axes: int) -> NamedSharding:
 
 
 def in_place(setup: ComputeConfig, x: jax.Array) -> jax.Array:
-    """Every program returns a cache laid out as it took it, or it would compile again."""
+    """Keeps x in the cache's own layout. A program that returned another would compile again."""
     return jax.lax.with_sharding_constraint(x, _place(setup, x.ndim))
 
 
 def as_stored(setup: ComputeConfig, cache: Cache) -> Cache:
-    """A GPU would transpose the values into a loop and out of it, which outweighs a few tokens."""
+    """Pins the cache's layout.
+
+    A GPU would otherwise transpose the values into a loop and out of it, which outweighs a few
+    tokens.
+    """
     if setup.platform != "gpu":
         return cache
     axes = cache[0][0].ndim
@@ -78,7 +82,10 @@ def with_chunk(cache: Cache, present: Cache, start: jax.Array) -> Cache:
 
 
 def with_rows(setup: ComputeConfig, cache: Cache, source: Cache, moves: Mapping[int, int]) -> Cache:
-    """Row `r` becomes row `moves[r]` of `source`, cut or padded. `cache` is donated."""
+    """Returns a cache whose row `r` is row `moves[r]` of `source`, cut or padded.
+
+    `cache` is donated.
+    """
     origins = np.array([moves.get(row, -1) for row in range(size(cache)[0])], np.int32)
     # Array by array, so that the program is small and compiles at once.
     return jax.tree.map(lambda x, y: _with_rows(setup, x, y, origins), cache, source)

@@ -1,4 +1,4 @@
-"""How much of a sample stands word for word in a corpus."""
+"""Measures how much of a sample stands word for word in a corpus."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ _FACTORS = np.random.default_rng(0).integers(2**63, size=RUN, dtype=np.uint64) *
 
 
 def copied_shares(samples: Sequence[Sequence[int]], corpus: np.ndarray) -> list[float]:
-    """For each sample, the share of its tokens that lie in a run which the corpus has too.
+    """Returns for each sample the share of its tokens that lie in a run which the corpus has too.
 
     Each run of the corpus and of the samples is looked up once, however often it repeats.
     """

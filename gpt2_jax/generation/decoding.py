@@ -1,4 +1,4 @@
-"""The compiled parts of generation: reading a prompt into a cache, and the decoding loop."""
+"""Holds the compiled parts of generation: reading a prompt into a cache, and the decoding loop."""
 
 import functools
 from typing import NamedTuple, TypeVar
@@ -30,7 +30,7 @@ Tree = TypeVar("Tree")
 
 
 class Rows(NamedTuple):
-    """What the host tells the decoding loop. Each is [rows] unless it says otherwise."""
+    """Holds what the host tells the decoding loop. Each is [rows] unless it says otherwise."""
 
     token: np.ndarray  # the newest, which is not in the cache yet
     position: np.ndarray  # of that token
@@ -78,7 +78,7 @@ def on_devices(setup: ComputeConfig, tree: Tree) -> Tree:
 def forward(
     setup: ComputeConfig, weights: AnyWeights, cache: Cache | None, ids: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, Cache]:
-    """ids [rows, new] follow `start` [rows] cached positions. Gives x, and their own cache."""
+    """Returns x and the cache of ids [rows, new], which follow `start` [rows] cached positions."""
     positions = start[:, None] + jnp.arange(ids.shape[1])  # padding may lie past the context
     tokens = Tokens(ids, jnp.minimum(positions, setup.shape.n_ctx - 1))
 
@@ -130,7 +130,7 @@ def next_logits(
 
 
 def scores(logits: jax.Array, token: jax.Array) -> Pair:
-    """One step's `Drawn.logprobs` and `Drawn.likeliest`."""
+    """Returns one step's `Drawn.logprobs` and `Drawn.likeliest`."""
     logprobs = jax.nn.log_softmax(logits)
     best, ids = largest(logprobs, MOST_ALTERNATIVES)
     own = jnp.take_along_axis(logprobs, token[:, None], axis=-1)
@@ -189,7 +189,10 @@ def _abstract(setup: ComputeConfig, tree: Tree) -> Tree:
 def lowered_prefill(
     setup: ComputeConfig, weights: AnyWeights, group: int, length: int
 ) -> jax.stages.Lowered:
-    """As `read_chunk` runs it. The weights may be abstract, and the devices absent."""
+    """Lowers `prefill` as `read_chunk` runs it.
+
+    The weights may be abstract, and the devices absent.
+    """
     cache = cache_lib.abstract(setup, weights, group, length) if length > CHUNK else None
     chunk = np.zeros((group, min(length, CHUNK)), np.int32), np.int32(0)
     return prefill.lower(setup, weights, cache, *_abstract(setup, chunk))

@@ -1,4 +1,4 @@
-"""The running batch: requests take a row of the cache, draw together, and give it back."""
+"""Runs the batch of samples: requests take a row of the cache, draw together, and give it back."""
 
 import collections
 import dataclasses
@@ -23,7 +23,7 @@ from gpt2_jax.tokenizer import Tokenizer
 
 
 def random_seed() -> int:
-    """The same on all hosts, which must call this together."""
+    """Returns a seed that is the same on all hosts, which must call this together."""
     return hosts.largest(secrets.randbits(31))[0]
 
 
@@ -61,7 +61,10 @@ class Engine:
 
     @property
     def unfinished(self) -> int:
-        """Requests that have not had their last piece. `step` has work while there are some."""
+        """Counts the requests that have not had their last piece.
+
+        `step` has work while there are some.
+        """
         return len(self._waiting) + len(self._empty) + self.sizes.rows[-1] - self.free_rows
 
     @property
@@ -71,7 +74,7 @@ class Engine:
 
     @property
     def joining(self) -> bool:
-        """Whether the next step reads a prompt."""
+        """Returns whether the next step reads a prompt."""
         return bool(self._prefill or (self._waiting and self.free_rows))
 
     def add(

@@ -1,4 +1,4 @@
-"""From logits [rows, vocabulary] to the next token."""
+"""Draws the next token from logits [rows, vocabulary]."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _FEW = 64  # up to this k, selecting is quicker than searching
 
 
 class Filters(NamedTuple):
-    """Each is [rows], or one value for all. They are traced, so new values compile nothing."""
+    """Holds the sampling options, each [rows] or one for all. New values compile nothing."""
 
     temperature: ArrayLike = 1.0  # 0 is greedy
     top_k: ArrayLike = 0  # 0 is off
@@ -29,7 +29,7 @@ def largest(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def filtered(logits: jax.Array, seen: jax.Array, filters: Filters) -> jax.Array:
-    """The logits to draw from, -inf for a token that is ruled out. No row affects another."""
+    """Returns the logits to draw from, with -inf for what is ruled out. No row affects another."""
     temperature, top_k, top_p, penalty = (jnp.reshape(x, (-1, 1)) for x in filters)
     logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
     # Shifted first, so that a tiny temperature cannot overflow the largest.

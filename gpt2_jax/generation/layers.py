@@ -1,4 +1,4 @@
-"""Weights as generation reads them: in the compute type, and with each block apart.
+"""Arranges weights as generation reads them: in the compute type, and with each block apart.
 
 On a mesh they are whole on every device if they fit. Sharded ones are gathered for every token.
 """
@@ -24,7 +24,10 @@ Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 class Unstacked(NamedTuple):
-    """Each block apart. In a loop, a CPU or GPU would copy it out of its stack for every token."""
+    """Holds each block apart.
+
+    In a loop, a CPU or GPU would copy it out of its stack for every token.
+    """
 
     rest: Weights
     layers: list[Weights]
@@ -49,7 +52,10 @@ def _apart(setup: ComputeConfig) -> bool:
 
 
 def arranged(setup: ComputeConfig, weights: Weights, apart: bool | None = None) -> AnyWeights:
-    """Empties the dict `weights`, so that each tensor can be freed once it is converted."""
+    """Returns the weights for generation.
+
+    It empties the dict `weights`, so that each tensor can be freed once it is converted.
+    """
     result = Unstacked({}, [{} for _ in range(setup.shape.n_layer)])
     apart = _apart(setup) if apart is None else apart
     for name in list(weights):
@@ -124,7 +130,10 @@ Through = Callable[[Weights, jax.Array, jax.Array | int, Pair | None], tuple[jax
 def walk(
     through: Through, weights: AnyWeights, x: jax.Array, cache: list[Pair] | None
 ) -> tuple[jax.Array, list[Pair]]:
-    """`through(a block's weights, x, its number, its cache)` gives x and new keys and values."""
+    """Runs x through the blocks, and returns it with each block's new keys and values.
+
+    Each block is `through(its weights, x, its number, its cache)`.
+    """
     if isinstance(weights, Unstacked):
         present = []
         for number, layer in enumerate(weights.layers):

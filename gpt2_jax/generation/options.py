@@ -1,4 +1,4 @@
-"""How a sample is drawn. The options mean what transformers' do."""
+"""Says how a sample is drawn. The options mean what transformers' do."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ MOST_SAMPLES = MOST_TOKENS = 10**6
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """docs/generation.md says what each means."""
+    """Holds the options of sampling, which docs/generation.md explains."""
 
     max_new_tokens: int = 200
     temperature: float = 1.0

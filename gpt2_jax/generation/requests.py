@@ -1,4 +1,4 @@
-"""One sample in the making. All of its state is here, on the host; a cache can be rebuilt."""
+"""Keeps all the state of an unfinished sample on the host, so that a cache can be rebuilt."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,10 @@ from gpt2_jax.tokenizer import Tokenizer
 
 
 class Token(NamedTuple):
-    """Log-probabilities are the model's own, before any filter, and only there if asked for."""
+    """Holds a drawn token.
+
+    Log-probabilities, if asked for, are the model's own before any filter.
+    """
 
     id: int
     logprob: float | None = None
@@ -19,7 +22,7 @@ class Token(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """What a request has gained. Text that might begin a stop comes later than its tokens."""
+    """Holds what a request has gained. Text that might begin a stop comes later than its tokens."""
 
     sample: int  # the request's number
     text: str
@@ -32,7 +35,7 @@ class Piece(NamedTuple):
 
 
 class Request:
-    """Made by `Engine.add`.
+    """Stands for one sample that `Engine.add` has queued.
 
     Attributes:
         number: counts an engine's requests from 0, and marks this one's pieces.
@@ -58,7 +61,7 @@ class Request:
 
     @property
     def steps_left(self) -> int:
-        """Until it reaches its limit, or its window has to slide."""
+        """Returns the steps until the request reaches its limit, or its window has to slide."""
         return min(self.options.max_new_tokens - self.drawn, self._context + 1 - len(self.window))
 
     def take(self, ids: np.ndarray, logprobs: np.ndarray, likeliest: np.ndarray) -> Piece:
@@ -85,6 +88,6 @@ class Request:
         return Piece(self.number, text, self._text.finish, tokens)
 
     def slide(self) -> None:
-        """Positions are absolute, so a cache cannot shift. Room is made in one go."""
+        """Drops many of the oldest tokens at once, since absolute positions need a new cache."""
         self.window = self.window[-(self._context - max(1, self._context // 4)) :]
         self.slid = True

@@ -1,4 +1,4 @@
-"""Prompts from a file, and samples to a file or the terminal."""
+"""Reads prompts from a file, and writes samples to a file or the terminal."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The sizes of generation's arrays. Each size compiles once, so there are few."""
+"""Chooses the sizes of generation's arrays. Each size compiles once, so there are few."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ PREFILL_TOKENS = {"cpu": 512, "gpu": 4096, "tpu": 4096}  # of all prompts in a p
 
 
 class Sizes(NamedTuple):
-    """What an engine may choose from, each in rising order. It takes the least that serves."""
+    """Lists what an engine may choose from, each in rising order.
+
+    It takes the least that serves.
+    """
 
     rows: Sequence[int]  # of the cache
     rooms: Sequence[int]  # positions in a row of the cache
@@ -42,14 +45,14 @@ def padded_rows(setup: ComputeConfig, count: int) -> int:
 
 
 def largest_sizes(setup: ComputeConfig, prompt: int, new: int) -> tuple[int, int]:
-    """The padded length of a prompt, and the room in the cache. A slid window is a prompt."""
+    """Returns a prompt's padded length and the room in the cache. A slid window is a prompt."""
     context = setup.shape.n_ctx
     room = 128 * math.ceil((prompt + new) / 128)  # finer, since every token reads all of it
     return padded_prompt(setup, context if prompt + new > context else prompt), min(room, context)
 
 
 def row_bytes(setup: ComputeConfig, length: int, room: int) -> int:
-    """An upper estimate of what one sample needs beside the weights."""
+    """Returns an upper estimate of what one sample needs beside the weights."""
     shape, chunk = setup.shape, min(length, CHUNK)
     position = 2 * shape.n_layer * shape.n_embd * setup.dtype.itemsize
     # A TPU pads a head of 64 to 128, and a compiler may keep a second cache.
@@ -67,7 +70,7 @@ def _rows_that_fit(setup: ComputeConfig, count: int, length: int, room: int) -> 
 
 
 def for_batch(setup: ComputeConfig, samples: int, prompts: int, longest: int, new: int) -> Sizes:
-    """For work that is known beforehand: one size of cache, so that it compiles once."""
+    """Returns the sizes for work known beforehand. They have one cache, to compile once."""
     length, room = largest_sizes(setup, longest, new)
     rows, shards = _rows_that_fit(setup, samples, length, room), sharding.row_shards(setup.mesh)
     most = min(rows // shards, PREFILL_TOKENS[setup.platform] // min(length, CHUNK))
@@ -76,7 +79,10 @@ def for_batch(setup: ComputeConfig, samples: int, prompts: int, longest: int, ne
 
 
 def for_serving(setup: ComputeConfig, requests: int) -> Sizes:
-    """For up to `requests` at a time of any length. The cache follows the load."""
+    """Returns the sizes for up to `requests` at a time of any length.
+
+    The cache follows the load.
+    """
     context = setup.shape.n_ctx
     most = _rows_that_fit(setup, requests, padded_prompt(setup, context), context)
     return Sizes(

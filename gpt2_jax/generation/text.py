@@ -28,7 +28,10 @@ class TextStream:
         self.finish: Finish | None = None
 
     def add(self, token: int, last: bool, may_stop: bool = True) -> str:
-        """The text that is now certain. Without `may_stop`, a stop that ends here is plain text."""
+        """Returns the text that is now certain.
+
+        Without `may_stop`, a stop that ends here is plain text.
+        """
         self.finish = "end" if token in self._ends else "length" if last else None
         self._pending += [token] * (token not in self._silent)
         known = len(self._tokenizer.decode(self._context))

@@ -1,1 +1,1 @@
-"""GPT-2 as Flax modules, with its attention kernels and its loss."""
+"""Defines GPT-2 as Flax modules, with its attention kernels and its loss."""

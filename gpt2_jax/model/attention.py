@@ -1,4 +1,4 @@
-"""Causal attention. Queries, keys and values are [rows, heads, length, head size]."""
+"""Computes causal attention. Queries, keys and values are [rows, heads, length, head size]."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from gpt2_jax.model.tokens import Tokens
 
 
 class Past(NamedTuple):
-    """One layer's cache, of which each row has filled `length` positions."""
+    """Holds one layer's cache, of which each row has filled `length` positions."""
 
     keys: jax.Array
     values: jax.Array
@@ -55,7 +55,10 @@ def attend(
     keys: jax.Array | None = None,
     layer: ArrayLike = 0,
 ) -> jax.Array:
-    """`keys` are the tokens' dropout keys."""
+    """Returns causal attention's output, by the chosen kernel.
+
+    `keys` are the tokens' dropout keys.
+    """
     shape, q = setup.shape, _by_layer(setup.shape, q, layer)
     if setup.kernel == "xla":
         mask = Mask(tokens.segments, _window(shape, layer), tokens.positions, keys, tokens.branches)
@@ -132,7 +135,7 @@ def _cudnn(
 def attend_to_past(
     setup: ComputeConfig, q: jax.Array, k: jax.Array, v: jax.Array, past: Past, layer: ArrayLike
 ) -> jax.Array:
-    """Each row's new positions attend to its cache, and causally to each other."""
+    """Attends from each row's new positions to its cache, and causally to each other."""
     new, room, window = q.shape[2], past.keys.shape[2], _window(setup.shape, layer)
     q = _by_layer(setup.shape, q, layer) * _scale(setup.shape, q)
     filled = past.length[:, None, None, None]

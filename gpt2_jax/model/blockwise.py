@@ -1,4 +1,4 @@
-"""Attention without a fused kernel: the path of a T4, of a CPU, and of dropout.
+"""Computes attention without a fused kernel, as a T4, a CPU and dropout need.
 
 Each block of queries meets only the keys up to its end, which skips most masked pairs. Queries,
 keys and values are [rows, heads, length, head size], and the queries are already scaled.
@@ -22,7 +22,7 @@ _DROPOUT_BLOCK = 256  # resumed runs depend on it
 
 
 class Mask(NamedTuple):
-    """What hides a pair of positions, beside their order. Arrays are [rows, length]."""
+    """Holds what hides a pair of positions, beside their order. Arrays are [rows, length]."""
 
     segments: jax.Array | None
     window: jax.Array | None  # a scalar
@@ -44,7 +44,7 @@ class _Saved(NamedTuple):
 def visible(
     segments: jax.Array | None, window: jax.Array | int | None, start: int, end: int
 ) -> jax.Array:
-    """[rows or 1, 1, queries, keys] for the queries from `start` to `end`."""
+    """Returns the mask [rows or 1, 1, queries, keys] of the queries from `start` to `end`."""
     distance = (jnp.arange(start, end)[:, None] - jnp.arange(end))[None, None]
     seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
     if segments is None:

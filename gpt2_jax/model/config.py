@@ -1,4 +1,4 @@
-"""The size of a GPT-2, the names and shapes of its tensors, and how it is computed.
+"""Describes the size of a GPT-2, the names and shapes of its tensors, and how it is computed.
 
 Names are OpenAI's. In memory and in our checkpoints the blocks are stacked: `h/mlp/c_fc/w` is
 `[n_layer, in, out]`. Outside formats hold one tensor for each block: `h3/mlp/c_fc/w`.
@@ -55,7 +55,7 @@ class ModelConfig:
         return dataclasses.replace(self, head="", head_outputs=0, lookahead=0)
 
     def to_record(self) -> dict[str, Any]:
-        """The five sizes, and only those other fields that differ from OpenAI's."""
+        """Returns the five sizes, and only those other fields that differ from OpenAI's."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {
             field.name: list(value) if isinstance(value, tuple) else value
@@ -119,7 +119,7 @@ def is_stacked(name: str) -> bool:
 
 
 def is_matrix(name: str) -> bool:
-    """False for biases, norms, adapters and heads, which always stay in float32."""
+    """Returns False for biases, norms, adapters and heads, which always stay in float32."""
     return name in EMBEDDINGS or (is_stacked(split_name(name)[0]) and name.endswith("/w"))
 
 
@@ -132,7 +132,10 @@ def layer_name(stacked_name: str, layer: int) -> str:
 
 
 def tensor_shapes(shape: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """One entry for each block's tensor. All layers of one kind come together."""
+    """Returns each tensor's shape by name, with an entry for each block.
+
+    All layers of one kind come together.
+    """
     shapes: dict[str, tuple[int, ...]] = {}
     for name, dims in stacked_shapes(shape).items():
         if is_stacked(name):
@@ -147,7 +150,10 @@ def weight_count(shape: ModelConfig) -> int:
 
 
 def split_name(name: str) -> tuple[str, int | None]:
-    """The inverse of `layer_name`; the layer is None outside the blocks."""
+    """Returns a tensor's stack and layer, which is None outside the blocks.
+
+    It undoes `layer_name`.
+    """
     scope, _, rest = name.partition("/")
     in_block = scope.startswith("h") and scope[1:].isdecimal()
     return (BLOCKS + rest, int(scope[1:])) if in_block else (name, None)

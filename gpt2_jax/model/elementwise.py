@@ -34,7 +34,7 @@ def _statistics(setup: ComputeConfig, x: jax.Array) -> Pair:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def layer_norm(setup: ComputeConfig, x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
-    """x: [rows, length, width]"""
+    """Normalizes each token of x [rows, length, width]."""
     mean, factor = _statistics(setup, x)
     return ((x - mean) * factor * gain + bias).astype(x.dtype)
 

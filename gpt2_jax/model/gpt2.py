@@ -1,4 +1,4 @@
-"""GPT-2 as one Flax module, and its parts as functions of a flat dict of weights."""
+"""Defines GPT-2 as one Flax module, and its parts as functions of a flat dict of weights."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ Entry = TypeVar("Entry")
 
 
 class GPT2(nn.Module):
-    """A GPT-2 with `nn.remat` on every block. The defaults are those of 124M.
+    """This is a GPT-2 with `nn.remat` on every block. The defaults are those of 124M.
 
     Its parameters have OpenAI's names, and those of the blocks are stacked: `h/mlp/c_fc/w` is
     [n_layer, in, out]. Dropout is on only where `apply` is given `rngs={"dropout": key}`.
@@ -106,7 +106,7 @@ class GPT2(nn.Module):
         return rows.reshape(*hidden.shape[:-1], -1)
 
     def hidden(self, ids: ArrayLike | Tokens) -> jax.Array:
-        """Whole numbers [..., length] to the last norm's output [..., length, width]."""
+        """Returns the last norm's output [..., length, width] for the ids [..., length]."""
         if isinstance(ids, Tokens):
             dims, tokens = ids.ids.shape, ids
         else:
@@ -127,12 +127,12 @@ class GPT2(nn.Module):
 
 
 def as_params(weights: Mapping[str, jax.Array]) -> dict[str, dict]:
-    """The tree that the module takes."""
+    """Returns a flat dict of weights as the tree that the module takes."""
     return unflatten_dict(dict(weights), sep="/")
 
 
 def one_layer(stacks: Mapping[str, Entry], layer: ArrayLike) -> dict[str, Entry]:
-    """The blocks' entries of a dict of weights or statistics, at one layer."""
+    """Returns the blocks' entries of a dict of weights or statistics, at one layer."""
     blocks = {name: value for name, value in stacks.items() if is_stacked(name)}
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, layer, keepdims=False), blocks)
 
@@ -148,7 +148,10 @@ def embed(setup: ComputeConfig, weights: Mapping[str, jax.Array], context: Conte
 def block(
     setup: ComputeConfig, weights: Weights, x: jax.Array, layer: ArrayLike, context: Context
 ) -> tuple[jax.Array, Pair]:
-    """The block `layer`, whose own weights are given. Returns x, and the new keys and values."""
+    """Applies the block `layer`, whose own weights are given.
+
+    Returns x, and the new keys and values.
+    """
     module = recomputed_block(setup.remat)(setup)
     return module.apply({"params": as_params(weights)["h"]}, x, layer, context)  # type: ignore
 
@@ -159,7 +162,7 @@ def final_norm(setup: ComputeConfig, weights: Weights, x: jax.Array) -> jax.Arra
 
 
 def hidden_states(setup: ComputeConfig, weights: Weights, tokens: Tokens) -> jax.Array:
-    """[rows, length, width], without dropout."""
+    """Returns the last norm's output [rows, length, width], without dropout."""
     variables = {"params": as_params(weights)}
     return GPT2.of(setup).apply(variables, tokens, method=GPT2.hidden)  # type: ignore
 

@@ -1,4 +1,4 @@
-"""What a device is good at: its fast precision, its attention kernel, its peak rate."""
+"""Knows what a device is good at: its fast precision, its attention kernel, its peak rate."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class Hardware:
     def kernel(
         self, shape: ModelConfig, length: int, compute: str, dropout: float, packed: bool = False
     ) -> tuple[str, str]:
-        """The attention kernel, and the reason for it.
+        """Returns the attention kernel, and the reason for it.
 
         On a device that is present a fused kernel is tried first, so all hosts must ask together.
         """
@@ -75,7 +75,7 @@ class Hardware:
     def offered_kernel(
         self, shape: ModelConfig, length: int, compute: str, dropout: float
     ) -> tuple[str, str]:
-        """What `kernel` gives if the fused kernel works."""
+        """Returns what `kernel` gives if the fused kernel works."""
         head = shape.n_embd // shape.n_head
         tpu, gpu = self.platform == "tpu", self.platform == "gpu"
         for hindrance, reason in [
@@ -105,6 +105,9 @@ def inference_setup(shape: ModelConfig, mesh: Mesh, compute: str) -> ComputeConf
 
 
 def training_flops(shape: ModelConfig, length: int) -> float:
-    """For one token, forward and backward, without recomputation; attention as in PaLM's paper."""
+    """Returns the operations of one token's forward and backward pass, without recomputation.
+
+    Attention is counted as in PaLM's paper.
+    """
     products = shape.n_embd * (12 * shape.n_layer * shape.n_embd + shape.n_vocab)
     return 6 * products + 12 * shape.n_layer * shape.n_embd * length

@@ -1,4 +1,7 @@
-"""The heads on the last norm's output. All but the one that looks ahead are transformers'."""
+"""Computes the heads on the last norm's output.
+
+All but the one that looks ahead are transformers'.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ _GAIN = 20.0
 def outputs(
     setup: ComputeConfig, weights: Weights, hidden: jax.Array, positions: jax.Array, real: jax.Array
 ) -> jax.Array:
-    """float32 [rows, length, outputs] from hidden [rows, length, width].
+    """Returns the head's float32 [rows, length, outputs] for hidden [rows, length, width].
 
     `positions` and `real`, which is false at padding, are [rows, length]. They show where each
     sequence of a row ends.

@@ -41,7 +41,7 @@ def forget() -> None:
 
 
 def fault(case: Case) -> str | None:
-    """Why the kernel cannot be used, or None. All hosts must call this together.
+    """Returns why the kernel cannot be used, or None. All hosts must call this together.
 
     Only a first call does any work, and a kernel that failed in one case is used in none.
     """
@@ -65,7 +65,9 @@ def _fault_here(case: Case) -> str | None:
 
 
 def error(case: Case) -> float:
-    """How far the output and the gradients are from XLA's in float32, at the worst position."""
+    """Returns how far the output and the gradients are from XLA's in float32, at the worst
+    position.
+    """
     device, length, head_size = jax.local_devices()[0], case.length, case.head_size
     shape = ModelConfig(len(case.windows), _HEADS, _HEADS * head_size, length, windows=case.windows)
     plain = ComputeConfig(shape, sharding.make_mesh((1, 1, 1), [device]), platform=device.platform)
@@ -104,5 +106,5 @@ def _both_ways(setup: ComputeConfig, packed: bool, inputs: jax.Array) -> jax.Arr
 
 
 def described(problem: Exception) -> str:
-    """In one short line; a compiler's message can hold a whole program."""
+    """Returns an error as one short line, since a compiler's message can hold a whole program."""
     return f"{type(problem).__name__}: {' '.join(str(problem)[:1000].split())}"[:200]

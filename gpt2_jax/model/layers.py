@@ -1,4 +1,7 @@
-"""The Flax modules of one block. Activations are [rows, length, width], in the compute type."""
+"""Defines the Flax modules of one block.
+
+Activations are [rows, length, width], in the compute type.
+"""
 
 import functools
 from typing import NamedTuple
@@ -19,7 +22,7 @@ from gpt2_jax.sharding import ROWS, constrain
 
 
 class Context(NamedTuple):
-    """What every block reads beside its input."""
+    """Holds what every block reads beside its input."""
 
     tokens: Tokens
     keys: jax.Array | None = None  # [rows, length]: of dropout, or None for none
@@ -50,7 +53,7 @@ class Dense(Layer):
 
     @nn.compact
     def parts(self, x: jax.Array, count: int) -> list[jax.Array]:
-        """The output in `count` equal parts, each a product of its own."""
+        """Returns the output in `count` equal parts, each a product of its own."""
         how, shape = self.how, self.how.shape
         times = functools.partial(product, "bti,io->bto", how, False)
 

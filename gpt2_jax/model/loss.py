@@ -1,4 +1,4 @@
-"""Cross-entropy against the output table, a few positions at a time.
+"""Computes cross-entropy against the output table, a few positions at a time.
 
 hidden: [rows, length, width]; everything else about the tokens: [rows, length].
 """
@@ -21,7 +21,7 @@ _LEAST_SCORED_TOKENS = 64
 
 
 def chunk_tokens(setup: ComputeConfig, tokens: int) -> int:
-    """Of the `tokens` of one device."""
+    """Returns how many of one device's `tokens` get their logits at a time."""
     count = max(_LEAST_CHUNKS[setup.platform], -(-tokens // MOST_CHUNK_TOKENS))
     return -(-tokens // count)
 
@@ -64,7 +64,10 @@ def _reordered(x: jax.Array, order: jax.Array | None) -> jax.Array:
 
 
 def table_rows(setup: ComputeConfig) -> int:
-    """Tensor cores want aligned sizes. A TPU pads by itself."""
+    """Returns the output table's padded rows.
+
+    Tensor cores want aligned sizes; a TPU pads by itself.
+    """
     return setup.shape.n_vocab + -setup.shape.n_vocab % (128 if setup.platform == "gpu" else 1)
 
 
@@ -88,7 +91,7 @@ def _softmax(
 def token_scores(
     setup: ComputeConfig, table: jax.Array, hidden: jax.Array, targets: Targets
 ) -> Pair:
-    """Each target's loss, and whether it is the likeliest token."""
+    """Returns each target's loss, and whether it is the likeliest token."""
     chunks, table = _Chunks(setup, targets, _LEAST_SCORED_TOKENS), _prepared(setup, table)
     hidden, ids = chunks.split(hidden), chunks.split(targets.ids)
 
@@ -116,7 +119,7 @@ def losses_and_gradients(
     table_sum: jax.Array | None,
     first_row: int,
 ) -> Gradients:
-    """The gradients of `sum(factors * losses)`, taken while a chunk's logits are at hand.
+    """Returns the gradients of `sum(factors * losses)`, taken while a chunk's logits are at hand.
 
     The table's is added to `table_sum`, which stands for its rows from `first_row` on. Returning
     it apart, as a vjp does, would hold a second array of that size.

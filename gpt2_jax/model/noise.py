@@ -1,4 +1,4 @@
-"""Random bits as a hash of a key and an element's index.
+"""Makes random bits as a hash of a key and an element's index.
 
 They are the same on any mesh and in any JAX version, and cost far less than Threefry.
 """
@@ -18,14 +18,14 @@ Words = TypeVar("Words", jax.Array, np.ndarray)
 
 
 def mix(x: Words) -> Words:
-    """MurmurHash3's finalizer: a bijection on uint32."""
+    """Applies MurmurHash3's finalizer, which is a bijection on uint32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def fold(key: ArrayLike, *values: ArrayLike) -> jax.Array:
-    """A new uint32 key for each combination of values. Broadcasts."""
+    """Returns a new uint32 key for each combination of values, which broadcast."""
     key = jnp.asarray(key, jnp.uint32)
     for value in values:
         key = mix(mix(key + _GOLDEN) ^ jnp.asarray(value, jnp.uint32))
@@ -33,7 +33,7 @@ def fold(key: ArrayLike, *values: ArrayLike) -> jax.Array:
 
 
 def indices(dims: Sequence[int]) -> jax.Array:
-    """Each element's row-major index, built by axis so that it shards like its array."""
+    """Returns each element's row-major index, built by axis so that it shards like its array."""
     index = jnp.zeros(dims, jnp.uint32)
     for axis in range(len(dims)):
         stride = np.uint32(math.prod(dims[axis + 1 :]))
@@ -46,7 +46,10 @@ def bits(key: jax.Array, dims: Sequence[int]) -> jax.Array:
 
 
 def dropped(x: jax.Array, keys: jax.Array, index: jax.Array, rate: float) -> jax.Array:
-    """`keys` and `index` broadcast to `x`, and alone decide which elements go."""
+    """Returns x with some elements dropped.
+
+    `keys` and `index` broadcast to it, and decide which.
+    """
     keep = mix(index.astype(jnp.uint32) * _GOLDEN ^ keys) >= np.uint32(rate * 2**32)
     return jnp.where(keep, x / (1 - rate), 0)
 
@@ -54,7 +57,9 @@ def dropped(x: jax.Array, keys: jax.Array, index: jax.Array, rate: float) -> jax
 def dropout(
     x: jax.Array, keys: jax.Array | None, positions: jax.Array, site: int, rate: float
 ) -> jax.Array:
-    """x: [rows, length, width]; keys: [rows, length], each token's sequence's, or None.
+    """Applies dropout to x [rows, length, width], or none if `keys` is None.
+
+    `keys` [rows, length] holds the key of each token's sequence.
 
     A token's mask follows from its key and its position, wherever it stands in a row.
     """
@@ -65,6 +70,6 @@ def dropout(
 
 
 def round_stochastically(x: jax.Array, key: jax.Array) -> jax.Array:
-    """float32 to bfloat16, up or down with the probabilities that make the mean exact."""
+    """Rounds float32 to bfloat16, up or down with the probabilities that make the mean exact."""
     noisy = jax.lax.bitcast_convert_type(x, jnp.uint32) + (bits(key, x.shape) >> 16)
     return jax.lax.bitcast_convert_type((noisy >> 16).astype(jnp.uint16), jnp.bfloat16)

@@ -1,4 +1,4 @@
-"""Matrix products in the compute precision, forward and backward."""
+"""Multiplies matrices in the compute precision, forward and backward."""
 
 import functools
 from typing import TypeVar
@@ -28,7 +28,7 @@ def _axes(spec: str) -> list[str]:
 def contract(
     spec: str, setup: ComputeConfig, a: jax.Array, b: jax.Array, wide: bool = True
 ) -> jax.Array:
-    """An einsum whose operands are rounded to the compute type and whose sums are float32."""
+    """Computes an einsum with operands rounded to the compute type, and float32 sums."""
     left, right, out = _axes(spec)
     if setup.platform == "cpu" and "bt" in left and "bt" in right:
         # To sum over two axes, a CPU would first transpose an operand.
@@ -73,7 +73,7 @@ product.defvjp(_forward, _backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def add_bias(setup: ComputeConfig, y: jax.Array, bias: jax.Array) -> jax.Array:
-    """A product [rows, length, features] and its float32 bias, in the compute type."""
+    """Adds a float32 bias to a product [rows, length, features], and returns the compute type."""
     if setup.platform == "gpu":  # cuBLAS adds it before the result is written, if it is narrow
         return y.astype(setup.dtype) + bias.astype(setup.dtype)
     return (y + bias).astype(setup.dtype)

@@ -1,4 +1,4 @@
-"""The TPU's attention kernel. The only module that imports Pallas."""
+"""Calls the TPU's attention kernel. No other module imports Pallas."""
 
 import jax
 from jax._src import xla_bridge
@@ -13,7 +13,7 @@ def attend(
     segments: jax.Array | None = None,
     window: int = 0,
 ) -> jax.Array:
-    """Causal attention.
+    """Computes causal attention with the splash kernel.
 
     Args:
         q, k, v: [rows, heads, length, head size], with a length that 128 divides; `q` is scaled.

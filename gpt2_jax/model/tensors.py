@@ -1,4 +1,4 @@
-"""One table of a model's tensors: it gives the state, the sharding, the plan and first values."""
+"""Lists a model's tensors in one table, for the state, the sharding, the plan and first values."""
 
 import dataclasses
 import zlib
@@ -25,7 +25,7 @@ Weights = dict[str, jax.Array]  # under the names of `shape.stacked_shapes`
 
 @dataclasses.dataclass(frozen=True)
 class Normal:
-    """A tensor's first values. Called, it is a Flax initializer."""
+    """Draws a tensor's first values. Called, it is a Flax initializer."""
 
     mean: float = 0.0
     spread: float = 0.0
@@ -34,7 +34,7 @@ class Normal:
         return self.mean + self.spread * jax.random.normal(key, dims)
 
     def on_host(self, name: str, dims: tuple[int, ...], seed: int) -> np.ndarray:
-        """The same on any mesh and in any JAX version."""
+        """Returns the first values, which are the same on any mesh and in any JAX version."""
         if not self.spread:
             return np.full(dims, self.mean, np.float32)
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
@@ -44,7 +44,10 @@ class Normal:
 
 
 def initializer(name: str, dims: Sequence[int], shape: ModelConfig) -> Normal:
-    """GPT-2's own initialisation. An adapter starts as peft's does, changing nothing."""
+    """Returns GPT-2's own initialisation of a tensor.
+
+    An adapter starts as peft's does, changing nothing.
+    """
     if name.endswith("/lora_a"):
         return Normal(spread=(3 * dims[-2]) ** -0.5)
     if name not in EMBEDDINGS and not name.endswith("/w"):
@@ -56,14 +59,17 @@ def initializer(name: str, dims: Sequence[int], shape: ModelConfig) -> Normal:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """What a run trains."""
+    """Says what a run trains."""
 
     frozen_layers: int = 0
     embeddings: bool = True
     added: range = range(0)  # the ids of new tokens, which are trained in any case
 
     def rows(self, name: str, count: int, adapters: bool) -> range:
-        """Of the `count` along a tensor's first axis. With `adapters`, the base is frozen."""
+        """Returns the trained rows, of the `count` along a tensor's first axis.
+
+        With `adapters`, the base is frozen.
+        """
         if name in EMBEDDINGS:
             if self.embeddings and not adapters:
                 return range(count)
@@ -91,7 +97,7 @@ class Tensor(NamedTuple):
 def table(
     shape: ModelConfig, mesh: Mesh, dtype: str, selection: Selection | None = None
 ) -> dict[str, Tensor]:
-    """`dtype` is that of the matrices."""
+    """Returns the model's tensors by name. `dtype` is that of the matrices."""
     return {
         name: Tensor(
             dims,

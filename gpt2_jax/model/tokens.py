@@ -1,4 +1,4 @@
-"""What the model reads."""
+"""Defines what the model reads."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 
 class Tokens(NamedTuple):
-    """Each field is int32 [rows, length]."""
+    """Holds the model's input. Each field is int32 [rows, length]."""
 
     ids: jax.Array
     positions: jax.Array  # in the token's own sequence
@@ -18,5 +18,5 @@ class Tokens(NamedTuple):
 
     @classmethod
     def plain(cls, ids: jax.Array, start: jax.Array | int = 0) -> "Tokens":
-        """One sequence a row, from position `start` ([rows, 1] or a scalar) on."""
+        """Returns one sequence a row, from position `start` ([rows, 1] or a scalar) on."""
         return cls(ids, jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape))

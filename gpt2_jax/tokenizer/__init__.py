@@ -1,4 +1,4 @@
-"""Text to ids and back, with any Hugging Face vocabulary or a SentencePiece model."""
+"""Turns text into ids and back, with any Hugging Face vocabulary or a SentencePiece model."""
 
 from gpt2_jax.tokenizer.base import END_OF_TEXT, Tokenizer
 from gpt2_jax.tokenizer.loading import FILES, load, present

@@ -21,7 +21,7 @@ _SW3_SPACES = "[\u2002\u2003\u2005\u2008\u2009\u200a\u202f\u3000\ufffc]"
 
 
 def from_json(file: Path, described: Description) -> Backend:
-    """A tokenizer.json. transformers lets a class's options overrule it."""
+    """Returns the backend of a tokenizer.json, which a class's options overrule in transformers."""
     stored, rows, family = read_json(file), described.rows, described.family
     added = stored.get("added_tokens") or []
     if rows is not None and (beyond := [t["content"] for t in added if t["id"] >= rows]):
@@ -71,7 +71,7 @@ def from_word_pieces(file: Path, described: Description) -> Backend:
 
 
 def from_pieces(file: Path, described: Description) -> Backend:
-    """A SentencePiece model that a class of transformers wraps."""
+    """Returns the backend of a SentencePiece model that a class of transformers wraps."""
     _require(file, described, ("", "T5", "Llama", "GPTSw3"))
     proto, family = conversion.parse(read_bytes(file)), described.family
     if family == "T5":

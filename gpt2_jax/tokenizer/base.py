@@ -1,4 +1,4 @@
-"""What every kind of tokenizer offers, and the helpers that the kinds share."""
+"""Defines what every kind of tokenizer offers, and the helpers that the kinds share."""
 
 import abc
 import copy
@@ -26,7 +26,7 @@ _PROBE = (
 
 
 class BytePairs(NamedTuple):
-    """A vocabulary that splits text as GPT-2's does, for formats that hold only such a one."""
+    """Holds a vocabulary that splits text as GPT-2's does, as some formats require."""
 
     tokens: list[str | None]  # by id; None where no token has it
     merges: list[str]  # "left right", by rank
@@ -35,7 +35,7 @@ class BytePairs(NamedTuple):
 
 
 class Tokenizer(abc.ABC):
-    """A vocabulary with its end-of-text id. It never changes: `with_added` makes another."""
+    """Holds a vocabulary with its end-of-text id. It never changes: `with_added` makes another."""
 
     kind: str
     vocab_size: int
@@ -46,12 +46,12 @@ class Tokenizer(abc.ABC):
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        """Each of these ends a sample. The first is `eot_id`, which ends a document."""
+        """Returns the ids that end a sample. The first is `eot_id`, which ends a document."""
         return (self.eot_id, *self.settings.other_end_ids)
 
     @property
     def start_id(self) -> int:
-        """What the model reads where there is no text yet."""
+        """Returns the id that the model reads where there is no text yet."""
         return self.eot_id if self.settings.start_id is None else self.settings.start_id
 
     @property
@@ -60,12 +60,12 @@ class Tokenizer(abc.ABC):
 
     @property
     def prefix(self) -> tuple[int, ...]:
-        """What every document and prompt begins with. GPT-2 has none."""
+        """Returns the ids that every document and prompt begins with. GPT-2 has none."""
         return self.settings.prefix
 
     @property
     def silent_ids(self) -> frozenset[int]:
-        """The ids that stand for no text in a sample."""
+        """Returns the ids that stand for no text in a sample."""
         others = filter(self.is_marker, (self.start_id, self.pad_id, *self.prefix))
         return frozenset((*self.end_ids, *others))
 
@@ -74,11 +74,11 @@ class Tokenizer(abc.ABC):
 
     @property
     def format(self) -> int:
-        """The oldest format of a run or an export that holds all of this tokenizer."""
+        """Returns the oldest format of a run or an export that holds all of this tokenizer."""
         return 1 if self.settings == Settings() else 2
 
     def prompt(self, ids: Sequence[int]) -> list[int]:
-        """What the model reads to continue a text of these ids. It is never empty."""
+        """Returns what the model reads to continue a text of these ids. It is never empty."""
         begun = tuple(ids[: len(self.prefix)]) == self.prefix
         return [*(() if begun else self.prefix), *ids] or [self.start_id]
 
@@ -92,13 +92,13 @@ class Tokenizer(abc.ABC):
         return self.with_settings(dataclasses.replace(self.settings, prefix=tuple(ids)))
 
     def config_ids(self) -> dict[str, int | list[int]]:
-        """The ids that transformers' config.json names."""
+        """Returns the ids that transformers' config.json names."""
         ends = list(self.end_ids) if len(self.end_ids) > 1 else self.eot_id
         pad = {} if self.settings.pad_id is None else {"pad_token_id": self.pad_id}
         return {"bos_token_id": self.start_id, "eos_token_id": ends, **pad}
 
     def special_tokens(self) -> Json:
-        """By transformers' names for their roles, such as "eos_token"."""
+        """Returns the special tokens by their roles in transformers, such as "eos_token"."""
         end = self.markers[self.eot_id]
         assumed = {"bos_token": self.markers.get(self.start_id, end), "eos_token": end}
         if END_OF_TEXT in self.markers.values():
@@ -129,7 +129,7 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, whichever files they came from."""
+        """Returns a digest that is equal for tokenizers with the same ids, from whichever files."""
         probes = [_PROBE, *(f"a {token} b{token}c" for token in self.added_tokens)]
         meaning = [self._vocabulary(), self.eot_id, self.encode_batch(probes)]
         # Nothing is added where the settings change no id, so older fingerprints stand.
@@ -145,11 +145,11 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def token(self, i: int) -> str:
-        """How the vocabulary spells an id; "" if it has no such id."""
+        """Returns how the vocabulary spells an id, or "" if it has no such id."""
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """Markers are spelled out, and ids outside the vocabulary give no text."""
+        """Returns the text of ids, with markers spelled out. Unknown ids give no text."""
 
     @abc.abstractmethod
     def with_added(self, tokens: Iterable[str]) -> "Tokenizer":
@@ -157,13 +157,13 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]:
-        """Our own stored form, by file name."""
+        """Returns our own stored form, by file name."""
 
     @abc.abstractmethod
     def huggingface_files(
         self, context: int | None = None, dialogue: Mapping[str, str] | None = None
     ) -> dict[str, bytes]:
-        """What transformers needs for the same ids, special tokens, chats and generation.
+        """Returns what transformers needs for the same ids, special tokens, chats and generation.
 
         Args:
             context: the model's, which becomes `model_max_length`.
@@ -172,7 +172,7 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def openai_files(self) -> dict[str, bytes]:
-        """`encoder.json` and `vocab.bpe`, with our own files if those two do not say all."""
+        """Returns `encoder.json` and `vocab.bpe`, with our own files if those leave gaps."""
 
     @abc.abstractmethod
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...

@@ -1,4 +1,4 @@
-"""A SentencePiece model as the `tokenizers` library runs it."""
+"""Converts a SentencePiece model into one that the `tokenizers` library runs."""
 
 import functools
 import re
@@ -73,18 +73,18 @@ def control_pieces(proto: Proto) -> list[str]:
 
 
 def named_pieces(proto: Proto) -> dict[str, str]:
-    """By transformers' names for their roles."""
+    """Returns the special pieces by transformers' names for their roles."""
     ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in ("bos", "eos", "unk")}
     return {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
 
 
 def own_pieces(proto: Proto) -> list[str]:
-    """Those that the model's maker chose. They are never split or merged."""
+    """Returns the pieces that the model's maker chose. They are never split or merged."""
     return [piece.piece for piece in proto.pieces if piece.type == _USER_DEFINED]
 
 
 def model(proto: Proto, space: str) -> models.Model:
-    """The vocabulary alone, with `space` for the spaces in its pieces."""
+    """Returns the vocabulary alone, with `space` for the spaces in its pieces."""
     trainer = proto.trainer_spec
     pieces = {piece.piece.replace(SPACE, space): piece for piece in proto.pieces}
     ids = {name: i for i, name in enumerate(pieces)}
@@ -115,7 +115,7 @@ def model(proto: Proto, space: str) -> models.Model:
 
 
 def backend(proto: Proto, keeps_space_sign: bool) -> tokenizers.Tokenizer:
-    """Gives SentencePiece's own ids. Its pieces have real spaces."""
+    """Returns a tokenizer that gives SentencePiece's own ids. Its pieces have real spaces."""
     spec = proto.normalizer_spec
     edits: list[normalizers.Normalizer] = []
     if spec.precompiled_charsmap:

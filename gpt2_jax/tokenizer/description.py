@@ -1,4 +1,4 @@
-"""What transformers' small files beside a vocabulary say, read in its order of precedence."""
+"""Reads transformers' small files beside a vocabulary, in its order of precedence."""
 
 import contextlib
 import dataclasses
@@ -51,13 +51,13 @@ class Description:
 
     @property
     def rows(self) -> int | None:
-        """Of the model's embedding, if there is a model."""
+        """Returns the rows of the model's embedding, or None if there is no model."""
         rows = self.config.get("vocab_size")
         return rows if isinstance(rows, int) else None
 
 
 def describe(vocabulary: Path, model: Path | None) -> Description:
-    """`model` is the folder of the weights, where that is not the vocabulary's."""
+    """Reads the files beside a vocabulary. `model` is the weights' folder, if that is another."""
     folder = vocabulary.parent
     options, config = optional_json(folder / "tokenizer_config.json"), _model_config(folder)
     family = _family(vocabulary, options, config)

@@ -1,4 +1,4 @@
-"""The files from which transformers gets the same ids, special tokens and settings."""
+"""Makes the files from which transformers gets the same ids, special tokens and settings."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def transformers_files(
     context: int | None,
     dialogue: Mapping[str, str] | None,
 ) -> dict[str, bytes]:
-    """`backend` gives the ids of `tokenizer`, and is left as it is."""
+    """Returns the files by name. `backend` gives the ids of `tokenizer`, and is left as it is."""
     settings = tokenizer.settings
     if tokenizer.prefix:
         backend = tokenizers.Tokenizer.from_str(backend.to_str())

@@ -1,4 +1,4 @@
-"""Vocabularies that the `tokenizers` library runs, GPT-2's among them."""
+"""Wraps the vocabularies that the `tokenizers` library runs, GPT-2's among them."""
 
 import functools
 import json

@@ -79,7 +79,7 @@ def load(
 
 
 def is_empty(file: Path) -> bool:
-    """Whether this is a tokenizer.json of nothing but special tokens."""
+    """Returns whether this is a tokenizer.json of nothing but special tokens."""
     with contextlib.suppress(OSError, UserError, LookupError, TypeError):
         if file.name.endswith("tokenizer.json") and file.stat().st_size < 1 << 16:
             stored = read_json(file)

@@ -1,4 +1,4 @@
-"""SentencePiece vocabularies: running one and learning one."""
+"""Runs and learns SentencePiece vocabularies."""
 
 import io
 import os
@@ -84,7 +84,7 @@ class SentencePiece(Tokenizer):
 
 
 def train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A vocabulary of exactly `vocab_size` that gives any text back unchanged."""
+    """Learns a vocabulary of exactly `vocab_size` that gives any text back unchanged."""
     parts = (part for text in texts for part in text.split(END_OF_TEXT))
     # The trainer drops long lines, so they are cut.
     lines = [line for part in parts for line in re.findall(r"[^\n]{1,1000}", part) if line.strip()]

@@ -1,4 +1,4 @@
-"""Which tokens start, end and pad a text, from a model's files, which may disagree."""
+"""Decides which tokens start, end and pad a text, from a model's files, which may disagree."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _NO_SETTINGS = ("transformers_version", "use_cache", "output_attentions", "outpu
 
 
 def end_token(ids: Mapping[str, int], described: Description, eot_id: int | None) -> str:
-    """The token that ends a document. An id counts only if it names a marker."""
+    """Returns the token that ends a document. An id counts only if it names a marker."""
     given = [eot_id, *_ids(described.config, "eos"), *_ids(described.generation, "eos")]
     special = {token.content for token in (*described.named.values(), *described.others)}
     by_id = {i: name for name, i in ids.items() if i in given}
@@ -28,7 +28,7 @@ def end_token(ids: Mapping[str, int], described: Description, eot_id: int | None
 
 
 def settled(tokenizer: Tokenizer, described: Description, prefix: tuple[int, ...]) -> Tokenizer:
-    """The tokenizer with all that the files say and that it would not assume."""
+    """Returns the tokenizer with all that the files say and that it would not assume."""
     markers = {name: i for i, name in tokenizer.markers.items()}
     names: Json = {r: t.content for r, t in described.named.items() if t.content in markers}
 

@@ -83,7 +83,7 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
 
 
 class Slot(NamedTuple):
-    """The field that a plain prompt fills, and the template's own text around it."""
+    """Holds the field that a plain prompt fills, and the template's own text around it."""
 
     field: str
     around: tuple[str, ...]  # the prompt stands between each two of these

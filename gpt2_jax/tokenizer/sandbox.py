@@ -24,7 +24,9 @@ _workers: list[subprocess.Popen[bytes]] = []  # none or one
 
 
 def render(template: str, variables: Json) -> str:
-    """The text that transformers' `apply_chat_template` makes of a template and its variables."""
+    """Returns the text that transformers' `apply_chat_template` makes of a template and its
+    variables.
+    """
     limits = {"seconds": MAX_SECONDS, "characters": MAX_CHARACTERS}
     with _lock:
         answer = _ask({"template": template, "variables": variables, **limits})

@@ -1,4 +1,7 @@
-"""The process behind sandbox.py: a line of JSON in, a line out. It imports nothing of ours."""
+"""Answers sandbox.py from a process of its own, with a line of JSON for each line.
+
+It imports nothing of ours.
+"""
 
 import contextlib
 import datetime
@@ -14,7 +17,7 @@ from jinja2 import ext, nodes, parser, sandbox
 
 
 class Refusal(Exception):
-    """The template's own objection to the messages."""
+    """The template itself objects to the messages."""
 
 
 class Generation(ext.Extension):

@@ -1,4 +1,4 @@
-"""What a model says about its tokens, beyond the ids that a text gets."""
+"""Holds what a model says about its tokens, beyond the ids that a text gets."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ OTHER_NAMES = "additional_special_tokens"
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The defaults are GPT-2's, where the end-of-text token plays every role."""
+    """Holds the tokens' roles. The defaults are GPT-2's, whose end-of-text token plays them all."""
 
     start_id: int | None = None
     pad_id: int | None = None
@@ -30,7 +30,7 @@ class Settings:
     generation: Json = dataclasses.field(default_factory=dict)
 
     def to_record(self) -> Json:
-        """Only what differs from the defaults, with a checksum if anything does."""
+        """Returns only what differs from the defaults, with a checksum if anything does."""
         default = dataclasses.asdict(Settings())
         record = {k: v for k, v in dataclasses.asdict(self).items() if v != default[k]}
         return record and record | {"crc32": _checksum(record)}

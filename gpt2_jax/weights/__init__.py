@@ -1,1 +1,1 @@
-"""Finding a model SOURCE, and reading and writing each format."""
+"""Finds the model that a SOURCE names, and reads and writes each format of weights."""

@@ -1,4 +1,4 @@
-"""What a run with adapters knows of the frozen model under them."""
+"""Records what a run with adapters knows of the frozen model under them."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ class Base:
 
     @property
     def place(self) -> str:
-        """The SOURCE that it is read from."""
+        """Returns the SOURCE that it is read from."""
         return self.kept or self.name
 
     def to_record(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from gpt2_jax.weights.source import ReadTensor, Source
 
 
 def cast(source: Source, dtype: str | None) -> Source:
-    """The same model with every tensor in `dtype`. None keeps what is stored."""
+    """Returns the same model with every tensor in `dtype`. None keeps what is stored."""
     if dtype is None:
         return source
 

@@ -1,4 +1,4 @@
-"""What a model must satisfy, whichever format it comes in."""
+"""Checks what a model must satisfy, whichever format it comes in."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _DIALOGUE = ("persona", "user", "before_reply", "reply")
 
 
 def check_limits(where: str, sizes: Mapping[str, int]) -> None:
-    """For sizes that are read off the tensors."""
+    """Refuses sizes that were read off the tensors and pass our limits."""
     for field, size in sizes.items():
         if not 1 <= size <= LIMITS[field]:
             raise Damaged(
@@ -42,7 +42,10 @@ def checked_size(where: str, key: str, value: object, limit: int) -> int:
 
 
 def checked_shape(where: str, sizes: Mapping[str, object], keys: Mapping[str, str]) -> ModelConfig:
-    """`sizes` has a model's sizes, and `keys` gives those that `where` spells another way."""
+    """Returns the ModelConfig of valid `sizes`.
+
+    `keys` gives the names that `where` spells another way.
+    """
     shape = ModelConfig.from_record(
         {
             field: checked_size(where, keys.get(field, field), sizes.get(field), limit)
@@ -90,7 +93,7 @@ def checked_tokenizer(where: str, tokenizer: Tokenizer, shape: ModelConfig) -> T
 
 
 def checked_template(where: str, template: object) -> dict[str, str] | None:
-    """That of rows, or all parts of that of dialogues."""
+    """Returns the template if it is one for rows, or has all parts of one for dialogues."""
     if template is None:
         return None
     if not (isinstance(template, dict) and all(isinstance(x, str) for x in template.values())):

@@ -16,7 +16,7 @@ def is_digest(etag: str) -> bool:
 
 
 def matches(path: Path, etag: str) -> bool:
-    """False only if `etag` is a digest, and of other content."""
+    """Returns False only if `etag` is a digest, and of other content."""
     if not is_digest(etag):
         return True
     stat = path.stat()

@@ -1,4 +1,4 @@
-"""The files of a model, in a folder or inside a tar archive, read where they lie."""
+"""Reads the files of a model where they lie, in a folder or inside a tar archive."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def expanded(name: str | Path) -> Path:
-    """With its `~` replaced."""
+    """Returns the path with its `~` replaced by the home folder."""
     try:
         return Path(name).expanduser()
     except RuntimeError:
@@ -39,7 +39,7 @@ def expanded(name: str | Path) -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """A range of bytes in `path`. Messages call it `label`."""
+    """Stands for a range of bytes in `path`. Messages call it `label`."""
 
     label: str
     path: Path
@@ -74,7 +74,7 @@ class File:
         return value
 
     def damaged(self, cause: str, fix: str = COPY_AGAIN) -> Damaged:
-        """The error for a file that cannot be read. A failed download is named as such."""
+        """Returns the error for a file that cannot be read. A failed download is named as such."""
         head = self.read(0, 256).lstrip().lower()
         if self.size == 0:
             cause = "is empty"
@@ -98,7 +98,7 @@ def list_folder(path: Path) -> Folder:
 
 
 def list_archive(path: Path) -> list[Folder]:
-    """The folders of a plain tar archive. Nothing is unpacked, and links are left out."""
+    """Returns the folders of a plain tar archive. Nothing is unpacked, and links are left out."""
     try:
         with reading(path), tarfile.open(path, "r:") as archive:
             members = list(itertools.islice(archive, MAX_ARCHIVE_MEMBERS + 1))

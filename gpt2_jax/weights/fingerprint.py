@@ -14,7 +14,7 @@ from gpt2_jax.weights.source import ReadTensor, Source
 
 
 def noting(source: Source, note: Callable[[str], object]) -> Source:
-    """The same model. Once it has been opened and read, `note` gets its fingerprint.
+    """Returns the same model. Once it has been opened and read, `note` gets its fingerprint.
 
     Runs store this value, so it must never change: docs/format.md defines it.
     """

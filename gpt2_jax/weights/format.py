@@ -1,4 +1,4 @@
-"""The seam for formats: a module of formats/ that defines `FORMAT` is one, and is found here."""
+"""Lists the formats of weights: each module of formats/ that defines `FORMAT` is one."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from gpt2_jax.weights.source import Source
 
 
 class Incomplete(UserError):
-    """A folder has only some files of a format. Shown unless another format reads the folder."""
+    """A folder has only some files of a format. This is shown unless another format reads it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ def require_plain(shape: ModelConfig, format: str, fix: str, but: tuple[str, ...
 
 
 def describe(field: str, value: object) -> str:
-    """A field of a ModelConfig that differs from OpenAI's models, in words."""
+    """Puts into words a field of a ModelConfig that differs from OpenAI's models."""
     words = {
         "n_inner": f"an MLP of width {value} (n_inner)",
         "activation": "the exact GELU" if value == "gelu" else f"the activation {value}",

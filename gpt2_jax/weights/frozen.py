@@ -1,4 +1,4 @@
-"""The frozen model under a run's adapters: naming it, finding it again, and checking it."""
+"""Names the frozen model under a run's adapters, finds it again, and checks it."""
 
 import contextlib
 import dataclasses
@@ -17,12 +17,12 @@ NAME_IT = "name it with --base (in Python, base=... or model.base)"
 
 
 def lasting_name(name: str) -> str:
-    """One that means the same in any working directory."""
+    """Returns a name for the model that means the same in any working directory."""
     return os.path.abspath(name) if os.path.exists(name) else name
 
 
 def as_base(source: Source, name: str, own_base: str) -> Source:
-    """The same model, marked as the base that `name` will find again."""
+    """Returns the same model, marked as the base that `name` will find again."""
     noted: list[str] = []
     known = functools.cache(lambda: noted[0] if noted else fingerprint.of(source))
     if source.unmerged and source.unmerged.base:
@@ -52,7 +52,10 @@ def renamed(base: Base, name: str) -> Base:
 
 
 def moved(base: Base, name: str) -> Base:
-    """To `name`, if any. Where adapters lie on adapters, the model that has gone is meant."""
+    """Returns the base with `name` as its new place, unless that is empty.
+
+    Where adapters lie on adapters, the model that has gone is meant.
+    """
     name = lasting_name(name)
     if name in ("", base.name, base.own_base):
         return base
@@ -75,7 +78,7 @@ def found(base: Base, run: str) -> Source:
 
 
 def checked(source: Source, expected: str, adapter: str) -> Source:
-    """The same model. If its fingerprint is another, closing it raises."""
+    """Returns the same model. If its fingerprint is another, closing it raises."""
 
     def check(mark: str) -> None:
         if mark != expected:
@@ -86,7 +89,7 @@ def checked(source: Source, expected: str, adapter: str) -> Source:
 
 @contextlib.contextmanager
 def opened(base: Base, run: str, tokens: int) -> Iterator[ReadTensor]:
-    """The base's tensors, with rows for the run's `tokens`.
+    """Yields a reader of the base's tensors, with embeddings for the run's `tokens`.
 
     It is not touched before the first is asked for. If it has changed, closing raises.
     """

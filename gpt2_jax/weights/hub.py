@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub, through its cache."""
+"""Fetches files from the Hugging Face Hub, through its cache."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ class Unavailable(UserError):
 
 
 def is_id(name: str) -> bool:
-    """Whether this can be `OWNER/MODEL` or `OWNER/MODEL@REVISION`."""
+    """Returns whether this can be `OWNER/MODEL` or `OWNER/MODEL@REVISION`."""
     model, at, revision = name.partition("@")
     try:
         utils.validate_repo_id(model)
@@ -38,7 +38,7 @@ def is_id(name: str) -> bool:
 
 
 class Repository:
-    """A model on the Hub. Whatever is in the cache also serves without a network."""
+    """Stands for a model on the Hub. Whatever is in the cache also serves without a network."""
 
     def __init__(self, name: str, unchanging: bool = False) -> None:
         """If it is `unchanging`, the Hub is not asked about a file that is in the cache."""
@@ -48,12 +48,12 @@ class Repository:
         self._problems: dict[bool, str | None] = {}  # by whether we waited for a busy Hub
 
     def cached(self, file: str) -> Path | None:
-        """The file, if the cache holds it undamaged."""
+        """Returns the file, if the cache holds it undamaged."""
         path = self._look_up(file)
         return path if isinstance(path, Path) and digests.matches(path, _etag(path)) else None
 
     def fetch(self, *alternatives: str) -> Path | None:
-        """The first of these files that the model has, or None if it has none of them."""
+        """Returns the first of these files that the model has, or None if it has none of them."""
         problem = None
         for file in alternatives:
             found = self._look_up(file)
@@ -69,13 +69,16 @@ class Repository:
         return None
 
     def optional(self, file: str) -> Path | None:
-        """A file that many models lack. Without a network, one not in the cache counts as none."""
+        """Returns a file that many models lack.
+
+        Without a network, one not in the cache counts as none.
+        """
         with contextlib.suppress(Unavailable):
             return self.fetch(file)
         return None
 
     def tokenizer_folder(self) -> Path | None:
-        """Downloads all that `tokenizer.load` reads. None if the model has no vocabulary."""
+        """Downloads all that `tokenizer.load` reads, and returns its folder or else None."""
         # These come first, so a vocabulary in the cache shows that they have been asked for.
         for file in (constants.CONFIG_NAME, *loading.SETTINGS_FILES):
             self.optional(file)

@@ -1,4 +1,4 @@
-"""Adapters on a Source: their first values, their trained values, and merging them."""
+"""Gives a Source new or trained adapters, and merges them into its weights."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ def _reading(source: Source, change: Callable[[ReadTensor, str], np.ndarray]) ->
 
 
 def with_new_adapters(source: Source, shape: ModelConfig, seed: int) -> Source:
-    """`shape` says which there are. They change none of the model's results yet."""
+    """Returns the model with the adapters that `shape` names, which change no result yet."""
     shapes = tensor_shapes(shape)
 
     def first(read: ReadTensor, name: str) -> np.ndarray:
@@ -37,7 +37,9 @@ def with_new_adapters(source: Source, shape: ModelConfig, seed: int) -> Source:
 
 
 def with_trained(source: Source, trained: Mapping[str, np.ndarray], first_row: int) -> Source:
-    """`trained` is what a checkpoint holds: whole stacks, and a table's rows from `first_row`."""
+    """Returns the model with a checkpoint's tensors, `trained`: whole stacks, and the embeddings'
+    rows from `first_row` on.
+    """
 
     def newest(read: ReadTensor, name: str) -> np.ndarray:
         stack, layer = split_name(name)
@@ -57,7 +59,7 @@ def with_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> np.ndarra
 
 
 def merged(source: Source) -> Source:
-    """The same model with each adapter added into its matrix, which is then float32."""
+    """Returns the same model with each adapter added into its matrix, which is then float32."""
     shape = source.shape
     if not shape.lora_rank:
         return source
@@ -75,7 +77,7 @@ def merged(source: Source) -> Source:
 
 
 def plus_product(matrix: np.ndarray, down: np.ndarray, up: np.ndarray, scale: float) -> np.ndarray:
-    """`matrix + scale * down @ up`, with the same bits on every machine.
+    """Returns `matrix + scale * down @ up`, with the same bits on every machine.
 
     A merged model has a fingerprint too. So the factors are rounded to so few binary places that
     float64 holds their product exactly, in whichever order a library sums it.

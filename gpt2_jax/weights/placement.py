@@ -32,12 +32,12 @@ def abstract_weights(shape: ModelConfig, mesh: Mesh, dtype: str) -> dict[str, ja
 
 
 def to_devices(array: np.ndarray, where: NamedSharding) -> jax.Array:
-    """Each host sends only the parts that its own devices hold."""
+    """Puts an array on the devices. Each host sends only the parts that its own devices hold."""
     return jax.make_array_from_callback(array.shape, where, lambda index: array[index])
 
 
 def to_host(array: jax.Array) -> np.ndarray:
-    """With several hosts, all must call this together."""
+    """Returns the whole array on this host. With several hosts, all must call this together."""
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
@@ -106,7 +106,7 @@ def with_tokenizer(source: Source, tokenizer: Tokenizer) -> Source:
 
 
 def with_new_rows(source: Source, known: int, tokens: int) -> Source:
-    """The ids from `known` up to `tokens` get the mean embedding of those before."""
+    """Returns the model with the mean embedding for the ids from `known` up to `tokens`."""
     rows = max(source.shape.n_vocab, tokens)
     tables = ("wte", source.shape.output_table)
 

@@ -1,4 +1,4 @@
-"""The models that OpenAI and EleutherAI released, whose shapes are known without a download."""
+"""Lists the models of OpenAI and EleutherAI, whose shapes are known without a download."""
 
 from gpt2_jax import tokenizer as tokenizer_lib
 from gpt2_jax.errors import UserError, notice
@@ -34,7 +34,7 @@ _ALL = {size: (f"{OWNER}/{model}", shape) for size, (model, shape) in SIZES.item
 
 
 def find(name: str) -> str | None:
-    """The key of SIZES or NEO that a short name or a Hub id means."""
+    """Returns the key of SIZES or NEO that a short name or a Hub id means."""
     name = FIRST_NAMES.get(name.upper(), name).lower()
     for key, (hub_id, _) in _ALL.items():
         if name in (key.lower(), hub_id.lower(), hub_id.lower().partition("/")[2]):
@@ -51,7 +51,7 @@ def repository(key: str) -> hub.Repository:
 
 
 def tokenizer(size: str = "124M") -> Tokenizer:
-    """All sizes have the same one, so a copy that came with another size serves offline."""
+    """Returns GPT-2's tokenizer. All sizes share it, so any cached copy serves offline."""
     for candidate in (size, *SIZES):
         if file := repository(candidate).cached("tokenizer.json"):
             return tokenizer_lib.load(file, alone=True)
@@ -61,7 +61,7 @@ def tokenizer(size: str = "124M") -> Tokenizer:
 
 
 def assumed_tokenizer(where: str, shape: ModelConfig, files: str) -> Tokenizer:
-    """For a model that came without its vocabulary."""
+    """Returns the tokenizer to assume for a model that came without its vocabulary."""
     if shape.n_vocab not in GPT2_ROWS:
         raise UserError(
             f"{where} has no vocabulary, and its {shape.n_vocab:,} tokens are not GPT-2's "

@@ -1,4 +1,4 @@
-"""From what the user names as a model to a Source."""
+"""Turns what the user names as a model into a Source."""
 
 import contextlib
 import dataclasses
@@ -100,7 +100,10 @@ def _find(source: str | os.PathLike[str]) -> Source:
 
 
 def resolve_tokenizer(name: str, model: Path | None = None) -> tokenizers.Tokenizer:
-    """From a tokenizer's own file or folder, or from any SOURCE. `model` is `Source.folder`."""
+    """Returns the tokenizer in a file or folder, or that of any SOURCE.
+
+    `model` is `Source.folder`.
+    """
     path = files.expanded(name)
     is_file = path.suffix.lower() in (".json", ".model", ".txt", ".bpe") and os.path.isfile(path)
     if is_file or (os.path.isdir(path) and tokenizers.present(path)):

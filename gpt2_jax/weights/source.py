@@ -1,4 +1,4 @@
-"""What every format's reader returns and every writer takes."""
+"""Defines the Source, which every format's reader returns and every writer takes."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ ReadTensor = Callable[[str], np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """How gpt2_jax made a model, for its card."""
+    """Says how gpt2_jax made a model, for its card."""
 
     base: str  # the Hub id or the last name of what it started from; empty if from scratch
     data: str  # its name, without the path
@@ -31,7 +31,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A model that has been found. No weight is downloaded or read before `open`.
+    """Stands for a model that has been found. No weight is downloaded or read before `open`.
 
     Derive one from another with `dataclasses.replace`, which keeps the facts that are added here.
     """
@@ -74,5 +74,5 @@ class Source:
 
     @property
     def exports_start_token(self) -> bool:
-        """Whether `prompt_tokenizer` adds a token that the model's own tokenizer does not."""
+        """Returns whether `prompt_tokenizer` adds a token that `tokenizer` does not."""
         return self.start_token and not self.tokenizer().prefix

@@ -1,4 +1,4 @@
-"""Between our tensors and those of PyTorch's modules, as transformers and nanoGPT name them."""
+"""Translates between our tensors and PyTorch's, as transformers and nanoGPT name them."""
 
 import functools
 import re
@@ -21,7 +21,7 @@ _OTHER_HEADS = ("multiple_choice_head.", "v_head.")
 
 
 class Parts(NamedTuple):
-    """Where one of our tensors is: equal parts of its last axis, each perhaps [out, in]."""
+    """Says where one of our tensors is: equal parts of its last axis, each perhaps [out, in]."""
 
     names: tuple[str, ...]
     transposed: bool = False
@@ -31,7 +31,7 @@ Layout = Callable[[str], Parts]
 
 
 def tensor_name(name: str) -> str:
-    """`h3/mlp/c_fc/w` is `h.3.mlp.c_fc.weight`."""
+    """Returns PyTorch's name for a tensor: `h3/mlp/c_fc/w` is `h.3.mlp.c_fc.weight`."""
     scope = re.sub(r"^h(\d)", r"h.\1", re.sub(r"/[wgb]$", "", name)).replace("/", ".")
     return scope + (".bias" if name.endswith("/b") else ".weight")
 
@@ -41,7 +41,7 @@ def gpt2_layout(name: str) -> Parts:
 
 
 def linear_layout(name: str) -> Parts:
-    """GPT-2's names on `torch.nn.Linear`."""
+    """Returns where a tensor is in a model that has GPT-2's names on `torch.nn.Linear`."""
     return Parts((tensor_name(name),), transposed=name.endswith("/w"))
 
 
@@ -54,7 +54,7 @@ def neo_layout(name: str) -> Parts:
 
 
 def stored_shapes(shape: ModelConfig, layout: Layout) -> dict[str, tuple[int, ...]]:
-    """By their names without BODY, in the order of `tensor_shapes`."""
+    """Returns the stored tensors' shapes by their names without BODY, in `tensor_shapes`' order."""
     shapes: dict[str, tuple[int, ...]] = {}
     for name, dims in tensor_shapes(shape).items():
         parts = layout(name)
@@ -64,7 +64,7 @@ def stored_shapes(shape: ModelConfig, layout: Layout) -> dict[str, tuple[int, ..
 
 
 def weights_among(tensors: Iterable[tuple[str, Stored]], head: str = "") -> dict[str, Stored]:
-    """Those of the language model and of the module `head`, by their names without BODY."""
+    """Returns the tensors of the language model and of the module `head`, named without BODY."""
     others = tuple(name for name in _OTHER_HEADS if not head.startswith(name))
     found: dict[str, Stored] = {}
     for key, tensor in tensors:
@@ -114,7 +114,7 @@ def reader(
 
 
 def writer(read: ReadTensor, shape: ModelConfig, layout: Layout) -> ReadTensor:
-    """The inverse of `reader`: it takes the names of `stored_shapes`."""
+    """Returns the inverse of `reader`, which takes the names of `stored_shapes`."""
     ours = {part: name for name in tensor_shapes(shape) for part in layout(name).names}
     read = functools.lru_cache(1)(read)
 

@@ -1,1 +1,1 @@
-"""Files that hold named tensors, whatever the model: each is indexed first, and read by tensor."""
+"""Reads files of named tensors, whatever the model: first an index, then a tensor at a time."""

@@ -1,4 +1,4 @@
-"""`flax.serialization`'s msgpack. Flax's own reader would hold the whole model in memory, twice."""
+"""Reads `flax.serialization`'s msgpack. Flax's own reader would hold the model twice."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ _ARRAY = 1  # Flax's code for the extension that holds (dims, dtype, bytes)
 
 
 def index(file: File) -> dict[str, Stored]:
-    """The arrays of the tree, by their paths with dots."""
+    """Returns the arrays of the tree, by their paths with dots."""
     try:
         return dict(_Reader(file).tree(()))
     except (ValueError, TypeError, LookupError, msgpack.UnpackException):

@@ -1,4 +1,4 @@
-"""The safetensors container, one tensor at a time."""
+"""Reads and writes safetensors files, one tensor at a time."""
 
 import contextlib
 import json
@@ -19,8 +19,10 @@ _ALIGNMENT = 64
 
 
 def index(file: File) -> dict[str, Stored]:
-    """The library checks the header against the file's size. We read the tensors ourselves,
-    since before 0.8 it can only map the file, which keeps all that was read resident.
+    """Returns the file's tensors by name, unread.
+
+    The library checks the header against the file's size. We read the tensors ourselves, since
+    before 0.8 it can only map the file, which keeps all that was read resident.
     """
     with _errors_of(file), safetensors.safe_open(file.path, "np"):
         size = int.from_bytes(file.read(0, 8), "little")

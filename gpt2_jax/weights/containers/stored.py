@@ -1,4 +1,4 @@
-"""What every container gives for a tensor."""
+"""Defines what every container gives for a tensor."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,7 +16,7 @@ MAX_AXES = 8
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """A tensor that is still in its file. Only one of DTYPES may be read."""
+    """Stands for a tensor that is still in its file. Only one of DTYPES may be read."""
 
     file: str
     dims: tuple[int, ...]
@@ -29,5 +29,5 @@ def is_count(value: object) -> bool:
 
 
 def are_counts(value: object) -> bool:
-    """Whether this can be a tensor's dims or strides."""
+    """Returns whether this can be a tensor's dims or strides."""
     return isinstance(value, tuple | list) and len(value) <= MAX_AXES and all(map(is_count, value))

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, zipped or in the legacy layout, without PyTorch."""
+"""Reads what `torch.save` writes, zipped or in the legacy layout, without PyTorch."""
 
 import dataclasses
 import functools
@@ -57,7 +57,10 @@ class _Extent(NamedTuple):
 
 
 def load(file: File) -> Any:
-    """The saved object, with a Stored for each tensor. Reads the pickle and no weight."""
+    """Returns the saved object, with a Stored for each tensor.
+
+    It reads the pickle and no weight.
+    """
     reader = _Reader(file)
     try:
         return reader.zipped() if file.read(0, 4) == _ZIP_MAGIC else reader.legacy()
@@ -72,7 +75,7 @@ def load(file: File) -> Any:
 
 
 def index(file: File) -> dict[str, Stored]:
-    """The tensors of a saved state dict."""
+    """Returns the tensors of a saved state dict."""
     return state_dict(file, load(file))
 
 

@@ -26,7 +26,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 
 
 class Malformed(Exception):
-    """No pickle of plain data, or one past the limits. The text completes "The file ..."."""
+    """The file is no pickle of plain data, or passes a limit. The text completes "The file ..."."""
 
 
 class Forbidden(Exception):

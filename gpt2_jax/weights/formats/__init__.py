@@ -1,1 +1,1 @@
-"""A reader and a writer for each format of weights."""
+"""Holds a reader and a writer for each format of weights."""

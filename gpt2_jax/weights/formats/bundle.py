@@ -1,4 +1,4 @@
-"""TensorFlow's V2 checkpoint ("tensor bundle"): PREFIX.index and PREFIX.data-*.
+"""Reads and writes TensorFlow's V2 checkpoint ("tensor bundle"): PREFIX.index and PREFIX.data-*.
 
 The index maps each tensor's name to a BundleEntryProto, and the empty name to a
 BundleHeaderProto; see tensorflow/core/protobuf/tensor_bundle.proto.

@@ -1,4 +1,4 @@
-"""GGUF, for llama.cpp and Ollama. It is only written."""
+"""Writes GGUF, for llama.cpp and Ollama."""
 
 import contextlib
 from pathlib import Path
@@ -35,7 +35,10 @@ _NAMES = {
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
-    """The header comes first and holds each tensor's type, so None means float32."""
+    """Writes the model as GGUF.
+
+    The header comes first and holds each tensor's type, so a `dtype` of None means float32.
+    """
     source = huggingface_heads.without_choice(source)
     shape, dtype = source.shape, dtype or "float32"
     format.require_plain(
@@ -62,7 +65,7 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
 
 
 def tensor_name(name: str) -> str:
-    """`h3/mlp/c_fc/w` is `blk.3.ffn_up.weight`."""
+    """Returns GGUF's name for a tensor: `h3/mlp/c_fc/w` is `blk.3.ffn_up.weight`."""
     stack, layer = split_name(name)
     block = "" if layer is None else f"blk.{layer}."
     return f"{block}{_NAMES[stack.rsplit('/', 1)[0]]}.{'bias' if name[-2:] == '/b' else 'weight'}"

@@ -1,4 +1,4 @@
-"""Hugging Face folders and Hub models. aitextgen's folders are such too."""
+"""Reads and writes Hugging Face folders, such as aitextgen's, and reads models on the Hub."""
 
 import contextlib
 import dataclasses
@@ -67,13 +67,13 @@ def find(folder: Path) -> Source | None:
 
 
 def read_hub(name: str, repository: hub.Repository | None = None) -> Source:
-    """`name` is a Hub id, which may end in `@revision`."""
+    """Returns the model of the Hub id `name`, which may end in `@revision`."""
     repository = repository or hub.Repository(name)
     return _read(name, repository.fetch, repository.tokenizer_folder)
 
 
 def read_release(name: str) -> Source:
-    """Needs no download, since the shape is known."""
+    """Returns a released model without a download, since its shape is known."""
     repository, shape = releases.repository(name), releases.shape(name)
     if name in releases.NEO:
         return _source(name, repository.fetch, repository.tokenizer_folder, shape, "gpt_neo")

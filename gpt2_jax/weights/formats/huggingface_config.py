@@ -1,4 +1,4 @@
-"""transformers' config.json of a GPT-2 or a GPT-Neo, to and from a ModelConfig."""
+"""Translates between a ModelConfig and transformers' config.json of a GPT-2 or a GPT-Neo."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -60,7 +60,7 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
 
 
 def read(where: str, config: Config) -> tuple[str, ModelConfig]:
-    """The model's type and headless shape. Refuses by name any option that we do not compute."""
+    """Returns the model's type and headless shape, or refuses an option that we do not compute."""
     model_type = _choice(where, config, "model_type", tuple(_SIZES))
     for key, values in ({"architectures": _ARCHITECTURES[model_type]} | _ABSENT).items():
         _choice(where, config, key, values)

@@ -1,4 +1,4 @@
-"""nanoGPT's ckpt.pt: a pickle of `model`, `model_args` and the optimizer, which is left out."""
+"""Reads nanoGPT's ckpt.pt, a pickle of `model` and `model_args`. Its optimizer is left out."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ _KEYS = {"n_ctx": "block_size", "n_vocab": "vocab_size"}
 
 
 def find(path: Path) -> Source | None:
-    """`path` is nanoGPT's `out_dir`, or the checkpoint under any name that ends in .pt."""
+    """Returns the model in nanoGPT's `out_dir` or in a checkpoint named *.pt, or else None."""
     path = path / CHECKPOINT if path.is_dir() else path
     return read(path) if path.suffix.lower() in (".pt", ".pth") and path.is_file() else None
 

@@ -1,4 +1,4 @@
-"""Our own format as a SOURCE: a run, one of its checkpoints, or an export."""
+"""Reads a run, one of its checkpoints or an export as a SOURCE, and writes our own exports."""
 
 import contextlib
 import dataclasses
@@ -39,7 +39,10 @@ def find(path: Path) -> Source | None:
 
 
 def read(path: Path | str, base: str = "") -> Source:
-    """A run with adapters comes merged. `base` is where its base is now, if that has moved."""
+    """Returns the model, with any adapters merged.
+
+    `base` is where their base is, if it has moved.
+    """
     folder = records.locate(path)
     run = _run_of(folder)
     record = run.record() if run else run_folder.read_record(folder / EXPORT_RECORD)
@@ -80,12 +83,12 @@ def read(path: Path | str, base: str = "") -> Source:
 
 
 def adapters(folder: epath.Path) -> tuple[dict[str, np.ndarray], int]:
-    """The trained tensors in a checkpoint of a run with adapters, and its tables' first row."""
+    """Returns a LoRA checkpoint's trained tensors, and the first trained row of its embeddings."""
     return checkpoint.read_item(folder, "weights"), checkpoint.manifest(folder)["first_row"]
 
 
 def checkpoint_of(source: Source) -> str | None:
-    """The one that a run's name means now. None for any other model."""
+    """Returns the checkpoint that a run's name means now, or None for any other model."""
     run = _run_of(records.locate(source.name))
     training = run and source.training()
     return str(run.checkpoint(training.step)) if run and training else None
@@ -129,7 +132,7 @@ def _open(chosen: Callable[[], naming.Saved]) -> Iterator[ReadTensor]:
 
 
 def describe(source: Source) -> records.Record:
-    """What a run's and an export's records say of the model."""
+    """Returns what a run's and an export's records say of the model."""
     return {
         "shape": source.shape.to_record(),
         "tokenizer": source.tokenizer().fingerprint,

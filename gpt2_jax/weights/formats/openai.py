@@ -1,4 +1,6 @@
-"""OpenAI's TensorFlow folders, and the runs of gpt-2-simple, nshepperd/gpt-2 and ConnorJL/GPT2."""
+"""Reads and writes OpenAI's TensorFlow folders, and reads the runs of gpt-2-simple, nshepperd/gpt-2
+and ConnorJL/GPT2.
+"""
 
 import contextlib
 import functools
@@ -33,7 +35,7 @@ _SLOT = re.compile(r"(wte|wpe|.*/[wgb])[/_].+")
 
 
 def prefix_of(file_name: str) -> str | None:
-    """`model-500` for any of that checkpoint's files."""
+    """Returns a checkpoint's prefix, such as `model-500`, for the name of any of its files."""
     return match[1] if (match := _PART.fullmatch(file_name)) else None
 
 
@@ -42,7 +44,11 @@ def prefixes(folder: Folder) -> set[str]:
 
 
 def find(path: Path) -> Source | None:
-    """`path` is a folder, gpt-2-simple's archive, a checkpoint's prefix, or one of its files."""
+    """Returns the model in a folder or in gpt-2-simple's archive, or that of a checkpoint's prefix
+    or file.
+
+    It returns None for any other path.
+    """
     if path.is_dir():
         folder = files.list_folder(path)
         return read(folder) if prefixes(folder) else None
@@ -65,7 +71,7 @@ def _run_in_archive(path: Path) -> Folder:
 
 
 def read(folder: Folder, prefix: str | None = None) -> Source:
-    """The named checkpoint of the folder, or else its newest."""
+    """Returns the named checkpoint of the folder, or else its newest."""
     prefix = prefix or _newest(folder)
     if prefix + bundle.INDEX not in folder.files:
         raise Damaged(f"{folder.label} lacks {prefix}{bundle.INDEX}. {COPY_AGAIN}")
@@ -94,7 +100,7 @@ def read(folder: Folder, prefix: str | None = None) -> Source:
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
-    """Always in float32, since the original tools load nothing else."""
+    """Writes OpenAI's folder, always in float32, since the original tools load nothing else."""
     source = huggingface_heads.without_choice(source)
     format.require_plain(source.shape, "OpenAI's format", "Choose huggingface or orbax.")
     pointer = f'model_checkpoint_path: "{PREFIX}"\nall_model_checkpoint_paths: "{PREFIX}"\n'

@@ -1,4 +1,4 @@
-"""LoRA adapters as peft saves them, in a folder or on the Hub. One is read merged into its base."""
+"""Reads a peft adapter, from a folder or the Hub, merged into its base."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ _reading: list[str] = []  # adapters whose bases are being found, which may name
 
 
 def find(folder: Path, base: str = "") -> Source | None:
-    """`base` stands in for the one that the adapter names."""
+    """Returns the adapter in `folder`, or None. `base` replaces the base that the adapter names."""
 
     def fetch(*names: str) -> Path | None:
         return next((folder / name for name in names if (folder / name).is_file()), None)
@@ -41,7 +41,7 @@ def find(folder: Path, base: str = "") -> Source | None:
 
 
 def read_hub(model: hub.Repository, base: str = "") -> Source | None:
-    """None if it is no adapter. One that has been read as a whole model is not asked again."""
+    """Returns the adapter, or None if it is none. A cached whole model needs no request."""
     is_whole = model.cached(huggingface.CONFIG) and not model.cached(peft_config.FILE)
     if (is_whole and not base) or not model.optional(peft_config.FILE):
         return None

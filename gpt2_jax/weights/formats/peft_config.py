@@ -1,4 +1,4 @@
-"""peft's adapter_config.json: the options that we compute, and the refusal of all others."""
+"""Reads peft's adapter_config.json, and refuses the options that we do not compute."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The tensors of a peft adapter, and the model that they make of its base."""
+"""Checks the tensors of a peft adapter, and applies them to its base."""
 
 import contextlib
 import dataclasses
@@ -45,7 +45,7 @@ def layout_of(shape: ModelConfig) -> state_dict.Layout:
 
 
 def applied(where: str, base: Source, tensors: Tensors, options: Options) -> Source:
-    """The base with the adapters merged, and with the modules that were saved whole."""
+    """Returns the base with the adapters merged, and with the modules that were saved whole."""
     shape = _shape(base.shape, tensors, options)
     _check(where, base.name, shape, tensors, options)
     layout, grown = (

@@ -1,4 +1,4 @@
-"""Protocol buffers' wire format. Reading raises ValueError for bytes that are not in it."""
+"""Reads and writes protocol buffers' wire format. Other bytes raise ValueError."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """Fields by their number. A number that is absent is 0."""
+    """Holds fields by their number. A number that is absent is 0."""
 
     numbers: dict[int, int]
     parts: dict[int, list[bytes]]

@@ -1,4 +1,4 @@
-"""LevelDB's sorted table, which is the container of a TensorFlow checkpoint's index.
+"""Reads and writes LevelDB's sorted table, which holds a TensorFlow checkpoint's index.
 
 A table is a row of blocks, then a block that lists them, then a footer that points to that list.
 Reading raises ValueError for whatever is not such a table.
@@ -23,7 +23,7 @@ _RESTART_EVERY = 16  # how often a key is spelled in full
 
 
 def checksum(data: bytes) -> int:
-    """CRC32C, masked as LevelDB does."""
+    """Returns the CRC32C, masked as LevelDB does."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -48,7 +48,7 @@ def decode(data: bytes) -> dict[bytes, bytes]:
 
 
 def encode(table: Mapping[bytes, bytes]) -> bytes:
-    """One block of entries, which gives TensorFlow's own bytes up to its block size of 256 KiB."""
+    """Returns the table as one block, which gives TensorFlow's own bytes up to 256 KiB."""
     data = bytearray()
 
     def append(entries: Mapping[bytes, bytes]) -> bytes:
