@@ -3,8 +3,8 @@
 An item may hold any tensors; the manifest says which.
 """
 
+import contextlib
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypedDict
 
@@ -15,33 +15,34 @@ from etils import epath
 from jax.sharding import Sharding
 
 from gpt2_jax import hosts
+from gpt2_jax.aliases import T
 from gpt2_jax.checkpoint import atomic, checksums, files, orbax_io, records
-from gpt2_jax.checkpoint.orbax_io import Tensor
+from gpt2_jax.checkpoint.orbax_io import AnyArray
 from gpt2_jax.errors import Damaged, Diverged, UserError
 from gpt2_jax.model.config import is_stacked
 
-Manifest = records.Record  # ["tensors"][item][name] is an Entry
+Manifest = records.Record  # ["tensors"][item][name] is an ManifestEntry
 
 ITEMS = ("weights", "optimizer")
 _GROUP_BYTES = 2**26  # smaller tensors are read together, since each call to Orbax takes a while
 
 
-class Entry(TypedDict):
+class ManifestEntry(TypedDict):
     dtype: str
     shape: list[int]
     checksums: list[int]
 
 
-def _entry(tensor: Tensor, sums: list[int]) -> Entry:
+def _entry(tensor: AnyArray, sums: list[int]) -> ManifestEntry:
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "checksums": sums}
 
 
-def host_entry(name: str, tensor: np.ndarray) -> Entry:
+def host_entry(name: str, tensor: np.ndarray) -> ManifestEntry:
     layers = list(tensor) if is_stacked(name) else [tensor]
     return _entry(tensor, [checksums.on_host(np.asarray(layer)) for layer in layers])
 
 
-def _device_entry(name: str, tensor: jax.Array) -> tuple[Entry, bool]:
+def _device_entry(name: str, tensor: jax.Array) -> tuple[ManifestEntry, bool]:
     if tensor.is_fully_replicated and tensor.size < 2**20:  # not worth compiling for
         small = np.asarray(tensor)
         return host_entry(name, small), bool(np.isfinite(small).all())
@@ -49,9 +50,9 @@ def _device_entry(name: str, tensor: jax.Array) -> tuple[Entry, bool]:
     return _entry(tensor, np.asarray(sums).tolist()), bool(finite)
 
 
-def describe(items: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str, Entry]]:
+def describe(items: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str, ManifestEntry]]:
     """Returns a manifest's `tensors`, or raises `Diverged` if one is not finite."""
-    tensors: dict[str, dict[str, Entry]] = {item: {} for item in items}
+    tensors: dict[str, dict[str, ManifestEntry]] = {item: {} for item in items}
     for item, arrays in items.items():
         for name, tensor in arrays.items():
             tensors[item][name], finite = _device_entry(name, tensor)
@@ -77,7 +78,7 @@ def manifest(folder: epath.Path) -> Manifest:
     return records.read(folder / orbax_io.MANIFEST)
 
 
-def _bytes(entry: Entry) -> int:
+def _bytes(entry: ManifestEntry) -> int:
     return math.prod(entry["shape"]) * jnp.dtype(entry["dtype"]).itemsize
 
 
@@ -87,7 +88,7 @@ def size(folder: epath.Path) -> int:
     return sum(_bytes(entry) for entries in items for entry in entries.values())
 
 
-def groups(entries: Mapping[str, Entry], names: Iterable[str]) -> Iterator[list[str]]:
+def groups(entries: Mapping[str, ManifestEntry], names: Iterable[str]) -> Iterator[list[str]]:
     """Yields `names` in groups that take little memory. A large tensor is alone."""
     group: list[str] = []
     for name in names:
@@ -99,32 +100,33 @@ def groups(entries: Mapping[str, Entry], names: Iterable[str]) -> Iterator[list[
         yield group
 
 
-def _restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[str, Tensor]:
+def _restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[str, AnyArray]:
     """It is damage only if Orbax fails twice on files that the system can read."""
-    pauses, suspected = list(files.PAUSES), False
-    while True:
+    final = (MemoryError, UserError, jax.errors.JaxRuntimeError)
+
+    def failure(error: Exception) -> str:
+        return "" if isinstance(error, final) else orbax_io.system_failure(error)
+
+    def restore() -> dict[str, AnyArray]:
         try:
-            return orbax_io.restore(folder, targets)
-        except (MemoryError, UserError, jax.errors.JaxRuntimeError):
+            return files.retried(folder, lambda: orbax_io.restore(folder, targets), failure)
+        except final:
             raise
         except Exception as error:  # Orbax raises a bare Exception for a file cut short
-            if cause := orbax_io.system_failure(error):
-                if not pauses:
-                    raise files.Unreadable(folder, cause) from error
-                time.sleep(pauses.pop(0))
-                continue
             files.check_readable(folder)  # Orbax takes a file that it cannot reach for missing
-            if suspected:
-                raise Damaged(f"a file in {folder} is missing, cut short or corrupt") from error
-            suspected = True
+            raise Damaged(f"a file in {folder} is missing, cut short or corrupt") from error
+
+    with contextlib.suppress(Damaged):
+        return restore()
+    return restore()
 
 
-def _compare(folder: epath.Path, name: str, found: Entry, expected: Entry) -> None:
+def _compare(folder: epath.Path, name: str, found: ManifestEntry, expected: ManifestEntry) -> None:
     if found != expected:
         raise Damaged(f"{name} in {folder} fails its checksum")
 
 
-def on_all_hosts(reading: Callable[[], files.T]) -> files.T:
+def on_all_hosts(reading: Callable[[], T]) -> T:
     """Calls `reading`, which then fails on all hosts if it does on one.
 
     It counts as damage only if no host had another failure.
@@ -153,7 +155,7 @@ def load(folder: epath.Path, item: str, where: Mapping[str, Sharding]) -> dict[s
     return tensors
 
 
-def _read(folder: epath.Path, expected: Mapping[str, Entry]) -> dict[str, np.ndarray]:
+def _read(folder: epath.Path, expected: Mapping[str, ManifestEntry]) -> dict[str, np.ndarray]:
     tensors = {name: np.asarray(x) for name, x in _restore(folder, dict.fromkeys(expected)).items()}
     for name, entry in expected.items():
         _compare(folder, name, host_entry(name, tensors[name]), entry)

@@ -4,7 +4,6 @@ docs/format.md defines it. Stored checkpoints depend on it: it must never change
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ _STRIDE = np.uint32(0x9E3779B9)
 _CHUNK = 2**16  # keeps numpy's temporaries in the cache
 
 
-def _terms(words: Any, index: Any) -> Any:
+def _terms(words: noise.Uint32s, index: noise.Uint32s) -> noise.Uint32s:
     return noise.mix(words + (index + 1) * _STRIDE)
 
 

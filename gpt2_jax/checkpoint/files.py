@@ -8,17 +8,15 @@ import functools
 import importlib.util
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from etils import epath
 
+from gpt2_jax import retrying
+from gpt2_jax.aliases import T
+from gpt2_jax.arguments import PathLike
 from gpt2_jax.errors import UserError
-
-T = TypeVar("T")
-PathLike = os.PathLike[str] | str
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds, before each further try of a read
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -62,20 +60,26 @@ def _installed(module: str) -> bool:
         return False
 
 
-def retried(path: PathLike, read: Callable[[], T]) -> T:
-    """Tries `read` a few times, then raises `Unreadable`. An error of `ABSENT` passes at once."""
-    pauses = list(PAUSES)
-    while True:
-        try:
-            return read()
-        except ABSENT:
-            raise
-        except Exception as error:
-            if not (isinstance(error, OSError) or is_remote(path)):  # a bucket's are of any kind
-                raise
-            if not pauses:
-                raise Unreadable(path, cause(error)) from error
-        time.sleep(pauses.pop(0))
+def retried(
+    path: PathLike, read: Callable[[], T], failure: Callable[[Exception], str] | None = None
+) -> T:
+    """Tries `read` a few times while the system fails, then raises `Unreadable`.
+
+    `failure` gives an error's cause, or "" for one that is not the system's, which is raised at
+    once. By default, every OSError but those of `ABSENT` is the system's.
+    """
+    why = failure or functools.partial(_system_failure, path)
+    try:
+        return retrying.retried(read, PAUSES, lambda error, pause: pause if why(error) else None)
+    except Exception as error:
+        if reason := why(error):
+            raise Unreadable(path, reason) from error
+        raise
+
+
+def _system_failure(path: PathLike, error: Exception) -> str:
+    is_systems = isinstance(error, OSError) or is_remote(path)  # a bucket's are of any kind
+    return cause(error) if is_systems and not isinstance(error, ABSENT) else ""
 
 
 def cause(error: BaseException) -> str:

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import math
-from typing import Any
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.checkpoint import files
 from gpt2_jax.checkpoint.run_folder import RunFolder
 
-Row = dict[str, Any]  # a line of `metrics.jsonl`: `step`, and numbers or None by name
+Row = Json  # a line of `metrics.jsonl`: `step`, and numbers or None by name
 
 
 def read_rows(run: RunFolder, last_step: float = math.inf) -> list[Row]:
@@ -24,6 +24,6 @@ def read_rows(run: RunFolder, last_step: float = math.inf) -> list[Row]:
     return [rows[step] for step in sorted(rows) if step <= last_step]
 
 
-def _finite(value: Any) -> float | None:
+def _finite(value: object) -> float | None:
     """Another program may have written NaN, which JSON does not have, or anything else."""
     return value if isinstance(value, int | float) and abs(value) < 1e308 else None

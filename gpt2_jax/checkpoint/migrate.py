@@ -1,8 +1,8 @@
 """Turns a record of an older format into one of today's. See docs/format.md."""
 
-from typing import Any
+from gpt2_jax.aliases import Json
 
-Record = dict[str, Any]
+Record = Json
 
 
 def migrate(record: Record) -> Record:

@@ -24,9 +24,11 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Sharding
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
 
-Tensor = jax.Array | np.ndarray
+AnyArray = jax.Array | np.ndarray
+_Hook = Callable[["sys.UnraisableHookArgs"], object]
 
 MANIFEST = "manifest/manifest.json"
 COMMIT_MARK = "commit_success.txt"
@@ -47,8 +49,8 @@ class _Quiet:
 
     def __init__(self) -> None:
         self._lock, self._calls = threading.Lock(), 0
-        self._hook: Callable[[Any], object] | None = None
-        self._earlier_hook: Callable[[Any], object] = sys.__unraisablehook__
+        self._hook: _Hook | None = None
+        self._earlier_hook: _Hook = sys.__unraisablehook__
 
     def __enter__(self) -> None:
         with self._lock:
@@ -75,7 +77,7 @@ def _is_not_orbax(record: logging.LogRecord) -> bool:
     return "orbax" not in record.pathname
 
 
-def _unless_orbax(report: Callable[[Any], object], event: Any) -> None:
+def _unless_orbax(report: _Hook, event: "sys.UnraisableHookArgs") -> None:
     frames = traceback.walk_tb(event.exc_traceback)
     # TensorStore finds the loop closed when such a read ends.
     late = event.object is None and str(event.exc_value) == "Event loop is closed"
@@ -134,7 +136,7 @@ def _save_args(arrays: Mapping[str, object]) -> ocp.args.PyTreeSave:
 def start_save(
     folder: epath.Path,
     items: Mapping[str, Mapping[str, jax.Array]],
-    manifest: dict[str, Any],
+    manifest: Json,
     in_pieces: bool = False,
 ) -> Callable[[], None]:
     """Returns, once the arrays may be donated, a function that waits for `folder` to appear.
@@ -172,7 +174,7 @@ class Deferred:
 
 
 class _DeferredHandler(ocp.type_handlers.NumpyHandler):
-    def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
+    def memory_size(self, values: Sequence[object]) -> list[tuple[int, int]]:
         return [(0, 0)] * len(values)
 
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
@@ -185,7 +187,7 @@ class _DeferredHandler(ocp.type_handlers.NumpyHandler):
 class _Uncopied(np.ndarray):
     """Orbax copies an array in case its owner changes it. Nobody else holds this one."""
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Any:
         return np.asarray(self)
 
 
@@ -196,7 +198,7 @@ def save_one_by_one(folder: epath.Path, arrays: dict[str, Deferred]) -> None:
         saver.save(folder, _save_args(arrays))
 
 
-def restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[str, Tensor]:
+def restore(folder: epath.Path, targets: Mapping[str, Sharding | None]) -> dict[str, AnyArray]:
     """Reads some arrays of an item: to a target's sharding, or to the host for None."""
     check_path(folder, saving=False)
     args = {

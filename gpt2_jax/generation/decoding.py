@@ -1,13 +1,14 @@
 """Holds the compiled parts of generation: reading a prompt into a cache, and the decoding loop."""
 
 import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax import sharding
+from gpt2_jax.aliases import Tree
 from gpt2_jax.generation import cache as cache_lib
 from gpt2_jax.generation import layers
 from gpt2_jax.generation.cache import Cache
@@ -25,8 +26,6 @@ from gpt2_jax.weights.placement import to_devices
 
 MOST_STEPS = 16  # tokens between two looks at the text
 MOST_ALTERNATIVES = 20
-
-Tree = TypeVar("Tree")
 
 
 class Rows(NamedTuple):

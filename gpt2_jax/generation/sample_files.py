@@ -13,8 +13,6 @@ from gpt2_jax.generation.requests import Piece
 MOST_PROMPT_BYTES = 2**28
 _QUIET_SECONDS, _LOG_SECONDS = 2, 15  # before progress is shown, and between its lines in a log
 
-Row = Mapping[str, object]
-
 
 def read_prompts(path: Path) -> list[str]:
     try:
@@ -49,7 +47,12 @@ def check_output(output: str, inputs: Iterable[str | Path]) -> None:
 
 
 def write(
-    pieces: Iterator[Piece], rows: Sequence[Row], field: str, each: int, output: str, as_rows: bool
+    pieces: Iterator[Piece],
+    rows: Sequence[Mapping[str, object]],
+    field: str,
+    each: int,
+    output: str,
+    as_rows: bool,
 ) -> list[str]:
     """Writes pieces that are in order, `each` samples for a row, and returns the samples.
 

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from gpt2_jax.aliases import Json
+
 BLOCKS = "h/"
 EMBEDDINGS = ("wte", "wpe", "lm_head")
 SIZES = ("n_layer", "n_head", "n_embd", "n_ctx", "n_vocab")
@@ -54,7 +56,7 @@ class ModelConfig:
     def headless(self) -> "ModelConfig":
         return dataclasses.replace(self, head="", head_outputs=0, lookahead=0)
 
-    def to_record(self) -> dict[str, Any]:
+    def to_record(self) -> Json:
         """Returns the five sizes, and only those other fields that differ from OpenAI's."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {
@@ -65,7 +67,7 @@ class ModelConfig:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "ModelConfig":
-        fields: dict[str, Any] = {
+        fields: Json = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in record.items()
         }

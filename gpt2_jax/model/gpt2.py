@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -11,6 +10,7 @@ from flax.traverse_util import unflatten_dict
 from jax.typing import ArrayLike
 
 from gpt2_jax import arguments, sharding
+from gpt2_jax.aliases import T
 from gpt2_jax.errors import UserError
 from gpt2_jax.model import noise
 from gpt2_jax.model.config import (
@@ -25,8 +25,6 @@ from gpt2_jax.model.layers import REMAT_POLICIES, Context, Norm, recomputed_bloc
 from gpt2_jax.model.products import Pair, product
 from gpt2_jax.model.tensors import Weights, initializer
 from gpt2_jax.model.tokens import Tokens
-
-Entry = TypeVar("Entry")
 
 
 class GPT2(nn.Module):
@@ -131,7 +129,7 @@ def as_params(weights: Mapping[str, jax.Array]) -> dict[str, dict]:
     return unflatten_dict(dict(weights), sep="/")
 
 
-def one_layer(stacks: Mapping[str, Entry], layer: ArrayLike) -> dict[str, Entry]:
+def one_layer(stacks: Mapping[str, T], layer: ArrayLike) -> dict[str, T]:
     """Returns the blocks' entries of a dict of weights or statistics, at one layer."""
     blocks = {name: value for name, value in stacks.items() if is_stacked(name)}
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, layer, keepdims=False), blocks)

@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
-Words = TypeVar("Words", jax.Array, np.ndarray)
+Uint32s = TypeVar("Uint32s", jax.Array, np.ndarray)
 
 
-def mix(x: Words) -> Words:
+def mix(x: Uint32s) -> Uint32s:
     """Applies MurmurHash3's finalizer, which is a bijection on uint32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

@@ -1,18 +1,17 @@
 """Multiplies matrices in the compute precision, forward and backward."""
 
 import functools
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from gpt2_jax.aliases import Tree
 from gpt2_jax.model.config import ComputeConfig
 
 KEPT = "product"  # marks the values that `memory.remat=matmuls` keeps for the backward pass
 
 Pair = tuple[jax.Array, jax.Array]
-Tree = TypeVar("Tree")
-_Saved = tuple[jax.Array, Pair]
+_ResultAndOperands = tuple[jax.Array, Pair]
 
 
 def written(setup: ComputeConfig, x: Tree) -> Tree:
@@ -55,7 +54,9 @@ def product(spec: str, setup: ComputeConfig, wide: bool, a: jax.Array, b: jax.Ar
     return contract(spec, setup, a, b, wide)
 
 
-def _forward(spec: str, setup: ComputeConfig, wide: bool, a: jax.Array, b: jax.Array) -> _Saved:
+def _forward(
+    spec: str, setup: ComputeConfig, wide: bool, a: jax.Array, b: jax.Array
+) -> _ResultAndOperands:
     return contract(spec, setup, a, b, wide), (a, b)
 
 

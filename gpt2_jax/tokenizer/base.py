@@ -9,11 +9,12 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import chat_template
-from gpt2_jax.tokenizer.settings import OTHER_NAMES, Json, Settings
+from gpt2_jax.tokenizer.settings import OTHER_NAMES, Settings
 
 END_OF_TEXT = "<|endoftext|>"
 MANIFEST = "gpt2_jax_tokenizer.json"
@@ -178,7 +179,7 @@ class Tokenizer(abc.ABC):
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
 
     @abc.abstractmethod
-    def _vocabulary(self) -> list[Any]:
+    def _vocabulary(self) -> list[object]:
         """The tokens in the order of their ids, and what ranks them."""
 
     def _manifest(self) -> dict[str, bytes]:

@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import conversion
 from gpt2_jax.tokenizer.base import END_OF_TEXT
 from gpt2_jax.tokenizer.files import optional_json, read_bytes, read_text
-from gpt2_jax.tokenizer.settings import OTHER_NAMES, Json
+from gpt2_jax.tokenizer.settings import OTHER_NAMES
 
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION = "generation_config.json"
@@ -118,7 +118,7 @@ def _special_tokens(family: str, options: Json) -> tuple[dict[str, AddedToken], 
     return {r: t for r, t in named.items() if t.content}, [_token(t, True) for t in others]
 
 
-def _token(value: Any, special: bool) -> AddedToken:
+def _token(value: str | Json, special: bool) -> AddedToken:
     fields = {"content": value} if isinstance(value, str) else value
     flags = {flag: bool(fields[flag]) for flag in _FLAGS if flag in fields}
     special = special or flags.get("special", False)

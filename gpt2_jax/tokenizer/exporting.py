@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import tokenizers
 from tokenizers import processors
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.tokenizer.base import Tokenizer
 from gpt2_jax.tokenizer.description import CHAT_TEMPLATE, GENERATION
-from gpt2_jax.tokenizer.settings import Json
 
 
 def transformers_files(

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer.settings import Json
 
 MAX_FILE_BYTES = 256 << 20
 

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
@@ -61,7 +60,7 @@ class HuggingFace(Tokenizer):
         backend.add_tokens([AddedToken(token, normalized=False) for token in new])
         return HuggingFace(backend, self._end).with_settings(self.settings)
 
-    def _vocabulary(self) -> list[Any]:
+    def _vocabulary(self) -> list[object]:
         model = json.loads(self._backend.to_str())["model"]
         tokens = [self._backend.id_to_token(i) for i in range(self.vocab_size)]
         unigram = model["vocab"] if model["type"] == "Unigram" else []

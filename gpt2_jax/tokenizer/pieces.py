@@ -4,7 +4,6 @@ import io
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import sentencepiece
 from tokenizers import AddedToken
@@ -63,7 +62,7 @@ class SentencePiece(Tokenizer):
         grown = SentencePiece(self._model, self._end, [*self.added_tokens, *new])
         return grown.with_settings(self.settings)
 
-    def _vocabulary(self) -> list[Any]:
+    def _vocabulary(self) -> list[object]:
         pieces = [[piece.piece, piece.score, piece.type] for piece in self._proto.pieces]
         return [pieces, self.added_tokens]
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.tokenizer import chat_template
 from gpt2_jax.tokenizer.base import END_OF_TEXT, Tokenizer, looks_like_marker
 from gpt2_jax.tokenizer.description import Description
-from gpt2_jax.tokenizer.settings import OTHER_NAMES, Json, Settings
+from gpt2_jax.tokenizer.settings import OTHER_NAMES, Settings
 
 _END_NAMES = (END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 # transformers' default for every id, so models with their own vocabulary often keep it by mistake.
@@ -72,7 +72,7 @@ def settled(tokenizer: Tokenizer, described: Description, prefix: tuple[int, ...
 
 
 def _ids(config: Json, role: str) -> list[int]:
-    value: Any = config.get(f"{role}_token_id")
+    value = config.get(f"{role}_token_id")
     return [i for i in (value if isinstance(value, list) else [value]) if type(i) is int]
 
 

@@ -12,8 +12,8 @@ import sys
 import threading
 from pathlib import Path
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer.settings import Json
 
 MAX_SECONDS = 5.0
 MAX_CHARACTERS = 1 << 24

@@ -16,7 +16,7 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 
-class Refusal(Exception):
+class Objection(Exception):
     """The template itself objects to the messages."""
 
 
@@ -31,7 +31,7 @@ class Generation(ext.Extension):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise Refusal(message)
+    raise Objection(message)
 
 
 @functools.lru_cache(maxsize=4)
@@ -55,7 +55,7 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
             pieces.append(piece)
             if (size := size + len(piece)) > request["characters"]:
                 return {"failure": f"it writes more than {request['characters']:,} characters"}
-    except Refusal as refusal:
+    except Objection as refusal:
         return {"refusal": str(refusal)[:300]}
     except MemoryError:
         return {"failure": "it takes too much memory"}

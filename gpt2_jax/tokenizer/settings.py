@@ -3,9 +3,8 @@
 import dataclasses
 import json
 import zlib
-from typing import Any
 
-Json = dict[str, Any]
+from gpt2_jax.aliases import Json
 
 OTHER_NAMES = "additional_special_tokens"
 

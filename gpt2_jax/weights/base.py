@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.model.config import ModelConfig
 
 
@@ -21,7 +22,7 @@ class Base:
         """Returns the SOURCE that it is read from."""
         return self.kept or self.name
 
-    def to_record(self) -> dict[str, Any]:
+    def to_record(self) -> Json:
         facts = {"name": self.name, "tokens": self.tokens, "own_base": self.own_base}
         return facts | {"shape": self.shape.to_record(), "fingerprint": self.fingerprint()}
 

@@ -7,8 +7,8 @@ import json
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import Damaged, UserError
 
 # For what is read whole: settings, vocabularies and indexes. GPT-2's largest has 1 MiB.
@@ -64,7 +64,7 @@ class File:
             )
         return self.read(0, self.size)
 
-    def read_json(self) -> dict[str, Any]:
+    def read_json(self) -> Json:
         try:
             value = json.loads(self.read_whole())
         except (ValueError, RecursionError) as error:
@@ -86,18 +86,18 @@ class File:
 
 
 @dataclasses.dataclass(frozen=True)
-class Folder:
+class ModelFolder:
     label: str
     files: dict[str, File]
 
 
-def list_folder(path: Path) -> Folder:
+def list_folder(path: Path) -> ModelFolder:
     with reading(path):
         files = {file.name: File.at(file) for file in path.iterdir() if file.is_file()}
-    return Folder(str(path), files)
+    return ModelFolder(str(path), files)
 
 
-def list_archive(path: Path) -> list[Folder]:
+def list_archive(path: Path) -> list[ModelFolder]:
     """Returns the folders of a plain tar archive. Nothing is unpacked, and links are left out."""
     try:
         with reading(path), tarfile.open(path, "r:") as archive:
@@ -111,10 +111,10 @@ def list_archive(path: Path) -> list[Folder]:
         raise UserError(
             f"{path} has more than {MAX_ARCHIVE_MEMBERS:,} members. Unpack it and name the folder."
         )
-    folders: dict[PurePosixPath, Folder] = {}
+    folders: dict[PurePosixPath, ModelFolder] = {}
     for member in members:
         if member.isfile() and not member.issparse():
             name = PurePosixPath(member.name)
-            folder = folders.setdefault(name.parent, Folder(f"{path}:{name.parent}", {}))
+            folder = folders.setdefault(name.parent, ModelFolder(f"{path}:{name.parent}", {}))
             folder.files[name.name] = File(f"{path}:{name}", path, member.size, member.offset_data)
     return list(folders.values())

@@ -2,15 +2,13 @@
 
 import contextlib
 import os
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from gpt2_jax.errors import Damaged, UserError, notice
+from gpt2_jax.retrying import retried
 from gpt2_jax.tokenizer import loading
 from gpt2_jax.weights import digests
 
@@ -18,8 +16,6 @@ from gpt2_jax.weights import digests
 WAITS = (1.0, 2.0, 4.0, 8.0, 16.0)
 MAX_WAIT = 300.0  # the Hub counts requests over five minutes
 _BUSY = (408, 429, 500, 502, 503, 504)
-
-T = TypeVar("T")
 
 
 class Unavailable(UserError):
@@ -106,7 +102,8 @@ class Repository:
         """Asks once, because a download retries for half a minute when there is no network."""
         if wait not in self._problems:
             try:
-                _retried(lambda: self._metadata(constants.CONFIG_NAME), WAITS if wait else ())
+                waits = WAITS if wait else ()
+                retried(lambda: self._metadata(constants.CONFIG_NAME), waits, _pause_if_busy)
             except errors.RemoteEntryNotFoundError:
                 pass
             except (errors.HTTPError, OSError) as error:
@@ -122,7 +119,7 @@ class Repository:
             return huggingface_hub.hf_hub_download(self._id, file, **options)  # type: ignore
 
         try:
-            return Path(_retried(download, WAITS))
+            return Path(retried(download, WAITS, _pause_if_busy))
         # Xet raises RuntimeError, and a forced download ValueError.
         except (errors.HTTPError, OSError, RuntimeError, ValueError) as error:
             # For a file that it lacks, a mirror answers a plain 404 or 403 when first asked, which
@@ -187,20 +184,15 @@ class Repository:
         )
 
 
-def _retried(call: Callable[[], T], waits: tuple[float, ...]) -> T:
-    for usual in waits:
-        try:
-            return call()
-        except errors.HfHubHTTPError as error:
-            if _status(error) not in _BUSY:
-                raise
-            asked = error.response.headers.get("Retry-After", "")
-            wait = float(asked) if asked.isdecimal() else usual
-            if wait > MAX_WAIT:
-                raise
-            notice(f"The Hub is busy (status {_status(error)}). Trying again in {wait:g} s.")
-            time.sleep(wait)
-    return call()
+def _pause_if_busy(error: Exception, usual: float) -> float | None:
+    """Announces and returns the seconds to wait for a busy Hub. Other errors get None."""
+    if not (isinstance(error, errors.HfHubHTTPError) and _status(error) in _BUSY):
+        return None
+    asked = error.response.headers.get("Retry-After", "")
+    if (wait := float(asked) if asked.isdecimal() else usual) > MAX_WAIT:
+        return None
+    notice(f"The Hub is busy (status {_status(error)}). Trying again in {wait:g} s.")
+    return wait
 
 
 def _etag(path: Path) -> str:

@@ -1,9 +1,6 @@
 """How a checkpoint of one of our runs was trained, from the run's own files."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from gpt2_jax.checkpoint import metrics
+from gpt2_jax.checkpoint import metrics, records
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.weights import card
 from gpt2_jax.weights.source import Training
@@ -15,7 +12,7 @@ _SETTINGS = (
 )
 
 
-def of_run(run: RunFolder, record: Mapping[str, Any], step: int) -> Training:
+def of_run(run: RunFolder, record: records.Record, step: int) -> Training:
     config = record["resolved"]
     data = config.get("data.train") or ""
     return Training(

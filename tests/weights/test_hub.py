@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from gpt2_jax import tokenizer
+from gpt2_jax import retrying, tokenizer
 from gpt2_jax.errors import Damaged, UserError
 from gpt2_jax.weights import digests, hub
 from gpt2_jax.weights.export import export
@@ -104,7 +104,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setenv("GPT2_JAX_CACHE", str(tmp_path / "ours"))
     server.waits = []
-    monkeypatch.setattr(hub, "time", types.SimpleNamespace(sleep=server.waits.append))
+    monkeypatch.setattr(retrying, "time", types.SimpleNamespace(sleep=server.waits.append))
     monkeypatch.chdir(tmp_path)
     assert huggingface_hub.hf_hub_url("a/b", "c").startswith(server.url)
     server.publish("someone/poems")

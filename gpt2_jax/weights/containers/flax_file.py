@@ -23,12 +23,12 @@ _ARRAY = 1  # Flax's code for the extension that holds (dims, dtype, bytes)
 def index(file: File) -> dict[str, Stored]:
     """Returns the arrays of the tree, by their paths with dots."""
     try:
-        return dict(_Reader(file).tree(()))
+        return dict(_MsgpackReader(file).tree(()))
     except (ValueError, TypeError, LookupError, msgpack.UnpackException):
         raise file.damaged("is cut short, or is not a tree of Flax's arrays") from None
 
 
-class _Reader:
+class _MsgpackReader:
     def __init__(self, file: File) -> None:
         self.file, self.offset, self.entries = file, 0, 0
 

@@ -5,11 +5,11 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.files import File, reading
 
@@ -28,7 +28,7 @@ def index(file: File) -> dict[str, Stored]:
         size = int.from_bytes(file.read(0, 8), "little")
         header = json.loads(file.read(8, size))
 
-    def read(entry: dict[str, Any]) -> np.ndarray:
+    def read(entry: Json) -> np.ndarray:
         begin, end = entry["data_offsets"]
         with reading(file.label):
             data = np.fromfile(file.path, np.uint8, end - begin, offset=8 + size + begin)
@@ -36,8 +36,8 @@ def index(file: File) -> dict[str, Stored]:
             raise file.damaged("is cut short")
         return data.view(DTYPES[_NAMES[entry["dtype"]]]).reshape(entry["shape"])
 
-    def stored(entry: dict[str, Any]) -> Stored:
-        dtype = _NAMES.get(entry["dtype"], entry["dtype"])
+    def stored(entry: Json) -> Stored:
+        dtype = _NAMES.get(entry["dtype"]) or entry["dtype"]
         return Stored(file.label, tuple(entry["shape"]), dtype, lambda: read(entry))
 
     return {name: stored(header[name]) for name in sorted(header) if name != "__metadata__"}

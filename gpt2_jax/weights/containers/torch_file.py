@@ -79,7 +79,7 @@ def index(file: File) -> dict[str, Stored]:
     return state_dict(file, load(file))
 
 
-def state_dict(file: File, value: Any) -> dict[str, Stored]:
+def state_dict(file: File, value: object) -> dict[str, Stored]:
     if not isinstance(value, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Stored) for name, tensor in value.items()
     ):
@@ -96,7 +96,7 @@ class _Reader:
         self.storages: dict[str, _Storage] = {}
         self.extents: dict[str, _Extent] = {}
 
-    def zipped(self) -> Any:
+    def zipped(self) -> object:
         members = _members(self.file)
         if "data.pkl" not in members:
             raise Malformed("is a zip archive that PyTorch did not write")
@@ -110,7 +110,7 @@ class _Reader:
             self.extents[key] = self.extent(member)
         return value
 
-    def legacy(self) -> Any:
+    def legacy(self) -> object:
         """Five pickles, then each storage after its count of elements."""
         stream = io.BytesIO(self.file.read(0, unpickler.MAX_BYTES))
         if self.unpickle(stream) != _LEGACY_MAGIC:

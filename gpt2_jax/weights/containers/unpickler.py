@@ -43,8 +43,8 @@ class Global:
 def load(
     stream: io.BytesIO,
     admitted: Collection[str],
-    call: Callable[[str, tuple[Any, ...]], Any],
-    persistent: Callable[[Any], Any],
+    call: Callable[[str, tuple[Any, ...]], object],
+    persistent: Callable[[Any], object],
 ) -> Any:
     """Reads one pickle, and leaves the stream at its end.
 
@@ -76,8 +76,8 @@ class _Machine:
     def __init__(
         self,
         admitted: Collection[str],
-        call: Callable[[str, tuple[Any, ...]], Any],
-        persistent: Callable[[Any], Any],
+        call: Callable[[str, tuple[Any, ...]], object],
+        persistent: Callable[[Any], object],
     ) -> None:
         self.admitted, self.call, self.persistent = admitted, call, persistent
         self.stack: list[Any] = []
@@ -145,7 +145,7 @@ class _Machine:
             raise Forbidden(ascii(name[:200])[1:-1])
         return Global(name)
 
-    def reduce(self, function: Any, arguments: Any) -> Any:
+    def reduce(self, function: Any, arguments: Any) -> object:
         require(isinstance(function, Global) and isinstance(arguments, tuple))
         if function.name != _ORDERED_DICT:
             return self.call(function.name, arguments)

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from gpt2_jax.errors import Damaged, UserError
-from gpt2_jax.weights.files import COPY_AGAIN, File, Folder
+from gpt2_jax.weights.files import COPY_AGAIN, File, ModelFolder
 from gpt2_jax.weights.formats import protobuf, table
 
 INDEX = ".index"
@@ -32,7 +32,7 @@ _MAX_ENTRY_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class BundleEntry:
     dtype: np.dtype | None  # None for what cannot be a weight, such as a step counter
     shape: tuple[int, ...]
     shard: str
@@ -44,9 +44,9 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    folder: Folder
+    folder: ModelFolder
     index: File
-    entries: dict[str, Entry]
+    entries: dict[str, BundleEntry]
 
     def check(self, name: str) -> None:
         """Makes sure, without reading it, that the tensor is there in full."""
@@ -78,7 +78,7 @@ class Bundle:
         return np.frombuffer(data, entry.dtype).reshape(entry.shape)
 
 
-def read(folder: Folder, prefix: str) -> Bundle:
+def read(folder: ModelFolder, prefix: str) -> Bundle:
     """Reads the index only."""
     index = folder.files[prefix + INDEX]
     try:
@@ -126,12 +126,12 @@ def _shard_name(prefix: str, shard: int, shards: int) -> str:
     return f"{prefix}.data-{shard:05}-of-{shards:05}"
 
 
-def _entry(value: bytes, prefix: str, shards: int) -> Entry:
+def _entry(value: bytes, prefix: str, shards: int) -> BundleEntry:
     if len(value) > _MAX_ENTRY_BYTES:
         raise ValueError("an entry has an impossible size")
     entry = protobuf.decode(value)
     dims = [dim for shape in entry.messages(_SHAPE) for dim in shape.messages(_DIM)]
-    return Entry(
+    return BundleEntry(
         dtype=_DTYPES.get(entry.number(_DTYPE)),
         shape=tuple(dim.number(_DIM_SIZE) for dim in dims),
         shard=_shard_name(prefix, entry.number(_SHARD), shards),

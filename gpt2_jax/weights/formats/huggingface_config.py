@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.weights import checks, format
@@ -11,7 +12,6 @@ from gpt2_jax.weights.formats.huggingface_heads import CLASSES
 
 TEMPLATE = "gpt2_jax_template"
 
-Config = dict[str, Any]
 
 # The spellings of each size, of which the first one present wins, and transformers' default.
 _SIZES: dict[str, dict[str, tuple[tuple[str, ...], int]]] = {
@@ -59,7 +59,7 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read(where: str, config: Config) -> tuple[str, ModelConfig]:
+def read(where: str, config: Json) -> tuple[str, ModelConfig]:
     """Returns the model's type and headless shape, or refuses an option that we do not compute."""
     model_type = _choice(where, config, "model_type", tuple(_SIZES))
     for key, values in ({"architectures": _ARCHITECTURES[model_type]} | _ABSENT).items():
@@ -88,7 +88,7 @@ def read(where: str, config: Config) -> tuple[str, ModelConfig]:
     return model_type, shape
 
 
-def build(shape: ModelConfig) -> Config:
+def build(shape: ModelConfig) -> Json:
     """Refuses a mixture of variants that neither of transformers' two models computes."""
     common = {
         "vocab_size": shape.n_vocab,
@@ -104,7 +104,7 @@ def build(shape: ModelConfig) -> Config:
     return _neo(shape) | common
 
 
-def _gpt2(shape: ModelConfig) -> Config:
+def _gpt2(shape: ModelConfig) -> Json:
     return {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
@@ -119,7 +119,7 @@ def _gpt2(shape: ModelConfig) -> Config:
     }
 
 
-def _neo(shape: ModelConfig) -> Config:
+def _neo(shape: ModelConfig) -> Json:
     windows = shape.windows or (0,) * shape.n_layer
     if len(set(windows) - {0}) > 1:
         raise UserError("transformers' GPT-Neo cannot hold windows of several sizes. Choose orbax.")
@@ -138,7 +138,7 @@ def _neo(shape: ModelConfig) -> Config:
     }
 
 
-def _sizes(where: str, config: Config, model_type: str) -> ModelConfig:
+def _sizes(where: str, config: Json, model_type: str) -> ModelConfig:
     keys, sizes = {}, {}
     for field, (spellings, default) in _SIZES[model_type].items():
         keys[field] = next((key for key in spellings if key in config), spellings[-1])
@@ -146,7 +146,7 @@ def _sizes(where: str, config: Config, model_type: str) -> ModelConfig:
     return checks.checked_shape(where, sizes, keys)
 
 
-def _epsilon(where: str, config: Config) -> float:
+def _epsilon(where: str, config: Json) -> float:
     value = config.get("layer_norm_epsilon", 1e-5)
     if type(value) not in (int, float) or not 1e-30 <= value <= 1:
         raise UserError(
@@ -156,7 +156,7 @@ def _epsilon(where: str, config: Config) -> float:
     return float(value)
 
 
-def _windows(where: str, config: Config, n_layer: int) -> tuple[int, ...]:
+def _windows(where: str, config: Json, n_layer: int) -> tuple[int, ...]:
     """transformers expands `attention_types`, unless the file has the expanded list too."""
     kinds = config.get("attention_layers")
     if kinds is None:

@@ -17,7 +17,7 @@ from gpt2_jax.model.config import ModelConfig, tensor_shapes
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.tokenizer.base import MANIFEST
 from gpt2_jax.weights import checks, files, format, releases
-from gpt2_jax.weights.files import COPY_AGAIN, Folder
+from gpt2_jax.weights.files import COPY_AGAIN, ModelFolder
 from gpt2_jax.weights.formats import bundle, huggingface_heads
 from gpt2_jax.weights.source import ReadTensor, Source
 
@@ -39,7 +39,7 @@ def prefix_of(file_name: str) -> str | None:
     return match[1] if (match := _PART.fullmatch(file_name)) else None
 
 
-def prefixes(folder: Folder) -> set[str]:
+def prefixes(folder: ModelFolder) -> set[str]:
     return set(filter(None, map(prefix_of, folder.files)))
 
 
@@ -60,7 +60,7 @@ def find(path: Path) -> Source | None:
     return None
 
 
-def _run_in_archive(path: Path) -> Folder:
+def _run_in_archive(path: Path) -> ModelFolder:
     runs = [folder for folder in files.list_archive(path) if prefixes(folder)]
     if len(runs) != 1:
         raise UserError(
@@ -70,7 +70,7 @@ def _run_in_archive(path: Path) -> Folder:
     return runs[0]
 
 
-def read(folder: Folder, prefix: str | None = None) -> Source:
+def read(folder: ModelFolder, prefix: str | None = None) -> Source:
     """Returns the named checkpoint of the folder, or else its newest."""
     prefix = prefix or _newest(folder)
     if prefix + bundle.INDEX not in folder.files:
@@ -129,7 +129,7 @@ def _stored_shapes(shape: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: (1, *dims) if name.endswith("/w") else dims for name, dims in shapes.items()}
 
 
-def _newest(folder: Folder) -> str:
+def _newest(folder: ModelFolder) -> str:
     """What the `checkpoint` file names, if that is here, and otherwise the highest step."""
     present = prefixes(folder)
     named = _named(folder)
@@ -149,7 +149,7 @@ def _newest(folder: Folder) -> str:
     return newest[0]
 
 
-def _named(folder: Folder) -> str:
+def _named(folder: ModelFolder) -> str:
     """Only the last part counts: the rest is a path on the machine that wrote it."""
     pointer = folder.files.get(POINTER)
     text = pointer.read(0, 1 << 16).decode("utf-8-sig", "replace") if pointer else ""
@@ -161,7 +161,7 @@ def _step(prefix: str) -> int:
     return int(match[1]) if (match := re.search(r"-(\d{1,18})$", prefix)) else -1
 
 
-def _shape(folder: Folder, index: str, found: dict[str, tuple[int, ...]]) -> ModelConfig:
+def _shape(folder: ModelFolder, index: str, found: dict[str, tuple[int, ...]]) -> ModelConfig:
     """The tensors tell all but the number of heads; hparams.json may state any of it."""
     for name in (_SCOPE + "wte", _SCOPE + "wpe"):
         if len(found.get(name, ())) != 2:
@@ -192,7 +192,7 @@ def _usual_heads(where: str, n_embd: int) -> int:
     )
 
 
-def _tokenizer(folder: Folder, shape: ModelConfig) -> Tokenizer:
+def _tokenizer(folder: ModelFolder, shape: ModelConfig) -> Tokenizer:
     missing = [name for name in VOCABULARY if name not in folder.files]
     if len(missing) == len(VOCABULARY):
         return releases.assumed_tokenizer(folder.label, shape, " and ".join(VOCABULARY))

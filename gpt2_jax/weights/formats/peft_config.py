@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import UserError
 
 FILE = "adapter_config.json"
@@ -27,7 +28,7 @@ _TASKS = (None, "CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
 MERGE_IT = "Merge it into its base with peft's merge_and_unload, save that, and name it instead."
 
 
-class Options(NamedTuple):
+class AdapterConfig(NamedTuple):
     base: str  # a Hub id, perhaps with its revision, or a path; empty if none is named
     alpha: float
     stabilized: bool  # the scale falls with the root of the rank
@@ -39,7 +40,7 @@ class Options(NamedTuple):
         return self.alpha / (math.sqrt(rank) if self.stabilized else rank)
 
 
-def read(where: str, config: Mapping[str, Any]) -> Options:
+def read(where: str, config: Mapping[str, Any]) -> AdapterConfig:
     if (kind := config.get("peft_type")) != "LORA":
         raise UserError(f"{where} has peft_type={kind!r:.40}, and only LORA is read. {MERGE_IT}")
     unknown = [key for key in config if config[key] and key not in _HARMLESS | _READ]
@@ -61,7 +62,7 @@ def read(where: str, config: Mapping[str, Any]) -> Options:
     if not abs(alpha := value("lora_alpha", int | float, 8)) < 1e30:
         raise _wrong(where, "lora_alpha")
     copies = any(str(name).endswith("wte") for name in value("modules_to_save", list, []))
-    return Options(
+    return AdapterConfig(
         base=f"{base}@{revision}" if base and revision else base,
         alpha=alpha,
         stabilized=value("use_rslora", bool, False),
@@ -71,7 +72,7 @@ def read(where: str, config: Mapping[str, Any]) -> Options:
     )
 
 
-def _rows(where: str, given: list[Any] | dict[str, Any]) -> dict[str, list[int]]:
+def _rows(where: str, given: list[Any] | Json) -> dict[str, list[int]]:
     tables = {"wte": given} if isinstance(given, list) else given
     for ids in tables.values():
         if not (isinstance(ids, list) and all(type(i) is int and 0 <= i < 2**21 for i in ids)):

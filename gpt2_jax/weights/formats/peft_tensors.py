@@ -12,7 +12,7 @@ from gpt2_jax.model.config import ModelConfig, tensor_shapes
 from gpt2_jax.weights import lora, placement, state_dict
 from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.formats import huggingface_heads
-from gpt2_jax.weights.formats.peft_config import MERGE_IT, Options
+from gpt2_jax.weights.formats.peft_config import MERGE_IT, AdapterConfig
 from gpt2_jax.weights.source import ReadTensor, Source
 
 PREFIX = "base_model.model."
@@ -44,7 +44,7 @@ def layout_of(shape: ModelConfig) -> state_dict.Layout:
     return huggingface_heads.layout(body, shape.head)
 
 
-def applied(where: str, base: Source, tensors: Tensors, options: Options) -> Source:
+def applied(where: str, base: Source, tensors: Tensors, options: AdapterConfig) -> Source:
     """Returns the base with the adapters merged, and with the modules that were saved whole."""
     shape = _shape(base.shape, tensors, options)
     _check(where, base.name, shape, tensors, options)
@@ -83,7 +83,7 @@ def applied(where: str, base: Source, tensors: Tensors, options: Options) -> Sou
     return dataclasses.replace(base, shape=shape, open=opened)
 
 
-def _shape(shape: ModelConfig, tensors: Tensors, options: Options) -> ModelConfig:
+def _shape(shape: ModelConfig, tensors: Tensors, options: AdapterConfig) -> ModelConfig:
     wte, lm_head = tensors.get(state_dict.EMBEDDING), tensors.get(state_dict.HEAD)
     rows = [table.dims[0] for table in (wte, lm_head) if table and len(table.dims) == 2]
     rows = rows or [shape.n_vocab, *(max(ids) + 1 for ids in options.rows.values())]
@@ -98,7 +98,9 @@ def _shape(shape: ModelConfig, tensors: Tensors, options: Options) -> ModelConfi
     return huggingface_heads.as_held(shape)
 
 
-def _check(where: str, base: str, shape: ModelConfig, tensors: Tensors, options: Options) -> None:
+def _check(
+    where: str, base: str, shape: ModelConfig, tensors: Tensors, options: AdapterConfig
+) -> None:
     """Each tensor must have its place, and each that belongs with it must be there."""
     layout = layout_of(shape)
     stored, head = state_dict.stored_shapes(shape, layout), huggingface_heads.NAMES.get(shape.head)

@@ -6,8 +6,8 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Message:
-    """Holds fields by their number. A number that is absent is 0."""
+class Fields:
+    """Holds a message's fields by their number. A number that is absent is 0."""
 
     numbers: dict[int, int]
     parts: dict[int, list[bytes]]
@@ -15,12 +15,12 @@ class Message:
     def number(self, field: int) -> int:
         return self.numbers.get(field, 0)
 
-    def messages(self, field: int) -> list["Message"]:
+    def messages(self, field: int) -> list["Fields"]:
         return [decode(part) for part in self.parts.get(field, [])]
 
 
-def decode(data: bytes) -> Message:
-    message, at = Message({}, {}), 0
+def decode(data: bytes) -> Fields:
+    message, at = Fields({}, {}), 0
     while at < len(data):
         tag, at = read_varint(data, at)
         field, kind = divmod(tag, 8)
