@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 
 from gpt2_jax.errors import UserError
-from gpt2_jax.tokenizer import backends, conversion, description, roles
+from gpt2_jax.tokenizer import backends, conversion, description
 from gpt2_jax.tokenizer.base import END_OF_TEXT, MANIFEST, Tokenizer
 from gpt2_jax.tokenizer.description import Description
 from gpt2_jax.tokenizer.files import read_bytes, read_json, read_text, reading
@@ -128,8 +128,8 @@ def _load_described(file: Path, described: Description, eot_id: int | None) -> T
         model = read_bytes(file)  # no class of transformers stands between it and the text
         ids = {piece.piece: i for i, piece in enumerate(conversion.parse(model).pieces)}
         added = [token.content for token in described.listed]
-        pieces = SentencePiece(model, roles.end_token(ids, described, eot_id), added)
-        return roles.settled(pieces, described, ())
+        pieces = SentencePiece(model, description.end_token(ids, described, eot_id), added)
+        return description.settled(pieces, described, ())
     if suffix == ".model":
         backend = backends.from_pieces(file, described)
     elif suffix == ".txt":
@@ -146,8 +146,8 @@ def _load_described(file: Path, described: Description, eot_id: int | None) -> T
         raise ValueError("it holds no tokens")
     backends.add_tokens(backend, described)
     prefix = _prefix(backend, described, is_whole=suffix == ".json" and not merges)
-    end = roles.end_token(backend.get_vocab(), described, eot_id)
-    return roles.settled(HuggingFace(backend, end), described, prefix)
+    end = description.end_token(backend.get_vocab(), described, eot_id)
+    return description.settled(HuggingFace(backend, end), described, prefix)
 
 
 def _prefix(

@@ -1,21 +1,25 @@
 """Fetches files from the Hugging Face Hub, through its cache."""
 
 import contextlib
+import hashlib
 import os
+import re
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
+from gpt2_jax.checkpoint.cache import cache_folder
 from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.retrying import retried
 from gpt2_jax.tokenizer import loading
-from gpt2_jax.weights import digests
 
 # Seconds before each further try of a busy Hub, unless it names a time itself.
 WAITS = (1.0, 2.0, 4.0, 8.0, 16.0)
 MAX_WAIT = 300.0  # the Hub counts requests over five minutes
 _BUSY = (408, 429, 500, 502, 503, 504)
+# A larger file is read through once, and again only when its size or time has changed.
+ALWAYS_CHECKED_BYTES = 32 << 20
 
 
 class Unavailable(UserError):
@@ -46,7 +50,7 @@ class Repository:
     def cached(self, file: str) -> Path | None:
         """Returns the file, if the cache holds it undamaged."""
         path = self._look_up(file)
-        return path if isinstance(path, Path) and digests.matches(path, _etag(path)) else None
+        return path if isinstance(path, Path) and matches_digest(path, _etag(path)) else None
 
     def fetch(self, *alternatives: str) -> Path | None:
         """Returns the first of these files that the model has, or None if it has none of them."""
@@ -152,13 +156,13 @@ class Repository:
     def _is_whole(self, file: str, path: Path) -> bool:
         etag = _etag(path)
         # Where a disk has no links, or a mirror's tags are no digests, only the server can say.
-        if not digests.is_digest(etag) and not self._problem(wait=False):
+        if not is_digest(etag) and not self._problem(wait=False):
             with contextlib.suppress(errors.HTTPError, OSError):
                 announced = self._metadata(file)
                 if announced.commit_hash == path.parents[file.count("/")].name:
                     right_size = announced.size in (None, path.stat().st_size)
-                    return right_size and digests.matches(path, announced.etag or "")
-        return digests.matches(path, etag)
+                    return right_size and matches_digest(path, announced.etag or "")
+        return matches_digest(path, etag)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, errors.GatedRepoError):
@@ -206,3 +210,38 @@ def _status(error: BaseException | None) -> int | None:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def is_digest(etag: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", etag) is not None
+
+
+def matches_digest(path: Path, etag: str) -> bool:
+    """Returns False only if `etag` is a digest, and of other content."""
+    if not is_digest(etag):
+        return True
+    stat = path.stat()
+    if stat.st_size <= ALWAYS_CHECKED_BYTES:
+        return _has_digest(path, etag)
+    receipt = cache_folder("checked") / f"{etag}-{stat.st_size}-{stat.st_mtime_ns}"
+    if receipt.exists():
+        return True
+    if not _has_digest(path, etag):
+        return False
+    with contextlib.suppress(OSError):  # then it is only read again next time
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+    return True
+
+
+def _has_digest(path: Path, etag: str) -> bool:
+    if len(etag) == 64:
+        return _digest(path, "sha256") == etag
+    # The Hub gives a small file's id in Git, and some mirrors its plain SHA-1.
+    as_blob = b"blob %d\0" % path.stat().st_size
+    return _digest(path, "sha1", as_blob) == etag or _digest(path, "sha1") == etag
+
+
+def _digest(path: Path, name: str, start: bytes = b"") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(name, start)).hexdigest()

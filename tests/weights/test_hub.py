@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from gpt2_jax import retrying, tokenizer
 from gpt2_jax.errors import Damaged, UserError
-from gpt2_jax.weights import digests, hub
+from gpt2_jax.weights import hub
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
 from tests.support import run
@@ -218,7 +218,7 @@ def test_what_is_cached_does_not_wait_for_a_busy_hub(server):
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 @pytest.mark.parametrize("kind", ["link", "copy", "no digest"])
 def test_a_damaged_download_is_replaced(server, monkeypatch, capsys, name, kind):
-    monkeypatch.setattr(digests, "ALWAYS_CHECKED_BYTES", 2000)
+    monkeypatch.setattr(hub, "ALWAYS_CHECKED_BYTES", 2000)
     server.has_digests = kind != "no digest"
     path = hub.Repository("someone/poems").fetch(name)
     content = path.read_bytes()

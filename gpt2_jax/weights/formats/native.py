@@ -11,18 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from gpt2_jax.checkpoint import checkpoint, files, naming, orbax_io, records, run_folder
+from gpt2_jax.checkpoint import checkpoint, files, metrics, naming, orbax_io, records, run_folder
 from gpt2_jax.checkpoint.layout import EXPORT_RECORD
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, notice
 from gpt2_jax.model.config import ModelConfig, is_stacked, layer_name, split_name, stacked_shapes
-from gpt2_jax.weights import casting, checks, frozen, lora, provenance
+from gpt2_jax.weights import card, casting, checks, frozen, lora
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.format import Format
 from gpt2_jax.weights.source import ReadTensor, Source, Training
 from gpt2_jax.weights.task import Task
 
 TRAINING_RECORD = "training.json"
+# The keys that decide the result and name no file, by their beginnings.
+_SETTINGS = (
+    *("optimizer.", "precision.", "lora.", "task.", "model.dropout", "data.seq_len"),
+    *("train.batch_size", "train.seed", "train.embeddings", "train.top_layers"),
+)
 
 
 def _run_of(path: epath.Path) -> RunFolder | None:
@@ -54,7 +59,7 @@ def read(path: Path | str, base: str = "") -> Source:
         return naming.chosen(run, folder, options) if run else naming.Saved(0, folder)
 
     def training() -> Training | None:
-        return provenance.of_run(run, record, chosen().step) if run else _training(folder)
+        return _training_of_run(run, record, chosen().step) if run else _training(folder)
 
     source = Source(
         name=str(path),
@@ -168,6 +173,31 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
     records.write(home / EXPORT_RECORD, describe(source))
     if training := source.training():
         records.write(home / TRAINING_RECORD, dataclasses.asdict(training))
+
+
+def _training_of_run(run: RunFolder, record: records.Record, step: int) -> Training:
+    config = record["resolved"]
+    data = config.get("data.train") or ""
+    return Training(
+        base=card.public_name(config.get("model.source") or ""),
+        data=", ".join(
+            card.last_name(part) for part in ([data] if isinstance(data, str) else data)
+        ),
+        step=step,
+        settings={key: value for key, value in config.items() if key.startswith(_SETTINGS)},
+        losses=_losses(run, step),
+    )
+
+
+def _losses(run: RunFolder, step: int) -> dict[str, float]:
+    """Returns the last loss of each kind up to `step`."""
+    last = {
+        kind: (row["step"], row[key])
+        for row in metrics.read_rows(run, step)
+        for key, kind in [("loss", "training"), ("val_loss", "validation")]
+        if row.get(key) is not None
+    }
+    return {f"{kind}, at update {at:,}": loss for kind, (at, loss) in sorted(last.items())}
 
 
 FORMAT = Format("orbax", find, rank=0, write=write, dtypes=tuple(DTYPES))
