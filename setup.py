@@ -5,17 +5,34 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PACKAGE = Path(__file__).with_name("gpt2_jax").joinpath("__init__.py").read_text("utf-8")
+ROOT = Path(__file__).parent
+PACKAGE = (ROOT / "gpt2_jax/__init__.py").read_text("utf-8")
 SERVE = ["fastapi>=0.118", "pydantic>=2.9", "pydantic-core", "uvicorn>=0.30"]
 
 setup(
     name="gpt2_jax",
     version=re.findall(r'__version__ = "(.+)"', PACKAGE)[0],
     description="Fine-tune every weight of any GPT-2 on one free TPU or GPU.",
+    long_description=(ROOT / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    keywords=["gpt-2", "jax", "flax", "tpu", "fine-tuning", "lora"],
+    classifiers=[
+        "Development Status :: 3 - Alpha",
+        "Intended Audience :: Developers",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        *(f"Programming Language :: Python :: 3.{minor}" for minor in (11, 12, 13)),
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
     python_requires=">=3.11",
     packages=[*find_packages(include=["gpt2_jax", "gpt2_jax.*"]), "gpt2_jax.configs"],
     package_dir={"gpt2_jax.configs": "configs"},
-    package_data={"gpt2_jax.configs": ["demo.txt"], "gpt2_jax.serving": ["page/*"]},
+    package_data={
+        "gpt2_jax": ["py.typed"],
+        "gpt2_jax.configs": ["demo.txt"],
+        "gpt2_jax.serving": ["page/*"],
+    },
     entry_points={"console_scripts": ["gpt2-jax = gpt2_jax.__main__:main"]},
     # The lower bounds admit the images of Colab and Kaggle, so installing there replaces nothing.
     install_requires=[

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gpt2_jax.api import GPT2, Model, check_fit, finetune, load, make_optimizer
     from gpt2_jax.api.estimators import Classifier, Regressor, Tagger
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GPT2",
     "Classifier",
@@ -28,19 +28,19 @@ __all__ = [
 
 
 def get_config(name: arguments.PathLike) -> ConfigDict:
-    """A preset by its name, or the config that a Python file's `get_config()` returns."""
+    """Returns a preset by its name, or the config that a Python file's `get_config()` returns."""
     return config.get_config(arguments.path("name", name))
 
 
 def __getattr__(name: str) -> Any:
-    """JAX and Orbax take seconds to import, which `prepare` and a mistyped flag need not pay."""
+    """Imports a public name at its first use, since JAX and Orbax take seconds to import."""
     if name not in __all__:
         raise AttributeError(f"module 'gpt2_jax' has no attribute {name!r}")
     from gpt2_jax import api
 
     if name in api.__all__:
         return getattr(api, name)
-    from gpt2_jax.api import estimators  # and so does scikit-learn
+    from gpt2_jax.api import estimators  # apart, since scikit-learn is slow too
 
     return getattr(estimators, name)
 
