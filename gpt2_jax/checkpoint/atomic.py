@@ -14,6 +14,7 @@ PARTIAL = ".partial-"
 
 
 def partial_name(name: str) -> str:
+    """Returns a unique hidden name, under which a file or folder is written until it is whole."""
     return f".{name}{PARTIAL}{uuid.uuid4().hex[:8]}"
 
 

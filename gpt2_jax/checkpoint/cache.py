@@ -5,4 +5,5 @@ from pathlib import Path
 
 
 def cache_folder(kind: str) -> Path:
+    """Returns the folder `kind` in $GPT2_JAX_CACHE, or else in ~/.cache/gpt2_jax."""
     return Path(os.environ.get("GPT2_JAX_CACHE") or Path.home() / ".cache" / "gpt2_jax") / kind

@@ -38,6 +38,7 @@ def _entry(tensor: AnyArray, sums: list[int]) -> ManifestEntry:
 
 
 def host_entry(name: str, tensor: np.ndarray) -> ManifestEntry:
+    """Returns the manifest's entry for a tensor that is on the host."""
     layers = list(tensor) if is_stacked(name) else [tensor]
     return _entry(tensor, [checksums.on_host(np.asarray(layer)) for layer in layers])
 
@@ -206,6 +207,7 @@ def is_ours(folder: epath.Path) -> bool:
 
 
 def commit(folder: epath.Path) -> None:
+    """Marks a copied checkpoint as complete, once it has been verified."""
     records.write_bytes(folder / orbax_io.COMMIT_MARK, b"Read back and verified.")
 
 

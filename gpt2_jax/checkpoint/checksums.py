@@ -20,6 +20,7 @@ def _terms(words: noise.Uint32s, index: noise.Uint32s) -> noise.Uint32s:
 
 
 def on_host(tensor: np.ndarray) -> int:
+    """Returns the checksum that `on_device` gives for the same values."""
     words, total = np.ascontiguousarray(tensor).reshape(-1).view(f"u{tensor.itemsize}"), 0
     for start in range(0, len(words), _CHUNK):
         chunk = words[start : start + _CHUNK].astype(np.uint32)

@@ -83,6 +83,7 @@ def _system_failure(path: PathLike, error: Exception) -> str:
 
 
 def cause(error: BaseException) -> str:
+    """Returns an error's reason as a short phrase for a message."""
     return getattr(error, "strerror", None) or str(error).split(" [")[0][:300] or repr(error)
 
 

@@ -15,6 +15,7 @@ _MOST_ANCESTORS = 1000
 
 
 def fingerprint(manifest: Manifest) -> int:
+    """Returns a number that tells checkpoints apart by their tensors' checksums."""
     return zlib.crc32(json.dumps(manifest["tensors"], sort_keys=True).encode())
 
 

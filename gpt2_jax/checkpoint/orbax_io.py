@@ -192,6 +192,7 @@ class _Uncopied(np.ndarray):
 
 
 def save_one_by_one(folder: epath.Path, arrays: dict[str, Deferred]) -> None:
+    """Saves arrays so that only one of them is in memory at a time."""
     check_path(folder)
     registry = ocp.type_handlers.create_type_handler_registry((Deferred, _DeferredHandler()))
     with _quiet, ocp.Checkpointer(_handler(type_handler_registry=registry)) as saver:

@@ -17,6 +17,7 @@ FORMAT = 3
 
 
 def write_bytes(path: epath.Path, content: bytes) -> None:
+    """Writes a file so that it appears whole or not at all."""
     if is_remote(path):  # an object appears whole
         path.write_bytes(content)
         return
@@ -29,6 +30,7 @@ def _crc(record: Record) -> int:
 
 
 def sealed(record: Record) -> Record:
+    """Returns the record with its format and its checksum."""
     record = {"format": FORMAT, **record}
     return record | {"crc32": _crc(record)}
 

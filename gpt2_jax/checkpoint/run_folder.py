@@ -188,6 +188,7 @@ def _lowest(losses: dict[int, float]) -> int:
 
 
 def read_record(path: epath.Path) -> Record:
+    """Reads a run's or an export's record, and says how to recover one that is damaged."""
     try:
         return records.read(path)
     except Damaged as error:

@@ -53,6 +53,7 @@ def as_stored(setup: ComputeConfig, cache: Cache) -> Cache:
 def abstract(
     setup: ComputeConfig, weights: AnyWeights, rows: int, room: int
 ) -> list[tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]]:
+    """Returns the shapes of a cache for `rows` samples of `room` positions each."""
     shape, apart = setup.shape, isinstance(weights, Unstacked)
     dims = [shape.n_layer] * (not apart) + [rows, shape.n_head, room, shape.n_embd // shape.n_head]
     part = jax.ShapeDtypeStruct(dims, setup.dtype, sharding=_place(setup, len(dims)))
@@ -77,6 +78,7 @@ def with_token(cache: Cache, present: Cache, position: jax.Array) -> Cache:
 
 
 def with_chunk(cache: Cache, present: Cache, start: jax.Array) -> Cache:
+    """Returns the cache with the keys and values of `present` written from `start` on."""
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=_ROOM)
     return jax.tree.map(write, cache, present)
 

@@ -53,6 +53,8 @@ class Drawn(NamedTuple):
 
 
 def idle_rows(setup: ComputeConfig, count: int) -> Rows:
+    """Returns the decoding loop's input for `count` rows that no request uses."""
+
     def whole() -> np.ndarray:
         return np.zeros(count, np.int32)
 

@@ -56,6 +56,7 @@ class Options:
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Options:
+    """Returns the Options of these keywords, and refuses an unknown one with a suggestion."""
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := sorted(keywords.keys() - known):
         raise UserError(f"There is no option {unknown[0]}. {suggestion(unknown[0], known)}")

@@ -25,14 +25,17 @@ class Sizes(NamedTuple):
 
 
 def bucket(size: int, least: int, most: int) -> int:
+    """Rounds `size` up to a power of two, and keeps it from `least` to `most`."""
     return min(most, max(least, 1 << (size - 1).bit_length()))
 
 
 def fitting(sizes: Sequence[int], needed: int) -> int:
+    """Returns the first of `sizes` that holds `needed`, or else the last."""
     return next((size for size in sizes if size >= needed), sizes[-1])
 
 
 def padded_prompt(setup: ComputeConfig, length: int) -> int:
+    """Returns the length to which a prompt is padded, so that few lengths are compiled."""
     length = bucket(length, 32, setup.shape.n_ctx)
     return length if length <= CHUNK else CHUNK * math.ceil(length / CHUNK)
 

@@ -82,6 +82,7 @@ def _spans(length: int) -> list[tuple[int, int]]:
 # Written out by hand, since JAX's own gradient passes over the scores twice as often.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend(setup: ComputeConfig, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+    """Returns causal attention's output for queries that are already scaled."""
     return _forward(setup, q, k, v, mask)[0]
 
 

@@ -75,6 +75,7 @@ class ModelConfig:
 
 
 def stacked_shapes(shape: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Returns each tensor's shape by name, with the blocks' tensors stacked on a first axis."""
     width = shape.n_embd
     block: dict[str, tuple[int, ...]] = {}
     for name in ("ln_1", "ln_2"):
@@ -130,6 +131,7 @@ def is_adapter(name: str) -> bool:
 
 
 def layer_name(stacked_name: str, layer: int) -> str:
+    """Returns the name of one layer of a stack, such as `h3/mlp/c_fc/w`."""
     return f"h{layer}/{stacked_name.removeprefix(BLOCKS)}"
 
 

@@ -136,6 +136,7 @@ def one_layer(stacks: Mapping[str, T], layer: ArrayLike) -> dict[str, T]:
 
 
 def embed(setup: ComputeConfig, weights: Mapping[str, jax.Array], context: Context) -> jax.Array:
+    """Returns the first block's input: the tokens' and positions' embeddings, after dropout."""
     ids, positions, *_ = context.tokens
     x = jnp.asarray(weights["wte"])[ids].astype(jnp.float32)
     x += jnp.asarray(weights["wpe"])[positions]
@@ -166,4 +167,5 @@ def hidden_states(setup: ComputeConfig, weights: Weights, tokens: Tokens) -> jax
 
 
 def logits(setup: ComputeConfig, weights: Mapping[str, jax.Array], hidden: jax.Array) -> jax.Array:
+    """Returns the logits [rows, length, vocabulary] of the last norm's output."""
     return product("btd,vd->btv", setup, True, hidden, weights[setup.shape.output_table])

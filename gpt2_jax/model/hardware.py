@@ -100,6 +100,7 @@ def _cpu_likes_bfloat16() -> bool:
 
 
 def inference_setup(shape: ModelConfig, mesh: Mesh, compute: str) -> ComputeConfig:
+    """Returns how a model that is not being trained is computed on this mesh."""
     hardware = Hardware.of(mesh.devices.flat[0])
     return ComputeConfig(shape, mesh, hardware.compute_type(compute), hardware.platform)
 

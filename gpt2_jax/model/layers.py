@@ -132,6 +132,7 @@ REMAT_POLICIES = {
 
 
 def recomputed_block(remat: str) -> type[Block]:
+    """Returns the class of a block whose backward pass recomputes what `remat` says."""
     # Blocks run inside loops, so the compiler cannot merge a recomputation with the original.
     return nn.remat(Block, policy=REMAT_POLICIES[remat], prevent_cse=False)
 

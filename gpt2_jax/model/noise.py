@@ -42,6 +42,7 @@ def indices(dims: Sequence[int]) -> jax.Array:
 
 
 def bits(key: jax.Array, dims: Sequence[int]) -> jax.Array:
+    """Returns random uint32 of the shape `dims`, which are the same on any mesh."""
     return mix(indices(dims) * _GOLDEN ^ key)
 
 

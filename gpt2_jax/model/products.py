@@ -51,6 +51,7 @@ def contract(
 # JAX's own gradient would multiply a float32 cotangent, at float32's speed.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def product(spec: str, setup: ComputeConfig, wide: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Computes `contract`, with a gradient that is in the compute precision too."""
     return contract(spec, setup, a, b, wide)
 
 

@@ -41,6 +41,7 @@ def from_json(file: Path, described: Description) -> Backend:
 
 
 def from_merges(file: Path, merges_file: Path, described: Description) -> Backend:
+    """Returns the backend of a byte-pair vocabulary and its file of merges."""
     _require(file, described, ("", "GPT2", "GPTNeoX", "Roberta"))
     lines = read_text(merges_file).split("\n")
     if lines == [""]:  # even a vocabulary without merges has the line of its version
@@ -55,6 +56,7 @@ def from_merges(file: Path, merges_file: Path, described: Description) -> Backen
 
 
 def from_word_pieces(file: Path, described: Description) -> Backend:
+    """Returns the backend of BERT's vocab.txt."""
     _require(file, described, ("Bert",))
     # Not splitlines or strip: the Chinese vocabulary has U+2028 as a token.
     names = [line.rstrip(" \t") for line in read_text(file).rstrip("\n").split("\n")]

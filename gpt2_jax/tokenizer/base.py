@@ -191,6 +191,7 @@ class Tokenizer(abc.ABC):
 def decode_around(
     markers: dict[int, str], decode: Callable[[list[int]], str], ids: Iterable[int], size: int
 ) -> str:
+    """Returns the text of the ids below `size`: markers as spelled, and the rest by `decode`."""
     runs = itertools.groupby((int(i) for i in ids if 0 <= i < size), markers.__contains__)
     return "".join(
         "".join(markers[i] for i in run) if marked else decode(list(run)) for marked, run in runs

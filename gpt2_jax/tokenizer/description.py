@@ -90,6 +90,7 @@ def describe(vocabulary: Path, model: Path | None) -> Description:
 
 
 def undescribed() -> Description:
+    """Returns the Description of a vocabulary that has no files beside it."""
     return Description("", {}, {}, {}, [], {}, [], None)
 
 

@@ -13,6 +13,7 @@ MAX_FILE_BYTES = 256 << 20
 
 @contextlib.contextmanager
 def reading(file: Path, what: str = "It") -> Iterator[None]:
+    """Turns any failure to parse a tokenizer's file into a message that names the file."""
     try:
         yield
     except UserError:

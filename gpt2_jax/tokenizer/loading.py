@@ -42,6 +42,7 @@ _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
 
 
 def present(folder: Path) -> bool:
+    """Returns whether the folder holds a tokenizer."""
     return _main_file(folder) is not None
 
 

@@ -25,6 +25,7 @@ def cast(source: Source, dtype: str | None) -> Source:
 
 
 def rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+    """Returns the tensor in `dtype`, or refuses values that float16 cannot hold."""
     with np.errstate(over="ignore"):
         result = tensor.astype(DTYPES[dtype], copy=False)
     if dtype == "float16" and (np.isinf(result) & np.isfinite(tensor)).any():

@@ -29,6 +29,7 @@ def check_limits(where: str, sizes: Mapping[str, int]) -> None:
 
 
 def checked_size(where: str, key: str, value: object, limit: int) -> int:
+    """Returns `value` as a whole number from 1 to `limit`, or refuses it."""
     # What comes from a pickle may be too deep or too large to print.
     small = isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 64)
     match = re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(value)) if small else None
@@ -84,6 +85,7 @@ def check_tensors(
 
 
 def checked_tokenizer(where: str, tokenizer: Tokenizer, shape: ModelConfig) -> Tokenizer:
+    """Returns the tokenizer, unless it has more tokens than the embedding has rows."""
     if tokenizer.vocab_size > shape.n_vocab:
         raise UserError(
             f"The vocabulary of {where} has {tokenizer.vocab_size:,} tokens, but the embedding "

@@ -35,6 +35,7 @@ def export(
 
 
 def check_format(format: str, dtype: str | None) -> None:
+    """Refuses a format that is not written, or a dtype that it lacks."""
     if format not in FORMATS:
         raise UserError(f"There is no format {format!r:.40}. Choose from: {', '.join(FORMATS)}.")
     if dtype not in (None, *(dtypes := FORMATS[format].dtypes)):

@@ -19,6 +19,7 @@ COPY_AGAIN = "Download or copy it again."
 
 @contextlib.contextmanager
 def reading(name: object) -> Iterator[None]:
+    """Turns an OSError into a message that names what was being read."""
     try:
         yield
     except OSError as error:

@@ -31,6 +31,7 @@ class Format:
 
 @functools.cache
 def all_formats() -> tuple[Format, ...]:
+    """Returns the formats in the order in which they are tried."""
     names = [
         f"{formats.__name__}.{module.name}" for module in pkgutil.iter_modules(formats.__path__)
     ]

@@ -33,6 +33,7 @@ def as_base(source: Source, name: str, own_base: str) -> Source:
 
 
 def is_gone(name: str) -> bool:
+    """Returns whether `name` is an absolute path at which there is nothing."""
     return os.path.isabs(name) and not os.path.exists(name)
 
 
@@ -115,6 +116,7 @@ def _unless_damaged(base: Base) -> Base:
 
 
 def missing(base: str, adapter: str, error: UserError) -> UserError:
+    """Returns the error for an adapter whose base cannot be opened."""
     cause = "is not there." if is_gone(base) else f"cannot be opened: {error}"
     return UserError(
         f"{adapter} holds only adapters, and their base, {base:.500}, {cause} If it has moved, "

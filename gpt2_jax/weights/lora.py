@@ -53,6 +53,7 @@ def with_trained(source: Source, trained: Mapping[str, np.ndarray], first_row: i
 
 
 def with_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Returns a copy of the embedding in which the rows `ids` are `rows`."""
     table = table.astype(table.dtype if table.dtype == rows.dtype else np.float32)
     table[ids] = rows
     return table

@@ -28,6 +28,7 @@ from gpt2_jax.weights.source import ReadTensor, Source
 
 
 def abstract_weights(shape: ModelConfig, mesh: Mesh, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns each weight's shape, type and sharding, without making an array."""
     return {name: x.abstract(mesh) for name, x in tensors.table(shape, mesh, dtype).items()}
 
 
@@ -80,6 +81,8 @@ def _layer_writer(where: NamedSharding) -> jax.stages.Wrapped:
 
 
 def reader(weights: Weights) -> ReadTensor:
+    """Returns a function that copies one tensor from the devices to the host."""
+
     def read(name: str) -> np.ndarray:
         stack, layer = split_name(name)
         return to_host(weights[stack] if layer is None else weights[stack][layer])
@@ -88,6 +91,7 @@ def reader(weights: Weights) -> ReadTensor:
 
 
 def random_source(shape: ModelConfig, tokenizer: Tokenizer, seed: int) -> Source:
+    """Returns a model with freshly initialised weights, to train from scratch."""
     shapes = tensor_shapes(shape)
 
     def read(name: str) -> np.ndarray:

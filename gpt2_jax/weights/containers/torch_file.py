@@ -80,6 +80,7 @@ def index(file: File) -> dict[str, Stored]:
 
 
 def state_dict(file: File, value: object) -> dict[str, Stored]:
+    """Returns a loaded object if it is a dict of tensors by name, and refuses any other."""
     if not isinstance(value, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Stored) for name, tensor in value.items()
     ):

@@ -56,6 +56,8 @@ _WEIGHT_FILES = [name + end for name in _CONTAINERS for end in ("", INDEX)]
 
 
 def find(folder: Path) -> Source | None:
+    """Returns the model in a Hugging Face folder, or None for any other path."""
+
     def fetch(*names: str) -> Path | None:
         return next((folder / name for name in names if (folder / name).is_file()), None)
 
@@ -86,6 +88,7 @@ def read_release(name: str) -> Source:
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
+    """Writes a folder that transformers' `from_pretrained` loads."""
     shape, tokenizer = huggingface_heads.as_held(source.shape), source.prompt_tokenizer()
     config = huggingface_config.build(shape.headless())
     config |= huggingface_heads.build(source, config["model_type"])

@@ -30,6 +30,7 @@ def find(path: Path) -> Source | None:
 
 
 def read(path: Path) -> Source:
+    """Returns the model in a checkpoint of nanoGPT."""
     file = File.at(path)
     saved = torch_file.load(file)
     arguments = saved.get("model_args") if isinstance(saved, dict) else None

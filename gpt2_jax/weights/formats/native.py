@@ -35,6 +35,7 @@ def _run_of(path: epath.Path) -> RunFolder | None:
 
 
 def recognizes(path: Path | str) -> bool:
+    """Returns whether the path names a run, a checkpoint of one, or an export of ours."""
     folder = records.locate(path)
     return (folder / EXPORT_RECORD).exists() or naming.run_of(folder) is not None
 
@@ -149,6 +150,7 @@ def describe(source: Source) -> records.Record:
 
 
 def write(source: Source, folder: Path, dtype: str | None) -> None:
+    """Writes our own export, holding one stack of tensors in memory at a time."""
     home, entries = records.locate(folder), {}
 
     def stack(read: ReadTensor, name: str, dims: tuple[int, ...]) -> np.ndarray:

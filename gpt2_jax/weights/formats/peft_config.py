@@ -41,6 +41,7 @@ class AdapterConfig(NamedTuple):
 
 
 def read(where: str, config: Mapping[str, Any]) -> AdapterConfig:
+    """Returns an adapter's settings, or refuses one that is not plain LoRA."""
     if (kind := config.get("peft_type")) != "LORA":
         raise UserError(f"{where} has peft_type={kind!r:.40}, and only LORA is read. {MERGE_IT}")
     unknown = [key for key in config if config[key] and key not in _HARMLESS | _READ]

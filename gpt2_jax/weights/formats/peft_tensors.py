@@ -39,6 +39,7 @@ def named(where: str, stored: Tensors) -> dict[str, Stored]:
 
 
 def layout_of(shape: ModelConfig) -> state_dict.Layout:
+    """Returns the names of this model's tensors in transformers, as a GPT-2 or a GPT-Neo."""
     is_neo = not (shape.qkv_bias or shape.scale_by_head)
     body = state_dict.neo_layout if is_neo else state_dict.gpt2_layout
     return huggingface_heads.layout(body, shape.head)

@@ -56,12 +56,15 @@ def varint(value: int) -> bytes:
 
 
 def number(field: int, value: int) -> bytes:
+    """Encodes a field that holds a whole number. A zero is left out."""
     return varint(field * 8 + _VARINT) + varint(value) if value else b""
 
 
 def fixed32(field: int, value: int) -> bytes:
+    """Encodes a field of four bytes. A zero is left out."""
     return varint(field * 8 + _FIXED32) + value.to_bytes(4, "little") if value else b""
 
 
 def nested(field: int, message: bytes) -> bytes:
+    """Encodes a field that holds an encoded message."""
     return varint(field * 8 + _BYTES) + varint(len(message)) + message

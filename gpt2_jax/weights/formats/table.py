@@ -29,6 +29,7 @@ def checksum(data: bytes) -> int:
 
 
 def decode(data: bytes) -> dict[bytes, bytes]:
+    """Returns a table's values by key. Raises ValueError if it is damaged."""
     if len(data) < _FOOTER or not data.endswith(MAGIC):
         raise ValueError("its footer is missing")
     _, _, at = _read_handle(data, len(data) - _FOOTER)
