@@ -1,6 +1,7 @@
-"""Imports point down the layers, and each fast-changing library has one importer."""
+"""Imports point down the layers and form no circle; a fast-changing library has one importer."""
 
 import ast
+import graphlib
 
 import pytest
 
@@ -40,6 +41,37 @@ def test_imports_point_down():
         for name in imports(file):
             assert not name.startswith("gpt2_jax.") or depth(name.split(".")[1]) >= depth(own), file
             assert own != "model" or not name.startswith(("ml_collections", "absl")), file
+
+
+def circle(package):
+    """Returns modules that import each other in a ring, even within functions, or else none."""
+    modules = {
+        ".".join(file.relative_to(package.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): file
+        for file in package.rglob("*.py")
+    }
+    graph = {
+        own: {name if name in modules else name.rpartition(".")[0] for name in imports(file)}
+        for own, file in modules.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return sorted(set(error.args[1]))
+    return []
+
+
+def test_no_modules_import_each_other():
+    assert circle(ROOT / "gpt2_jax") == []
+
+
+def test_a_circle_through_a_function_and_a_package_is_found(tmp_path):
+    (package := tmp_path / "p").mkdir()
+    (package / "__init__.py").write_text("from p import a")
+    (package / "a.py").write_text("from p.b import f")
+    (package / "b.py").write_text("def f():\n    from p import VERSION")
+    assert circle(package) == ["p", "p.a", "p.b"]
 
 
 @pytest.mark.parametrize(

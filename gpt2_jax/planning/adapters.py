@@ -72,8 +72,10 @@ def resumed(source: Source, config: Config, record: Record) -> Source:
     if came_along or model.source != record["asked"]["model.source"]:
         base = frozen.renamed(base, model.source)
     base = frozen.moved(base, model.base)
-    frozen.found(base, source.name)
-    opened = functools.partial(frozen.opened, base, source.name, source.tokenizer().vocab_size)
+    frozen.found(base, source.name, resolve)
+    opened = functools.partial(
+        frozen.opened, base, source.name, source.tokenizer().vocab_size, resolve
+    )
     return added(dataclasses.replace(source, open=opened, base=base), config)
 
 

@@ -55,6 +55,7 @@ from gpt2_jax.training.saving import Saver
 from gpt2_jax.training.spec import RunInputs, RunSpec, new_record
 from gpt2_jax.weights import fingerprint, placement
 from gpt2_jax.weights.formats import native
+from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 from gpt2_jax.weights.task import Task
 
@@ -112,7 +113,7 @@ def train(
             spec = plan_run(inputs)
             hosts.on_leader(lambda: reporting.announce(spec))
             _load_and_loop(spec, Hooks(on_update, callbacks, make_model), restart, began, abort)
-    return native.read(str(folders.run.path), asked.model.base)
+    return native.read(str(folders.run.path), resolve, asked.model.base)
 
 
 def _with_data(config: Config, train: object, validation: object) -> Config:

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.config import SIZES, ModelConfig
 from gpt2_jax.weights import formats
-from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.source import Resolve, Source
 
 
 class Incomplete(UserError):
@@ -21,7 +21,7 @@ class Incomplete(UserError):
 class Format:
     name: str
     # The model at a path, which need not exist, or None if that is not of this format.
-    find: Callable[[Path], Source | None] | None = None
+    find: Callable[[Path, Resolve], Source | None] | None = None
     # Where a path holds several formats, the lowest is read.
     rank: int = 100
     # Fills an empty folder. It refuses what the format cannot hold before it opens the weights.

@@ -11,7 +11,7 @@ from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.weights import fingerprint, placement
 from gpt2_jax.weights.base import Base
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.source import ReadTensor, Resolve, Source
 
 NAME_IT = "name it with --base (in Python, base=... or model.base)"
 
@@ -65,10 +65,8 @@ def moved(base: Base, name: str) -> Base:
     return dataclasses.replace(renamed(base, name), own_base="")
 
 
-def found(base: Base, run: str) -> Source:
-    """Checks its shape at once, and its weights once they are read."""
-    from gpt2_jax.weights.resolve import resolve  # which finds runs, and so imports this
-
+def found(base: Base, run: str, resolve: Resolve) -> Source:
+    """Returns the base's model. Its shape is checked now, and its weights once they are read."""
     try:
         source = resolve(base.place, base=base.own_base)
     except UserError as error:
@@ -89,7 +87,7 @@ def checked(source: Source, expected: str, adapter: str) -> Source:
 
 
 @contextlib.contextmanager
-def opened(base: Base, run: str, tokens: int) -> Iterator[ReadTensor]:
+def opened(base: Base, run: str, tokens: int, resolve: Resolve) -> Iterator[ReadTensor]:
     """Yields a reader of the base's tensors, with embeddings for the run's `tokens`.
 
     It is not touched before the first is asked for. If it has changed, closing raises.
@@ -98,7 +96,7 @@ def opened(base: Base, run: str, tokens: int) -> Iterator[ReadTensor]:
 
         @functools.cache
         def reader() -> ReadTensor:
-            source = found(_unless_damaged(base), run)
+            source = found(_unless_damaged(base), run, resolve)
             return stack.enter_context(placement.with_new_rows(source, base.tokens, tokens).open())
 
         yield lambda name: reader()(name)

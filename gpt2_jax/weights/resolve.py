@@ -60,12 +60,12 @@ def _given_tokenizer(source: Source, name: str) -> tokenizers.Tokenizer:
 def _on_base(name: str, base: str) -> Source:
     path = name if records.is_remote(name) else files.expanded(name)
     with files.reading(name):
-        if native.recognizes(path) and (found := native.read(path, base)).unmerged:
+        if native.recognizes(path) and (found := native.read(path, resolve, base)).unmerged:
             return found
-        if adapter := peft.find(Path(path), base):
+        if adapter := peft.find(Path(path), resolve, base):
             return adapter
     on_hub = not os.path.exists(path) and hub.is_id(name)
-    if on_hub and (adapter := peft.read_hub(hub.Repository(name), base)):
+    if on_hub and (adapter := peft.read_hub(hub.Repository(name), resolve, base)):
         return adapter
     raise UserError(
         f"{_find(name).name} is a whole model, and only an adapter has a base. Leave out --base "
@@ -92,7 +92,7 @@ def _find(source: str | os.PathLike[str]) -> Source:
         raise no_folder
     try:
         repository = hub.Repository(name)
-        return peft.read_hub(repository) or huggingface.read_hub(name, repository)
+        return peft.read_hub(repository, resolve) or huggingface.read_hub(name, repository)
     except hub.Unavailable as error:
         if "/" in name and path.parent.is_dir():  # as in `runs/peoms`
             raise no_folder from None
@@ -122,14 +122,14 @@ def _in_bucket(name: str) -> Source:
             f"There is no run or export of gpt2_jax at {name}. A model in another format is read "
             "from a local folder: copy it to one."
         )
-    return native.read(name)
+    return native.read(name, resolve)
 
 
 def _on_disk(path: Path) -> Source | None:
     incomplete = None
     for format in all_formats():
         try:
-            if format.find and (found := format.find(path)):
+            if format.find and (found := format.find(path, resolve)):
                 return found
         except Incomplete as error:
             incomplete = incomplete or error

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -76,3 +77,9 @@ class Source:
     def exports_start_token(self) -> bool:
         """Returns whether `prompt_tokenizer` adds a token that `tokenizer` does not."""
         return self.start_token and not self.tokenizer().prefix
+
+
+class Resolve(Protocol):
+    """Finds any SOURCE. The readers of adapters are given one, since a base may be of any kind."""
+
+    def __call__(self, source: str, *, base: str = "") -> Source: ...

@@ -18,7 +18,7 @@ from gpt2_jax.weights.containers.stored import DTYPES, Stored
 from gpt2_jax.weights.files import COPY_AGAIN, File
 from gpt2_jax.weights.format import Format, Incomplete
 from gpt2_jax.weights.formats import huggingface_config, huggingface_heads
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.source import ReadTensor, Resolve, Source
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -55,7 +55,7 @@ _CONTAINERS: dict[str, Callable[[File], dict[str, Stored]]] = {
 _WEIGHT_FILES = [name + end for name in _CONTAINERS for end in ("", INDEX)]
 
 
-def find(folder: Path) -> Source | None:
+def find(folder: Path, _: Resolve) -> Source | None:
     """Returns the model in a Hugging Face folder, or None for any other path."""
 
     def fetch(*names: str) -> Path | None:

@@ -17,13 +17,13 @@ from gpt2_jax.weights.containers import torch_file
 from gpt2_jax.weights.containers.stored import Stored
 from gpt2_jax.weights.files import File
 from gpt2_jax.weights.format import Format
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.source import ReadTensor, Resolve, Source
 
 CHECKPOINT = "ckpt.pt"
 _KEYS = {"n_ctx": "block_size", "n_vocab": "vocab_size"}
 
 
-def find(path: Path) -> Source | None:
+def find(path: Path, _: Resolve) -> Source | None:
     """Returns the model in nanoGPT's `out_dir` or in a checkpoint named *.pt, or else None."""
     path = path / CHECKPOINT if path.is_dir() else path
     return read(path) if path.suffix.lower() in (".pt", ".pth") and path.is_file() else None

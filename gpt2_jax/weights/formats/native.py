@@ -19,7 +19,7 @@ from gpt2_jax.model.config import ModelConfig, is_stacked, layer_name, split_nam
 from gpt2_jax.weights import card, casting, checks, frozen, lora
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.format import Format
-from gpt2_jax.weights.source import ReadTensor, Source, Training
+from gpt2_jax.weights.source import ReadTensor, Resolve, Source, Training
 from gpt2_jax.weights.task import Task
 
 TRAINING_RECORD = "training.json"
@@ -40,11 +40,11 @@ def recognizes(path: Path | str) -> bool:
     return (folder / EXPORT_RECORD).exists() or naming.run_of(folder) is not None
 
 
-def find(path: Path) -> Source | None:
-    return read(path) if recognizes(path) else None
+def find(path: Path, resolve: Resolve) -> Source | None:
+    return read(path, resolve) if recognizes(path) else None
 
 
-def read(path: Path | str, base: str = "") -> Source:
+def read(path: Path | str, resolve: Resolve, base: str = "") -> Source:
     """Returns the model, with any adapters merged.
 
     `base` is where their base is, if it has moved.
@@ -80,7 +80,8 @@ def read(path: Path | str, base: str = "") -> Source:
     def on_base() -> Iterator[ReadTensor]:
         with _as_model():
             trained = adapters(chosen().folder)
-        below = functools.partial(frozen.opened, under, str(home), source.tokenizer().vocab_size)
+        tokens = source.tokenizer().vocab_size
+        below = functools.partial(frozen.opened, under, str(home), tokens, resolve)
         with lora.with_trained(dataclasses.replace(source, open=below), *trained).open() as read:
             yield read
 

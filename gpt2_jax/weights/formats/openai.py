@@ -19,7 +19,7 @@ from gpt2_jax.tokenizer.base import MANIFEST
 from gpt2_jax.weights import checks, files, format, releases
 from gpt2_jax.weights.files import COPY_AGAIN, ModelFolder
 from gpt2_jax.weights.formats import bundle, huggingface_heads
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.source import ReadTensor, Resolve, Source
 
 PREFIX = "model.ckpt"
 HPARAMS = "hparams.json"
@@ -43,7 +43,7 @@ def prefixes(folder: ModelFolder) -> set[str]:
     return set(filter(None, map(prefix_of, folder.files)))
 
 
-def find(path: Path) -> Source | None:
+def find(path: Path, _: Resolve) -> Source | None:
     """Returns the model in a folder or in gpt-2-simple's archive, or that of a checkpoint's prefix
     or file.
 

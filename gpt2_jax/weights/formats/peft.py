@@ -21,7 +21,7 @@ from gpt2_jax.weights.formats import (
     peft_export,
     peft_tensors,
 )
-from gpt2_jax.weights.source import Source
+from gpt2_jax.weights.source import Resolve, Source
 from gpt2_jax.weights.task import Task
 
 _CONTAINERS = {peft_config.WEIGHTS: safetensors_file.index, "adapter_model.bin": torch_file.index}
@@ -29,7 +29,7 @@ _CONTAINERS = {peft_config.WEIGHTS: safetensors_file.index, "adapter_model.bin":
 _reading: list[str] = []  # adapters whose bases are being found, which may name each other
 
 
-def find(folder: Path, base: str = "") -> Source | None:
+def find(folder: Path, resolve: Resolve, base: str = "") -> Source | None:
     """Returns the adapter in `folder`, or None. `base` replaces the base that the adapter names."""
 
     def fetch(*names: str) -> Path | None:
@@ -37,15 +37,15 @@ def find(folder: Path, base: str = "") -> Source | None:
 
     if not fetch(peft_config.FILE, *_CONTAINERS):
         return None
-    return _read(str(folder), fetch, fetch, lambda: folder, base)
+    return _read(str(folder), fetch, fetch, lambda: folder, resolve, base)
 
 
-def read_hub(model: hub.Repository, base: str = "") -> Source | None:
+def read_hub(model: hub.Repository, resolve: Resolve, base: str = "") -> Source | None:
     """Returns the adapter, or None if it is none. A cached whole model needs no request."""
     is_whole = model.cached(huggingface.CONFIG) and not model.cached(peft_config.FILE)
     if (is_whole and not base) or not model.optional(peft_config.FILE):
         return None
-    return _read(model.name, model.fetch, model.optional, model.tokenizer_folder, base)
+    return _read(model.name, model.fetch, model.optional, model.tokenizer_folder, resolve, base)
 
 
 def _read(
@@ -53,6 +53,7 @@ def _read(
     fetch: huggingface.Fetch,
     optional: huggingface.Fetch,
     tokenizer_folder: Callable[[], Path | None],
+    resolve: Resolve,
     base_name: str,
 ) -> Source:
     if not (config := fetch(peft_config.FILE)):
@@ -62,7 +63,7 @@ def _read(
         raise Incomplete(f"{name} has no weights: neither {' nor '.join(_CONTAINERS)}. Add one.")
     tensors = peft_tensors.named(str(weights), _CONTAINERS[weights.name](File.at(weights)))
     extras = File.at(path).read_json() if (path := optional(peft_config.EXTRAS)) else {}
-    base = _base(name, base_name or options.base, extras.get("base"))
+    base = _base(name, base_name or options.base, extras.get("base"), resolve)
     if mark := extras.get("base_fingerprint"):
         base = frozen.checked(base, str(mark), name)
     base = _as_peft_sees(base, options.is_language)
@@ -94,10 +95,8 @@ def _read(
     return huggingface_heads.unfolded(model) if extras.get("task") else model
 
 
-def _base(adapter: str, name: str, called: object) -> Source:
+def _base(adapter: str, name: str, called: object, resolve: Resolve) -> Source:
     """Finds the base `name`. `called` is its name without its place, if the adapter has that."""
-    from gpt2_jax.weights.resolve import resolve  # which finds adapters, and so imports this
-
     if not name or adapter in _reading:
         model = "the model it was trained on" + f", {called!r:.80}" * bool(called)
         raise UserError(f"{adapter} names no base to load. Find {model}, and {frozen.NAME_IT}.")
