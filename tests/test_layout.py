@@ -94,3 +94,18 @@ def test_only_the_edge_knows_config_dicts():
     users = [x for x in FILES if any(name.startswith("ml_collections") for name in imports(x))]
     edge = ["__init__.py", "api/functions.py", "cli.py", "config/__init__.py"]
     assert [file.relative_to(package).as_posix() for file in users] == edge
+
+
+def test_only_tasks_compare_a_kind_with_a_name():
+    from gpt2_jax.config.tasks import TASKS
+
+    for file in FILES:
+        if file.parent.name == "tasks" or file.name == "migrate.py":  # old records name theirs
+            continue
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Compare | ast.Dict):
+                parts = filter(None, node.keys) if isinstance(node, ast.Dict) else [node]
+                names = {getattr(x, "value", None) for part in parts for x in ast.walk(part)}
+                assert file.name == "tasks.py" or not names & {*TASKS} - {"language", "tag"}, file
+                is_kind = isinstance(node, ast.Compare) and "task.kind" in ast.unparse(node.left)
+                assert not (is_kind and names & {*TASKS}), file

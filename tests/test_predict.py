@@ -11,7 +11,7 @@ from sklearn import metrics
 import gpt2_jax
 from gpt2_jax.evaluation import results
 from gpt2_jax.tasks.head import Head
-from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.task import Task
 from tests import heads, runs

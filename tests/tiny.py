@@ -68,7 +68,7 @@ def weights(shape=SHAPE, on=None, dtype="float32"):
     return place(source, on or mesh(), dtype)
 
 
-def recipe(optimizer="adafactor", sizes=(), shape=SHAPE, **options):
+def step_config(optimizer="adafactor", sizes=(), shape=SHAPE, **options):
     setup = {
         f.name: options.pop(f.name) for f in dataclasses.fields(ComputeConfig) if f.name in options
     }

@@ -183,7 +183,7 @@ class Classifier(ClassifierMixin, _Estimator):
     def predict(self, X: Inputs) -> np.ndarray:
         """[rows] of `classes_`, or for several labels a row, [rows, classes] of 0 and 1."""
         shares = self.predict_proba(X)
-        if labels.task_of(self.model_._source).kind == "multilabel":
+        if Head.of(self.model_._source).kind.has_several_labels:
             return (shares > 0.5).astype(int)
         return self.classes_[shares.argmax(1)]
 

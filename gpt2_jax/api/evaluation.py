@@ -62,14 +62,14 @@ def inputs(source: Source, data: object) -> list[str | Path]:
 
 
 def _own_task(source: Source, data: object, how: Reading) -> str:
-    """A model that chooses also writes, so on a file without candidates it is a language model."""
-    if source.task and source.task.kind == "choose" and records.input_files(data):
-        config = reading.data_config(how | {"documents": "lines"}, "choose")
+    """A model that also writes is a language model on a file that is not for its head."""
+    if source.task and source.task.declared.writes and records.input_files(data):
+        config = reading.data_config(how | {"documents": "lines"}, source.task.kind)
         with notices.kept(shown=False):
             _, cells = next(
                 records.open_rows(data, reading_options(config, held_out=True)), ("", {})
             )
-        if not {"candidates", "utterances"} & {name.strip().casefold() for name in cells}:
+        if not Head.of(source).kind.is_for(cells):
             return "perplexity"
     return source.task.kind if source.task else "perplexity"
 

@@ -11,7 +11,7 @@ from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.evaluation import labelling, results
 from gpt2_jax.tasks.base import Inputs, as_rows
 from gpt2_jax.tasks.head import Head
-from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.weights.source import Source
 from gpt2_jax.weights.task import Task
 

@@ -13,9 +13,11 @@ import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gpt2_jax.config.tasks import TASKS
+
 COMPUTE_TYPES = ("auto", "float32", "bfloat16", "float16")
-HEAD_KINDS = ("classify", "multilabel", "regress", "tag", "choose")
-TASK_KINDS = ("language", *HEAD_KINDS, "prefer")
+TASK_KINDS = tuple(TASKS)
+HEAD_KINDS = tuple(kind for kind, task in TASKS.items() if task.head)
 LORA_TARGETS = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 
 

@@ -63,7 +63,7 @@ class Dataset:
     def teaching(self, source: Source) -> Source:
         """Returns the model with the record of how this data is read, for every later use."""
         template, tokenizer = self.template, source.tokenizer
-        if self.task and self.task.kind == "choose":  # it may go on writing replies
+        if self.task and self.task.declared.writes:
             template = source.template
         elif not (template or self.task) and (chat := tokenizer().chat_template(source.template)):
             # Its prompts are plain text now, but it can still chat as it learned to before.

@@ -12,10 +12,10 @@ from gpt2_jax.errors import notice
 from gpt2_jax.evaluation import scoring, validation
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tasks import head_kind
 from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.tasks.heads import Head
-from gpt2_jax.tasks.metrics import Prediction
-from gpt2_jax.tasks.table import objective_for
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.task import Task
 
@@ -31,10 +31,11 @@ def predictions(
     if not items:
         return []
     bare = [item._replace(label=None) for item in items]
-    split = splits.split_of(bare, task, tokenizer, setup.shape.n_ctx)
+    kind = head_kind.of(task)
+    split = kind.split(bare, task, tokenizer, setup.shape.n_ctx)
     if said := splits.cut_notice(split):
         notice(said)
-    objective = objective_for(task, split)
+    objective = kind.loss(task, split, lm_weight=0.0, balanced=False)
     # Powers of two, so that calls share their compiled programs.
     longest, context = int(split.lengths().max()), setup.shape.n_ctx
     most = context if longest <= context else context + splits.MOST_SHARING

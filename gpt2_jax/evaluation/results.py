@@ -9,12 +9,11 @@ import numpy as np
 from gpt2_jax.data import row_files, rows
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
-from gpt2_jax.tasks import metrics
-from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks import head_kind
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.weights.task import Task
 
 _TOGETHER, _MOST_CHARACTERS = 1024, 1 << 22  # of the items that are held at once
-_BY_LABEL = ("classify", "multilabel")  # which give a probability for each label
 
 Predict = Callable[[Sequence[Item]], list[Prediction]]
 Result = tuple[Item, Prediction]
@@ -46,18 +45,15 @@ def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
 
 def value(task: Task, item: Item, found: Prediction) -> Any:
     """In what JSON can hold. A span is a dict of `start`, `end`, `label` and `text`."""
-    if task.kind == "tag":
-        return [
-            span._asdict() | {"text": item.own_text[span.start : span.end]} for span in found.value
-        ]
-    return found.value
+    return head_kind.of(task).value(item, found)
 
 
 def probabilities(task: Task, results: Iterable[Result]) -> np.ndarray | list[np.ndarray]:
-    if task.kind == "regress":
+    if task.declared.problem == "regression":
         raise UserError("A regressor's number has no probability. Call predict.")
     each = [np.asarray(found.probabilities, np.float64) for _, found in results]
-    return np.reshape(each, (-1, len(task.labels))) if task.kind in _BY_LABEL else each
+    is_table = head_kind.of(task).has_label_probabilities
+    return np.reshape(each, (-1, len(task.labels))) if is_table else each
 
 
 def row(task: Task, item: Item, found: Prediction) -> dict[str, object]:
@@ -65,19 +61,19 @@ def row(task: Task, item: Item, found: Prediction) -> dict[str, object]:
     cells, results = rows.plain(item.cells), {"prediction": value(task, item, found)}
     if found.probabilities is not None:
         shares = [float(f"{share:.6g}") for share in found.probabilities]
+        is_named = head_kind.of(task).has_label_probabilities
         by_label = zip(map(str, task.labels), shares, strict=True)
-        results["probabilities"] = dict(by_label) if task.kind in _BY_LABEL else shares
+        results["probabilities"] = dict(by_label) if is_named else shares
     return row_files.joined(cells, results)
 
 
 def scored(task: Task, results: Iterable[Result], write: row_files.Write | None) -> dict[str, Any]:
     """The task's metrics, with `classes` where it has some."""
-    items, predictions = [], []
+    kind, kept = head_kind.of(task), []
     for item, found in results:
         if write:
             write(row(task, item, found))
-        items.append(item._replace(text="", turns=(), cells={}))
-        predictions.append(Prediction(found.value))
-    table = metrics.by_class(task, items, predictions)
-    figures: dict[str, Any] = dict(metrics.metrics(task, items, predictions))
-    return figures | ({"classes": table} if table else {}) | {"examples": len(items)}
+        kept.append((item._replace(text="", turns=(), cells={}), Prediction(found.value)))
+    table = kind.by_class(task, kept)
+    figures: dict[str, Any] = dict(kind.metrics(task, kept))
+    return figures | ({"classes": table} if table else {}) | {"examples": len(kept)}

@@ -17,11 +17,12 @@ from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.errors import notice
 from gpt2_jax.model.config import ModelConfig
-from gpt2_jax.planning import kinds, sizing, step_configs
+from gpt2_jax.planning import sizing, step_configs
 from gpt2_jax.planning.candidates import Choices
-from gpt2_jax.planning.kinds import Aims
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
+from gpt2_jax.tasks import kinds
+from gpt2_jax.tasks.kinds import Aims
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
 

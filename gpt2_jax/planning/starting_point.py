@@ -10,16 +10,16 @@ import numpy as np
 from gpt2_jax import tokenizer as tokenizers
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data.dataset import training_texts
-from gpt2_jax.data.labelled.opening import assumed_task
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.config import ModelConfig, is_head, stacked_shapes
 from gpt2_jax.model.tensors import initializer
 from gpt2_jax.planning import adapters
+from gpt2_jax.tasks import kinds
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
 from gpt2_jax.weights.source import ReadTensor, Source
-from gpt2_jax.weights.task import HEADS, Task
+from gpt2_jax.weights.task import Task
 
 LEARNED = "train"  # as `model.tokenizer`
 
@@ -49,7 +49,7 @@ def expected_shape(config: Config) -> ModelConfig:
             shape = dataclasses.replace(shape, n_vocab=size)
     shape = dataclasses.replace(shape.headless(), n_vocab=shape.n_vocab + len(model.added_tokens))
     shape = adapters.shaped(shape, config)
-    return assumed_task(config).shaped(shape) if config.task.kind in HEADS else shape
+    return kinds.of(config).shaped(config, shape)
 
 
 def source(config: Config) -> Source:

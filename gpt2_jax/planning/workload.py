@@ -10,8 +10,7 @@ from gpt2_jax.data.base import spread
 from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import training_flops
-from gpt2_jax.planning import kinds
-from gpt2_jax.tasks import packing
+from gpt2_jax.tasks import kinds, packing
 from gpt2_jax.tasks.next_token import Language
 from gpt2_jax.tasks.objective import TARGETS, Objective
 from gpt2_jax.tokenizer import Tokenizer

@@ -37,8 +37,7 @@ class Served:
         self.has_head = source.task is not None
         self._task = source.task.kind if source.task else "language"
         self._chats = self._language.can_chat
-        # Of the models with a head, only one that chooses among replies has learned to write them.
-        writes = not self.has_head or (self._task == "choose" and self._chats)
+        writes = not source.task or (source.task.declared.writes and self._chats)
         weights = model._resident.weights() if self.has_head else model._generator.weights
         self.engine = model._generator.engine(batch_size) if writes else None
         self.reader = Reader(model._resident.setup("auto"), weights, self._tokenizer.vocab_size)

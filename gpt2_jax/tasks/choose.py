@@ -1,21 +1,30 @@
-"""The right one of some candidates. Each is scored after the context, at its end-of-text id."""
+"""Chooses among candidates. Each is scored after the context, at its end-of-text token."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gpt2_jax.config.keys import DataConfig
+from gpt2_jax.data import dialogue, rows
+from gpt2_jax.data.labelled.items import Item, key, listed, value
+from gpt2_jax.data.labelled.reading import filled
 from gpt2_jax.data.labelled.splits import Choices, Labelled
+from gpt2_jax.data.notices import notice
+from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.tasks import shared_context
+from gpt2_jax.tasks.head_kind import HeadKind, Prediction, Results, aims
 from gpt2_jax.tasks.heads import TRUTH, Head, Predicted, softmax
-from gpt2_jax.tasks.metrics import Prediction
 from gpt2_jax.tasks.objective import BRANCH, EXAMPLE, Example, Label, Labels
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
-class Choose(Head):
+class ChoiceLoss(Head):
     """TRUTH marks each candidate's end, and the right one's has the WEIGHT."""
 
     shared: bool = False  # whether an example is one sequence, which forks after the context
@@ -55,3 +64,112 @@ class Choose(Head):
             own = [outputs[at, 0] for outputs, at in zip(example, ends, strict=True)]
             scores[split.candidates(index)] = np.concatenate(own)
         return Prediction(int(scores.argmax()), softmax(scores))
+
+
+class Choose(HeadKind):
+    aims, metric = aims(most_epochs=3), "hits_at_1"
+    split_type: type[Choices] = Choices
+    loss_type = ChoiceLoss
+
+    def needs_template(self, cells: Cells) -> bool:
+        return not _is_personachat(cells)
+
+    def is_for(self, cells: Cells) -> bool:
+        return bool({"candidates", "utterances"} & {name.strip().casefold() for name in cells})
+
+    def items(
+        self, task: Task, template: str, labelled: bool, cells: Cells, where: str
+    ) -> list[Item]:
+        if _is_personachat(cells):
+            return _personachat(cells, where)
+        return super().items(task, template, labelled, cells, where)
+
+    def unlabelled(self, template: str, cells: Cells, where: str) -> Item:
+        candidates = _candidates(cells, where)
+        return filled(template, cells, where, needs_text=False)._replace(candidates=candidates)
+
+    def label(self, cell: Any, item: Item) -> int:
+        return _choice(cell, item.candidates, item.where)
+
+    def split(
+        self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, seq_len: int
+    ) -> Labelled:
+        split = self.split_type(items, task, tokenizer)
+        if split.gains_by_sharing():
+            split = split.with_width(split.most_sharing(), shared=True)
+        return split.with_seq_len(seq_len)
+
+    def splits(
+        self,
+        train: list[Item],
+        held: list[Item],
+        task: Task,
+        tokenizer: Tokenizer,
+        data: DataConfig,
+    ) -> tuple[Labelled, Labelled | None]:
+        choices = self.split_type(train, task, tokenizer, training=True)
+        other, width = self.split_type(held, task, tokenizer) if held else None, choices.width
+        if any(len(item.candidates) > width for item in train):
+            notice(f"Training compares the right candidate with the first {width - 1} others.")
+        # Validation is laid out as training is.
+        can_share = data.packing and (not other or other.most_sharing() >= width)
+        shared = can_share and choices.gains_by_sharing()
+        return (
+            choices.with_width(width, shared).with_seq_len(data.seq_len),
+            other and other.with_width(width, shared).with_seq_len(data.seq_len),
+        )
+
+    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+        if not isinstance(split, Choices):
+            return self.loss_type(lm_weight=lm_weight, sequences=2)
+        sequences = 1 if split.shared else split.width
+        return self.loss_type(lm_weight=lm_weight, sequences=sequences, shared=split.shared)
+
+    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+        hits = [x.candidates[x.label] == x.candidates[found.value] for x, found in results]
+        return {"hits_at_1": float(np.mean(hits))}
+
+
+def _candidates(cells: Cells, where: str) -> tuple[str, ...]:
+    found = listed(rows.find(cells, "candidates"))
+    if found is None or len(found) < 2:
+        raise BadRow(f"{where} needs a list of two or more texts as 'candidates'. Add it.")
+    return tuple(rows.text(candidate, where) for candidate in found)
+
+
+def _choice(cell: Any, candidates: tuple[str, ...], where: str) -> int:
+    """The right candidate, named by its text or by its index from 0."""
+    name = key(value(cell, where))
+    by_text = [i for i, text in enumerate(candidates) if key(text) == name]
+    by_index = [i for i in range(len(candidates)) if str(i) == name]
+    if not (found := by_text or by_index) or (by_text and by_index and by_text != by_index):
+        if found and type(cell) is not str:
+            return by_index[0]
+        fault = "may be a candidate or an index" if found else "names no candidate"
+        raise BadRow(
+            f"{where}: the label {name[:40]!r} {fault}. Give the right one's index, from 0 to "
+            f"{len(candidates) - 1}, as a number, or its text."
+        )
+    return found[0]
+
+
+def _is_personachat(cells: Cells) -> bool:
+    return "personality" in cells and "utterances" in cells
+
+
+def _personachat(cells: Cells, where: str) -> list[Item]:
+    """An item for each turn. The right reply is the last candidate."""
+    list(dialogue.from_personachat(cells, where))  # refuses another layout
+    found = []
+    for number, utterance in enumerate(cells["utterances"], 1):
+        own = {"personality": cells["personality"], "utterances": [utterance]}
+        ((*turns, _),) = dialogue.from_personachat(own, where)
+        turns = [turn._replace(text=rows.text(turn.text, where)) for turn in turns]
+        candidates, row = _candidates(utterance, where), {"personality": own["personality"]}
+        text, place = "\n".join(turn.text for turn in turns), f"{where}, turn {number}"
+        label = len(candidates) - 1
+        found.append(Item(text, label, candidates, tuple(turns), place, row | utterance))
+    return found
+
+
+KIND = Choose()

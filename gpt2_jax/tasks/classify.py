@@ -1,22 +1,26 @@
-"""One class for a text, or any number of them."""
+"""Gives a text one class."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gpt2_jax.data.labelled.items import key
+from gpt2_jax.data.labelled.items import Item, key
 from gpt2_jax.data.labelled.splits import Labelled
-from gpt2_jax.tasks.heads import TRUTH, TextHead, inverse_frequencies, softmax
-from gpt2_jax.tasks.metrics import Prediction
-from gpt2_jax.tasks.objective import Label, Labels
+from gpt2_jax.tasks.classes import WithClasses, inverse_frequencies
+from gpt2_jax.tasks.head_kind import Prediction, Results, aims
+from gpt2_jax.tasks.heads import TRUTH, TextHead, softmax
+from gpt2_jax.tasks.objective import Labels
+from gpt2_jax.weights.task import Task, Value
 
 
 @dataclasses.dataclass(frozen=True)
-class Classify(TextHead):
+class ClassLoss(TextHead):
+    """The loss is the cross-entropy of the right class."""
+
     def target(self, split: Labelled, label: Any) -> tuple[int, float]:
         output = split.outputs[key(label)]
         return output, self.class_weights[output] if self.class_weights else 1.0
@@ -27,38 +31,27 @@ class Classify(TextHead):
     def result(self, split: Labelled, outputs: np.ndarray) -> Prediction:
         return Prediction(split.task.labels[outputs.argmax()], softmax(outputs))
 
-    @staticmethod
-    def balanced(split: Labelled) -> np.ndarray:
+
+class Classify(WithClasses):
+    aims, metric, loss_type = aims(most_epochs=4), "accuracy", ClassLoss
+    least_classes = 2
+
+    def classes(self, item: Item) -> Sequence[Value]:
+        return [item.label]
+
+    def claims(self, value: Value) -> dict[str, Value]:
+        return {key(value): value}
+
+    def is_too_many(self, labels: int, rows: int) -> bool:
+        return (rows >= 50 and labels > 0.8 * rows) or super().is_too_many(labels, rows)
+
+    def balanced(self, split: Labelled) -> np.ndarray:
         truths = [split.outputs[key(item.label)] for item in split.items]
         return inverse_frequencies(np.bincount(truths, minlength=len(split.outputs)))
 
-
-@dataclasses.dataclass(frozen=True)
-class Multilabel(TextHead):
-    """`class_weights` are on the rows that have a label, against those that lack it."""
-
-    @property
-    def truth(self) -> Label:
-        return Label(np.bool_, (self.outputs,))
-
-    def target(self, split: Labelled, label: Any) -> tuple[np.ndarray, float]:
-        return _marked(split, label), 1.0
-
-    def head_losses(self, outputs: jax.Array, labels: Labels) -> jax.Array:
-        present = jnp.asarray(self.class_weights or 1.0) * jax.nn.softplus(-outputs)
-        return jnp.where(labels[TRUTH], present, jax.nn.softplus(outputs)).mean(-1)
-
-    def result(self, split: Labelled, outputs: np.ndarray) -> Prediction:
-        present = [split.task.labels[i] for i in np.flatnonzero(outputs > 0)]
-        return Prediction(present, np.exp(-np.logaddexp(0, -outputs)))
-
-    @staticmethod
-    def balanced(split: Labelled) -> np.ndarray:
-        counts = sum((_marked(split, item.label) for item in split.items), np.zeros(1))
-        return np.maximum(len(split.items) - counts, 1) / np.maximum(counts, 1)
+    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+        hits = [key(item.label) == key(found.value) for item, found in results]
+        return {"accuracy": float(np.mean(hits)), "macro_f1": self.macro_f1(task, results)}
 
 
-def _marked(split: Labelled, labels: Any) -> np.ndarray:
-    marks = np.zeros(len(split.outputs), bool)
-    marks[[split.outputs[key(label)] for label in labels]] = True
-    return marks
+KIND = Classify()

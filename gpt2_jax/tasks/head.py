@@ -1,18 +1,19 @@
-"""How a classifier, a regressor, a tagger or a chooser reads its rows."""
+"""Reads rows for a trained model that has a head."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 
 from gpt2_jax import reading
+from gpt2_jax.config.keys import HEAD_KINDS
 from gpt2_jax.data import templates
-from gpt2_jax.data.labelled import words
-from gpt2_jax.data.labelled.items import Item, classes_of, key, quoted
+from gpt2_jax.data.labelled.items import Item, key, quoted
 from gpt2_jax.data.labelled.reading import each_item
 from gpt2_jax.errors import UserError
+from gpt2_jax.tasks import head_kind
 from gpt2_jax.tasks.base import Task
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import HEADS, Value
 from gpt2_jax.weights.task import Task as Record
+from gpt2_jax.weights.task import Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,29 +25,33 @@ class Head(Task[Item]):
         if source.task is None:
             raise UserError(
                 f"{source.name} is a language model, with no head to predict with. Use sample or "
-                f"generate, or train it with task.kind set to one of: {', '.join(HEADS)}."
+                f"generate, or train it with task.kind set to one of: {', '.join(HEAD_KINDS)}."
             )
         return cls(source.task)
+
+    @property
+    def kind(self) -> head_kind.HeadKind:
+        return head_kind.of(self.record)
 
     @property
     def fields(self) -> list[str]:
         return fields_of(self.record.template)
 
     def read(self, data: object, how: Mapping[str, object], *, labelled: bool) -> Iterator[Item]:
-        found = each_item(data, self.record, reading.data_config(how, self.record.kind), labelled)
+        config = reading.data_config(how, self.record.kind)
+        found = each_item(self.kind, data, self.record, config, labelled)
         return self._with_known_labels(found) if labelled else found
 
     @property
     def labels(self) -> list[Value]:
-        """The user's own. A tagger has two outputs for each, and one for no span."""
-        own = self.record.labels
-        return [*(words.span_labels(own) if self.record.kind == "tag" else own)]
+        """The labels as the user's data has them."""
+        return [*self.kind.labels(self.record.labels)]
 
     def _with_known_labels(self, found: Iterator[Item]) -> Iterator[Item]:
         """A label that the model lacks could only count as a miss, and most often is a spelling."""
         known = set(map(key, self.labels))
         for item in found:
-            if new := [x for x in classes_of(item, self.record.kind) if key(x) not in known]:
+            if new := [x for x in self.kind.classes(item) if key(x) not in known]:
                 raise UserError(
                     f"{item.where} has the label {quoted(new[:1])}, which the model lacks. It has "
                     f"{quoted(self.labels)}. Spell the labels as those, or check label_column."

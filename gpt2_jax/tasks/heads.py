@@ -12,8 +12,8 @@ from gpt2_jax.data.labelled.splits import Labelled, Texts
 from gpt2_jax.model import heads
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.tasks import metrics
-from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.tasks import head_kind
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.tasks.objective import (
     EXAMPLE,
     LEARNED,
@@ -61,11 +61,6 @@ class Head(abc.ABC):
     def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
         """From the outputs of all of an item's examples."""
 
-    @staticmethod
-    def balanced(split: Labelled) -> np.ndarray:
-        """The `class_weights` that make every class count alike."""
-        return np.empty(0)
-
     def counts(self, labels: Labels) -> Terms:
         language = {"language": labels[LEARNED].sum()} if self.lm_weight else {}
         return {"head": labels[WEIGHT].sum()} | language
@@ -96,8 +91,8 @@ class Head(abc.ABC):
     def metrics(
         self, predictions: Predicted, split: Labelled, indices: list[int]
     ) -> dict[str, float]:
-        found = dict(self.decoded(predictions, split, indices))
-        return metrics.metrics(split.task, [split.items[i] for i in found], list(found.values()))
+        found = [(split.items[i], x) for i, x in self.decoded(predictions, split, indices)]
+        return head_kind.of(split.task).metrics(split.task, found)
 
     def sequence(
         self, ids: np.ndarray, truth: np.ndarray, weight: np.ndarray, learned_from: int = 1
@@ -146,8 +141,3 @@ class TextHead(Head):
 def softmax(logits: np.ndarray) -> np.ndarray:
     shares = np.exp(logits - logits.max(-1, keepdims=True))
     return shares / shares.sum(-1, keepdims=True)
-
-
-def inverse_frequencies(counts: np.ndarray) -> np.ndarray:
-    """scikit-learn's "balanced" weights."""
-    return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)

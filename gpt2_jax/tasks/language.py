@@ -1,4 +1,4 @@
-"""How a model that writes reads a prompt, a chat or a row: as its training had them."""
+"""Trains a model to write, and reads its prompts, chats and rows as its training had them."""
 
 import dataclasses
 import functools
@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpt2_jax import reading
+from gpt2_jax.config.keys import Config
 from gpt2_jax.data import chat, dialogue, encode, records, rows, tables, templates
 from gpt2_jax.data.chat import Message
+from gpt2_jax.data.dataset import Dataset, open_dataset
 from gpt2_jax.data.dialogue import Turn
 from gpt2_jax.data.labelled.items import is_empty
 from gpt2_jax.data.layouts import tuned
@@ -16,7 +18,9 @@ from gpt2_jax.data.options import reading_options
 from gpt2_jax.data.parts import Part, Then
 from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.errors import UserError
+from gpt2_jax.tasks import next_token
 from gpt2_jax.tasks.base import Task
+from gpt2_jax.tasks.kinds import Aims, Kind
 from gpt2_jax.tokenizer import Tokenizer, chat_template, row_template
 from gpt2_jax.weights.source import Source
 
@@ -147,3 +151,16 @@ def _asked(layout: tuned.Layout, labelled: bool, cells: Cells, where: str) -> Qu
             "column, or give a template."
         )
     return question
+
+
+class Writing(Kind):
+    aims = Aims("adafactor", 3, 50, 1.0)
+
+    def open(self, config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:
+        return open_dataset(config.data, tokenizer)
+
+    def objective(self, config: Config, dataset: Dataset | None) -> next_token.Language:
+        return next_token.Language()
+
+
+KIND = Writing()

@@ -10,9 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gpt2_jax.config.keys import Config
+from gpt2_jax.data.dataset import Dataset
+from gpt2_jax.data.preferences.opening import open_pairs
 from gpt2_jax.data.preferences.pairs import Pairs
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
+from gpt2_jax.tasks.kinds import Aims, Kind
 from gpt2_jax.tasks.next_token import next_tokens
 from gpt2_jax.tasks.objective import (
     EXAMPLE,
@@ -24,6 +28,8 @@ from gpt2_jax.tasks.objective import (
     Outputs,
     Terms,
 )
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.source import Source
 
 SIGN = "sign"  # 1 on the chosen side, -1 on the rejected
 FIRST = "first"  # 1 at one token of each pair
@@ -94,3 +100,18 @@ def _chosen(labels: Labels) -> jax.Array:
 def summed(predictions: list[list[np.ndarray]]) -> np.ndarray:
     """float32 [pairs, 2]: the loss of each side."""
     return np.array([[side.sum(dtype=float) for side in pair] for pair in predictions], np.float32)
+
+
+class Preferring(Kind):
+    # Longer or faster, DPO drives both answers' probabilities down.
+    aims = Aims("adafactor", 1, 100, 0.1, held_out=0.1, validating=0.2)
+    needs_reference = True
+
+    def open(self, config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:
+        return open_pairs(config.data, tokenizer, start.template if start else None)
+
+    def objective(self, config: Config, dataset: Dataset | None) -> Prefer:
+        return Prefer(config.task.beta, config.task.lm_weight)
+
+
+KIND = Preferring()

@@ -1,19 +1,27 @@
-"""A number for a text. The head learns it in units of the targets' standard deviation."""
+"""Gives a text a number. The head learns it in units of the targets' standard deviation."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
+from gpt2_jax.data.corpus import Corpus
+from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.data.labelled.splits import Labelled
-from gpt2_jax.tasks.heads import TRUTH, TextHead
-from gpt2_jax.tasks.metrics import Prediction
+from gpt2_jax.data.rows import BadRow
+from gpt2_jax.errors import UserError
+from gpt2_jax.tasks.head_kind import HeadKind, Prediction, Results, aims
+from gpt2_jax.tasks.heads import TRUTH, Head, TextHead
 from gpt2_jax.tasks.objective import Label, Labels
+from gpt2_jax.weights.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
-class Regress(TextHead):
+class SquaredError(TextHead):
+    """The loss is the squared error of the one output."""
+
     @property
     def truth(self) -> Label:
         return Label(np.float32)
@@ -26,3 +34,47 @@ class Regress(TextHead):
 
     def result(self, split: Labelled, outputs: np.ndarray) -> Prediction:
         return Prediction(float(outputs[0]) * split.task.scale + split.task.mean)
+
+
+class Regress(HeadKind):
+    aims, metric = aims(most_epochs=4), "pearson"
+
+    def label(self, cell: Any, item: Item) -> float:
+        try:
+            if math.isfinite(found := float(cell)) and abs(found) < 1e150:
+                return found
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise BadRow(
+            f"{item.where} has the target {str(cell or '')[:40]!r}, which is no number. Write it "
+            "like 3.5, or for classes set task.kind=classify."
+        )
+
+    def learned(
+        self, task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
+    ) -> Task:
+        targets = np.array([item.label for item in train])
+        if targets.min() == targets.max():
+            raise UserError(
+                f"Every target in {corpus.name} is {targets[0]:g}, so there is nothing to learn. "
+                "Check data.label_column."
+            )
+        mean, scale = (known.mean, known.scale) if known else (targets.mean(), targets.std())
+        return dataclasses.replace(task, mean=float(mean), scale=float(scale))
+
+    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+        return SquaredError(lm_weight=lm_weight)
+
+    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+        from scipy.stats import rankdata  # comes with JAX
+
+        both = np.array([(item.label, found.value) for item, found in results], np.float64).T
+        return {"pearson": _correlation(both), "spearman": _correlation(rankdata(both, axis=1))}
+
+
+def _correlation(both: np.ndarray) -> float:
+    """Of [2, items]. It is 0 where one of them does not vary."""
+    return float(np.corrcoef(both)[0, 1]) if np.ptp(both, axis=1).all() else 0.0
+
+
+KIND = Regress()

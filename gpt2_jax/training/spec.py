@@ -17,12 +17,14 @@ from gpt2_jax.config.keys import Config
 from gpt2_jax.data import templates
 from gpt2_jax.data.base import Examples
 from gpt2_jax.data.dataset import Dataset
-from gpt2_jax.evaluation import validation
+from gpt2_jax.data.labelled.splits import Labelled
+from gpt2_jax.evaluation import labelling, reference, validation
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.planning import auto, candidates, kinds
+from gpt2_jax.planning import auto, candidates
 from gpt2_jax.planning.measure import inference_setup
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.planning.targets import Target
+from gpt2_jax.tasks import kinds
 from gpt2_jax.training import samples
 from gpt2_jax.training.folders import RunFolders
 from gpt2_jax.training.record import PLACES, Identity
@@ -80,11 +82,11 @@ class RunSpec(RunInputs):
 
     def prepared(self, first_weights: Callable[[], Weights]) -> "RunSpec":
         """Returns the spec with the labels that its task computes from the run's first weights."""
-        if (prepare := kinds.of(self.config).prepare) is None:
+        if not kinds.of(self.config).needs_reference:
             return self
         setup, layout = inference_setup(self.plan.step_config), self.plan.step_config.layout
         given = setup, layout, self.dataset, self.run, first_weights
-        return dataclasses.replace(self, dataset=prepare(kinds.Preparation(self.config, *given)))
+        return dataclasses.replace(self, dataset=reference.scored(self.config, *given))
 
     def keep_base(self) -> None:
         """Keeps the model under the adapters in the run folder, if another run could remove it."""
@@ -134,11 +136,10 @@ class RunSpec(RunInputs):
 
     def sample(self, weights: Weights) -> samples.Sample:
         """Returns a sample of what the weights do at the run's task."""
-        if show := kinds.of(self.config).show:
+        if isinstance(split := self.dataset.validation or self.dataset.train, Labelled):
             setup, layout = inference_setup(self.plan.step_config), self.plan.step_config.layout
-            return samples.Sample(
-                *show(setup, layout, weights, self.source, self.dataset, self.config.train)
-            )
+            remark = "held-out rows" if self.dataset.validation else "training rows"
+            return samples.Sample(labelling.shown(setup, layout, weights, split), remark)
         setup = inference_setup(self.plan.step_config, any_length=True)
         return samples.draw(setup, weights, self.source, self.dataset, self.config.train)
 

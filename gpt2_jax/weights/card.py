@@ -18,10 +18,7 @@ _HEAD_CAUTION = (
     "A model repeats the errors and the biases of its training text and labels, and is less sure "
     "on other kinds of text than its probabilities say."
 )
-_PIPELINES = {
-    **dict.fromkeys(["classify", "multilabel", "regress"], "text-classification"),
-    "tag": "token-classification",
-}
+_PIPELINES = {"sequence": "text-classification", "token": "token-classification"}  # by head
 _MOST_LABELS = 100
 _IN_A_RUN = re.compile(
     rf"(/({layout.EARLIER}|{layout.FORKS})/[0-9]+)*"
@@ -34,7 +31,7 @@ def text(source: Source, model_type: str) -> str:
     shape, training = source.shape, source.training()
     family = "GPT-Neo" if model_type == "gpt_neo" else "GPT-2"
     base = training.base if training else public_name(source.name)
-    pipeline = _PIPELINES.get(source.task.kind if source.task else "", "text-generation")
+    pipeline = _PIPELINES.get(shape.head, "text-generation")
     metadata = ["library_name: transformers", f"pipeline_tag: {pipeline}"]
     if "/" in base:
         metadata.append(f"base_model: {json.dumps(base.partition('@')[0])}")
@@ -112,8 +109,8 @@ def _example(source: Source) -> list[str]:
 
 
 def _head_example(task: Task) -> list[str]:
-    folder = '"."'
-    if task.kind == "choose":
+    folder, (head, problem, _) = '"."', task.declared
+    if head == "choice":
         said = ["Its second head scores a context, a space, a candidate and the end-of-text token."]
         lines = [
             "from transformers import GPT2DoubleHeadsModel",
@@ -126,15 +123,15 @@ def _head_example(task: Task) -> list[str]:
             more = ", among others" * (len(task.labels) > _MOST_LABELS)
             said.append(f"Its labels are `{_quoted(task.labels[:_MOST_LABELS])}`{more}.")
         options = {
-            "multilabel": ", top_k=None",
-            "regress": ', function_to_apply="none"',
-            "tag": ', aggregation_strategy="simple"',
+            "multi_label_classification": ", top_k=None",
+            "regression": ', function_to_apply="none"',
+            "token": ', aggregation_strategy="simple"',
         }
         lines = [
             "from transformers import pipeline",
             "",
-            f'predict = pipeline("{_PIPELINES[task.kind]}", model={folder})',
-            f'print(predict("Your text"{options.get(task.kind, "")}))',
+            f'predict = pipeline("{_PIPELINES[head]}", model={folder})',
+            f'print(predict("Your text"{options.get(problem or head, "")}))',
         ]
     lines[2] += "  # this folder, or its id on the Hub"
     return [*said, "\n".join(["```python", *lines, "```"])]

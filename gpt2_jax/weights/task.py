@@ -4,18 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
+from gpt2_jax.config.tasks import TASKS, Declared
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.config import ModelConfig
 
 Value = str | int | float | bool  # a label, as the user gave it
-
-HEADS = {
-    "classify": "sequence",
-    "multilabel": "sequence",
-    "regress": "sequence",
-    "tag": "token",
-    "choose": "choice",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +24,15 @@ class Task:
     lookahead: int = 0  # the following tokens that a tagger sees
     padding: int = -1  # the id that a head for whole texts passes over at a text's end
 
+    @property
+    def declared(self) -> Declared:
+        return TASKS[self.kind]
+
     def shaped(self, shape: ModelConfig) -> ModelConfig:
         """`shape` with this task's head."""
         outputs = len(self.labels) or 1
         return dataclasses.replace(
-            shape, head=HEADS[self.kind], head_outputs=outputs, lookahead=self.lookahead
+            shape, head=self.declared.head, head_outputs=outputs, lookahead=self.lookahead
         )
 
     def has_head_of(self, other: "Task") -> bool:
@@ -54,7 +51,7 @@ class Task:
         if not (
             isinstance(record, dict)
             and all(name in kinds and isinstance(x, kinds[name]) for name, x in record.items())
-            and record.get("kind") in HEADS
+            and TASKS.get(record.get("kind", ""), Declared()).head
             and all(isinstance(label, Value) for label in record.get("labels", ()))
             and all(abs(record.get(name, 0)) < math.inf for name in ("mean", "scale"))
         ):

@@ -61,7 +61,7 @@ def test_the_ten_adamw_steps_of_llm_c(shared):
     ids = [i for text in sections for i in (50256, *source.tokenizer().encode(text + "\n\n"))]
     rows = [(next_tokens(np.array(ids[i : i + 65]), np.ones(64)),) for i in range(0, 256, 64)]
     adamw = Optimizer("adamw", momentum=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.01)
-    recipe = tiny.recipe(
+    recipe = tiny.step_config(
         adamw, shape=source.shape, seq_len=64, batch_size=4, micro_batch_size=4, remat="none"
     )
     state, step = first_state(recipe, place(source, tiny.mesh())), steps.jitted_step(recipe)

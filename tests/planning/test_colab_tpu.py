@@ -41,7 +41,7 @@ def libtpu(monkeypatch):
 def programs():
     options = {"platform": "tpu", "kernel": "splash", "compute": "bfloat16", "seq_len": 128}
     for kind in ("standard", "layerwise"):
-        step_config = tiny.recipe(shape=SHAPE, step_kind=kind, **options)
+        step_config = tiny.step_config(shape=SHAPE, step_kind=kind, **options)
         yield steps.jitted_step(step_config), steps.abstract_arguments(step_config)
     yield measure.validation_program(step_config)
     setup = ComputeConfig(SHAPE, tiny.mesh(), "bfloat16", "tpu", "splash")

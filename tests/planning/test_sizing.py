@@ -49,7 +49,9 @@ def test_a_model_is_sharded_only_for_memory_or_less_traffic(model, changes, expe
 def test_the_copy_that_samples_are_drawn_from_is_counted():
     target = targets.estimated_gpu("t4-2")
     whole, sharded = (planned(target, "774M", {"mesh.fsdp": n})[1].transient for n in (1, 2))
-    assert sharded["sampling"] - whole["sampling"] == pytest.approx(2 * 774e6, rel=0.05)
+    # The float16 copy, and while it is made, a device's half of it and a second table.
+    expected = 2 * 774e6 + 774e6 + 2 * 50257 * 1280
+    assert sharded["sampling"] - whole["sampling"] == pytest.approx(expected, rel=0.01)
 
 
 def test_the_largest_model_is_not_left_at_the_edge_of_a_t4():

@@ -35,7 +35,7 @@ def in_peft():
     losses = []
     for step in range(1, 11):
         adam.zero_grad()
-        losses.append(torch_loss(model, tiny.recipe(), step))
+        losses.append(torch_loss(model, tiny.step_config(), step))
         losses[-1].backward()
         adam.step()
     return [loss.item() for loss in losses]
@@ -47,7 +47,7 @@ def in_peft():
     ids=["standard", "layerwise on a mesh"],
 )
 def test_ten_updates_agree_with_peft_and_leave_the_base_alone(options):
-    step_config = tiny.recipe("adamw", shape=SHAPE, **options)
+    step_config = tiny.step_config("adamw", shape=SHAPE, **options)
     losses, state = tiny.train(step_config, rate=RATE)
     assert losses[-2] < losses[0] - 0.1
     np.testing.assert_allclose(losses, in_peft(), atol=1e-3, rtol=0)

@@ -21,13 +21,13 @@ KINDS = ["standard", "layerwise"]
 
 @functools.cache
 def reference(optimizer):
-    losses = tiny.train(tiny.recipe(optimizer, dropout=0.1))[0]
+    losses = tiny.train(tiny.step_config(optimizer, dropout=0.1))[0]
     assert losses[-2] < losses[0] - 0.1  # the same batch, so agreement below means learning
     return losses
 
 
 def same_losses(optimizer, **options):
-    losses, _ = tiny.train(tiny.recipe(optimizer, dropout=0.1, **options))
+    losses, _ = tiny.train(tiny.step_config(optimizer, dropout=0.1, **options))
     np.testing.assert_allclose(losses, reference(optimizer), atol=1e-3, rtol=0)
 
 
@@ -42,7 +42,7 @@ def torch_loss(model, step_config, step):
 
 
 def test_gradients_agree_with_transformers():
-    step_config, model = tiny.recipe(), tiny.in_transformers()
+    step_config, model = tiny.step_config(), tiny.in_transformers()
     state = tiny.state(step_config)
     loss, grads = jax.jit(functools.partial(steps.gradients, step_config))(
         state, tiny.batch(step_config)
@@ -59,7 +59,9 @@ def test_gradients_agree_with_transformers():
 
 def test_clipping_decay_and_momentum_agree_with_torch():
     torch, model = oracle("torch"), tiny.in_transformers()
-    step_config = tiny.recipe(Optimizer("sgd", momentum=0.9, clip_norm=0.5), micro_batch_size=6)
+    step_config = tiny.step_config(
+        Optimizer("sgd", momentum=0.9, clip_norm=0.5), micro_batch_size=6
+    )
     sgd, expected = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
     for step in range(1, 6):
         sgd.zero_grad()
@@ -103,7 +105,7 @@ RAGGED = tiny.Masked(15, tiny.SHAPE.n_vocab, ragged=True)
 
 @functools.cache
 def ragged_losses(**options):
-    step_config = tiny.recipe(dropout=0.1, dropout_length=15, batch_size=13, **options)
+    step_config = tiny.step_config(dropout=0.1, dropout_length=15, batch_size=13, **options)
     return tiny.train(step_config, 6, data=RAGGED)[0], step_config
 
 
@@ -123,7 +125,7 @@ def test_packing_changes_no_loss(options):
 
 def test_a_frequent_tokens_gradient_is_summed_in_float32():
     """Hundreds of like terms, summed in bfloat16, stop adding up."""
-    step_config = tiny.recipe(
+    step_config = tiny.step_config(
         weights="bfloat16", batch_size=64, micro_batch_size=64, frozen_layers=2
     )
     example = (next_tokens(np.array([7] * 15 + [9]), np.ones(15)),)
@@ -140,7 +142,7 @@ def test_a_frequent_tokens_gradient_is_summed_in_float32():
 
 
 def test_dropout_follows_the_seed():
-    configs = [tiny.recipe(dropout=0.1, seed=seed) for seed in (0, 1)]
+    configs = [tiny.step_config(dropout=0.1, seed=seed) for seed in (0, 1)]
     one, other = (
         Microbatches.of(r, tiny.state(r), tiny.batch(r)).stacked.context.keys for r in configs
     )
@@ -149,7 +151,7 @@ def test_dropout_follows_the_seed():
 
 @pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])
 def test_each_of_eight_devices_holds_an_eighth(optimizer):
-    state = tiny.state(tiny.recipe(optimizer, sizes=(1, 8, 1)))  # a step keeps its shardings
+    state = tiny.state(tiny.step_config(optimizer, sizes=(1, 8, 1)))  # a step keeps its shardings
     leaves = jax.tree.leaves(state)
     whole = sum(leaf.nbytes for leaf in leaves)
     for device in range(8):
@@ -161,7 +163,7 @@ def test_frozen_weights_stay_identical_in_both_steps_and_added_tokens_are_learne
     losses = {}
     for kind in KINDS:
         options = {"frozen_layers": 2, "embeddings": False, "added": added, "micro_batch_size": 3}
-        step_config = tiny.recipe(step_kind=kind, dropout=0.1, **options)
+        step_config = tiny.step_config(step_kind=kind, dropout=0.1, **options)
         losses[kind], state = tiny.train(step_config, 4)
         for name, before in tiny.weights().items():
             same = np.asarray(before) == np.asarray(state.weights[name])
@@ -175,7 +177,7 @@ def test_frozen_weights_stay_identical_in_both_steps_and_added_tokens_are_learne
 
 def test_added_tokens_get_the_gradient_that_the_whole_embedding_would():
     def table_gradient(**options):
-        step_config = tiny.recipe(**options)
+        step_config = tiny.step_config(**options)
         gradients = jax.jit(functools.partial(steps.gradients, step_config))
         return gradients(tiny.state(step_config), tiny.batch(step_config))[1]["wte"]
 
@@ -187,7 +189,7 @@ def test_added_tokens_get_the_gradient_that_the_whole_embedding_would():
 def test_bfloat16_weights_keep_updates_far_below_their_precision(kind):
     moved = {}
     for dtype in ("float32", "bfloat16"):
-        step_config = tiny.recipe(step_kind=kind, weights=dtype)
+        step_config = tiny.step_config(step_kind=kind, weights=dtype)
         before = np.asarray(tiny.state(step_config).weights["h/mlp/c_fc/w"], np.float32)
         state = tiny.train(step_config, 4, rate=2e-6)[1]
         moved[dtype] = (np.asarray(state.weights["h/mlp/c_fc/w"], np.float32) - before).ravel()
@@ -202,13 +204,13 @@ def test_bfloat16_weights_keep_updates_far_below_their_precision(kind):
     "compute, platform", [("bfloat16", "cpu"), ("bfloat16", "gpu"), ("float16", "gpu")]
 )
 def test_half_precision_follows_float32(compute, platform):
-    losses, _ = tiny.train(tiny.recipe(dropout=0.1, compute=compute, platform=platform), 4)
+    losses, _ = tiny.train(tiny.step_config(dropout=0.1, compute=compute, platform=platform), 4)
     np.testing.assert_allclose(losses, reference("adafactor")[:4], atol=0.02)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_overflow_is_skipped_and_survived(kind):
-    step_config = tiny.recipe(compute="float16", step_kind=kind, micro_batch_size=3)
+    step_config = tiny.step_config(compute="float16", step_kind=kind, micro_batch_size=3)
     state = tiny.state(step_config)
     state = state._replace(loss_scale=state.loss_scale * 2**9)
     losses, state = tiny.train(step_config, 1, state)
@@ -226,7 +228,7 @@ def test_an_overflow_is_skipped_and_survived(kind):
 
 
 def test_layerwise_skips_a_bad_block_and_all_below_it():
-    step_config = tiny.recipe(step_kind="layerwise")
+    step_config = tiny.step_config(step_kind="layerwise")
     state = tiny.state(step_config)
     # The forward pass is as it was, but the square of block 1's gradient overflows.
     for name, factor in (("h/ln_2/g", 1e25), ("h/ln_2/b", 1e25), ("h/mlp/c_fc/w", 1e-25)):

@@ -5,7 +5,8 @@ import random
 
 from gpt2_jax import config as config_lib
 from gpt2_jax.config.keys import Config
-from gpt2_jax.data.labelled.opening import open_labelled
+from gpt2_jax.data.labelled.reading import each_item
+from gpt2_jax.tasks import head_kind, kinds
 
 WORDS = ["a", "of", "it", "we", "up"]
 
@@ -43,4 +44,16 @@ def opened(file, kind, tokenizer, start=None, **keys):
     changes |= {"data.examples": False, "data.holdout": "end", "data.validation_fraction": 0.05}
     changes |= {f"data.{name}": value for name, value in keys.items()}
     config = config_lib.checked(Config().changed(changes))
-    return open_labelled(config, tokenizer, start)
+    return kinds.of(config).open(config, tokenizer, start)
+
+
+def read_items(source, task, data=None, labels_needed=False):
+    return list(each_item(head_kind.of(task), source, task, data, labels_needed))
+
+
+def split_of(items, task, tokenizer, seq_len):
+    return head_kind.of(task).split(items, task, tokenizer, seq_len)
+
+
+def objective_for(task, split, lm_weight=0.0, balanced=False):
+    return head_kind.of(task).loss(task, split, lm_weight, balanced)

@@ -8,18 +8,17 @@ import pytest
 from gpt2_jax import reading
 from gpt2_jax.data.labelled import encoding, splits, words
 from gpt2_jax.data.labelled.items import Item, Span
-from gpt2_jax.data.labelled.reading import read_items
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import starting_point
-from gpt2_jax.tasks import metrics
+from gpt2_jax.tasks import head_kind
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.tasks.heads import TRUTH, WEIGHT
-from gpt2_jax.tasks.metrics import Prediction
-from gpt2_jax.tasks.table import objective_for
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.task import Task
 from tests import runs
 from tests.tasks import rows
+from tests.tasks.rows import objective_for, read_items, split_of
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +138,7 @@ def test_spans_come_back_exactly_through_tokens_and_windows(tokenizer):
         offsets = encoding.offsets_of(Item(text), words.pieces(text)).tolist()
         extents = [(start, end) for start, end in offsets if start < end]
         spans = words.to_spans(extents, rng.choices(task.labels, k=len(extents)))
-        split = splits.split_of([Item(text, tuple(spans))], task, tokenizer, rng.randint(2, 30))
+        split = split_of([Item(text, tuple(spans))], task, tokenizer, rng.randint(2, 30))
         objective = objective_for(task, split)
         labels = [objective.encode(split, i, False)[0].labels for i in range(split.sequences)]
         assert split.lengths().max() <= split.seq_len
@@ -150,7 +149,7 @@ def test_spans_come_back_exactly_through_tokens_and_windows(tokenizer):
 
 def test_a_long_text_is_read_whole_and_counts_once(tokenizer):
     text, task = "".join(map(chr, range(48, 120))), Task("classify", ("a", "b"))
-    split = splits.split_of([Item(text, "b"), Item("x", "a"), Item("y", "a")], task, tokenizer, 16)
+    split = split_of([Item(text, "b"), Item("x", "a"), Item("y", "a")], task, tokenizer, 16)
     objective, own = objective_for(task, split, balanced=True), split.examples_of(0)
     assert set(tokenizer.decode(np.concatenate([split.sequence(i) for i in own]))) == set(text)
     weights = [objective.encode(split, i, True)[0].labels[WEIGHT].sum() for i in split.spread(3)]
@@ -186,7 +185,9 @@ def test_metrics_are_those_of_scikit_learn_and_scipy():
     from sklearn import metrics as sk
 
     def ours(task, truths, values):
-        return metrics.metrics(task, [Item("", x) for x in truths], list(map(Prediction, values)))
+        return head_kind.of(task).metrics(
+            task, [(Item("", x), Prediction(y)) for x, y in zip(truths, values, strict=True)]
+        )
 
     rng = np.random.default_rng(0)
     a, b = rng.integers(4, size=50).tolist(), rng.integers(3, size=50).tolist()
@@ -207,7 +208,7 @@ def test_metrics_are_those_of_scikit_learn_and_scipy():
 def test_spans_count_in_the_users_text_and_a_templates_words_get_no_tag(tokenizer):
     task = Task("tag", words.tag_names("p"), template="Names in ({text})!", lookahead=4)
     row = {"text": "Ann met Bob.", "spans": [[0, 3, "p"], [8, 12, "p"]]}
-    split = splits.split_of(read_items([row], task, labels_needed=True), task, tokenizer, 64)
+    split = split_of(read_items([row], task, labels_needed=True), task, tokenizer, 64)
     objective = objective_for(task, split)
     ((ids, labels),) = objective.encode(split, 0, False)
     assert tokenizer.decode(ids[labels[TRUTH] > 0]) == "Ann Bob.)!"  # its last word is ".)!"

@@ -16,11 +16,11 @@ from gpt2_jax.planning import kernels
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.tasks import shared_context
 from gpt2_jax.tasks.objective import BRANCH, Sequence
-from gpt2_jax.tasks.table import objective_for
 from gpt2_jax.weights.releases import SIZES
 from gpt2_jax.weights.task import Task
 from tests import runs, tiny
 from tests.tasks import rows
+from tests.tasks.rows import objective_for, split_of
 
 TASK = Task("choose")
 
@@ -53,7 +53,7 @@ def test_sharing_changes_no_prediction(windows, tokenizer, monkeypatch):
         Item(text(90), candidates=tuple(text(30) for _ in range(count)))
         for count in (1, 2, 3, 7, 20, 40)
     ]
-    split = splits.split_of(items, TASK, tokenizer, shape.n_ctx)
+    split = split_of(items, TASK, tokenizer, shape.n_ctx)
     assert split.shared and split.lengths().max() > shape.n_ctx and split.sequences > len(items)
     given = ComputeConfig(shape, tiny.mesh()), tiny.weights(shape), tokenizer, TASK, items
     shared = labelling.predictions(*given)
@@ -87,5 +87,6 @@ def test_a_run_shares_contexts_where_that_pays(
         assert len(sizes) == objective.sequences == (1 if shared else 2)
         assert (max(sizes), sum(sizes)) == (split.lengths()[0], split.tokens)
     tpu = Target("v5e-1", Hardware("tpu", "TPU v5 lite", "bfloat16"), [], 2**34, None, "estimate")
-    kernel, _ = kernels.attention(Config(), SIZES["124M"][1], tpu, objective)
+    config = Config().changed({"data.seq_len": 1024})
+    kernel, _ = kernels.attention(config, SIZES["124M"][1], tpu, objective)
     assert kernel == ("xla" if shared else "splash")

@@ -15,13 +15,13 @@ from gpt2_jax.model import heads
 from gpt2_jax.model.config import ComputeConfig, ModelConfig, is_head
 from gpt2_jax.tasks.heads import TRUTH, WEIGHT
 from gpt2_jax.tasks.objective import BRANCH, LEARNED
-from gpt2_jax.tasks.table import objective_for
 from gpt2_jax.training import trainer
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.resolve import resolve
 from tests import runs, tiny
 from tests.support import oracle
 from tests.tasks import rows
+from tests.tasks.rows import objective_for
 
 SHAPE, RATE = runs.SHAPE, 0.02
 slow = pytest.mark.slow
@@ -97,7 +97,7 @@ def test_ten_updates_give_transformers_losses_in_both_steps(kind, small, tmp_pat
         task, split = dataclasses.replace(dataset.task, lookahead=0), dataset.train
         shape, objective = task.shaped(SHAPE), objective_for(task, split, 2.0 * (kind == "choose"))
         assert (BRANCH in objective.labels) == (kind == "choose" and "packed" in options)
-        recipe = tiny.recipe("sgd", shape=shape, objective=objective, masked=True, **options)
+        recipe = tiny.step_config("sgd", shape=shape, objective=objective, masked=True, **options)
         ours.append(tiny.train(recipe, rate=RATE, data=split)[0])
 
     model, theirs = in_transformers(shape, kind), []
@@ -118,7 +118,7 @@ def test_both_steps_agree_on_candidates_that_share_their_context(small, tmp_path
     shape, objective = dataset.task.shaped(SHAPE), objective_for(dataset.task, dataset.train)
     options = {"seq_len": 40, "micro_batch_size": 2, "packed": 1, "dropout": 0.1}
     standard, layerwise = (
-        tiny.recipe("sgd", shape=shape, objective=objective, step_kind=kind, **options)
+        tiny.step_config("sgd", shape=shape, objective=objective, step_kind=kind, **options)
         for kind in ("standard", "layerwise")
     )
     losses = [tiny.train(one, rate=RATE, data=dataset.train)[0] for one in (standard, layerwise)]

@@ -116,12 +116,12 @@ def hits_by_loss(model: str, file: Path) -> dict[str, float]:
 
     from gpt2_jax.api.device_weights import DeviceWeights
     from gpt2_jax.data import dialogue
-    from gpt2_jax.data.labelled.reading import read_items
     from gpt2_jax.evaluation.continuations import Choice, log_probabilities
+    from gpt2_jax.tasks.head import Head
     from gpt2_jax.weights.resolve import resolve
     from gpt2_jax.weights.task import Task
 
-    source, items = resolve(model), read_items(file, Task("choose"), labels_needed=True)
+    source, items = resolve(model), list(Head(Task("choose")).read(file, {}, labelled=True))
     resident, tokenizer = DeviceWeights(source, "float32"), source.tokenizer()
     room, (newline,) = source.shape.n_ctx // 2, tokenizer.encode("\n")
     chats = [dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, x.turns, room) for x in items]

@@ -16,11 +16,11 @@ from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.data.base import shuffled, spread
 from gpt2_jax.data.labelled import words
 from gpt2_jax.data.labelled.items import Item
-from gpt2_jax.data.labelled.opening import open_labelled
-from gpt2_jax.data.labelled.reading import read_items
 from gpt2_jax.planning import step_configs
 from gpt2_jax.step.optimizers import Schedule
-from gpt2_jax.tasks.metrics import Prediction, metrics
+from gpt2_jax.tasks import tag
+from gpt2_jax.tasks.head import Head
+from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.training.record import stored
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
@@ -30,7 +30,7 @@ def tagger_f1(run: Path, test: Path) -> float:
     config = stored(RunFolder(run).record(), "resolved")
     source, train = resolve(config.model.source), config.train
     tokenizer = source.tokenizer()
-    dataset: Any = open_labelled(config, tokenizer, None)
+    dataset: Any = tag.KIND.open(config, tokenizer, None)
     task, items = dataset.task, dataset.train.items
     held = [
         dataset.validation.items[i]
@@ -69,7 +69,7 @@ def tagger_f1(run: Path, test: Path) -> float:
             for first in range(0, len(some), 16)
             for extents, logits in at_words(some[first : first + 16])
         ]
-        return metrics(task, some, found)["span_f1"]
+        return tag.KIND.metrics(task, list(zip(some, found, strict=True)))["span_f1"]
 
     optimizer = torch.optim.AdamW(
         model.parameters(), weight_decay=config.optimizer.weight_decay, fused=True
@@ -91,4 +91,4 @@ def tagger_f1(run: Path, test: Path) -> float:
         if (step % train.eval_every == 0 or step == train.steps) and (score := f1(held)) >= best[0]:
             best = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(best[1])
-    return f1(read_items(test, task, labels_needed=True))
+    return f1(list(Head(task).read(test, {}, labelled=True)))

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from gpt2_jax.config.tasks import TASKS
 from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import checks
 from gpt2_jax.weights.source import ReadTensor, Source
 from gpt2_jax.weights.state_dict import Layout, Parts
-from gpt2_jax.weights.task import HEADS, Task
+from gpt2_jax.weights.task import Task
 
 RECORD = "gpt2_jax_task"
 NAMES = {"sequence": "score", "token": "classifier", "choice": "multiple_choice_head.summary"}
@@ -27,11 +28,6 @@ CLASSES = {
         "sequence": "GPTNeoForSequenceClassification",
         "token": "GPTNeoForTokenClassification",
     },
-}
-_PROBLEMS = {
-    "classify": "single_label_classification",
-    "multilabel": "multi_label_classification",
-    "regress": "regression",
 }
 # With these, which are GPT2Config's defaults, the second head is one product at a given token.
 _SUMMARY = {
@@ -75,24 +71,23 @@ def read(where: str, config: Mapping[str, Any]) -> Task | None:
 
 def _recorded(ours: Task, task: Task) -> Task:
     """transformers keeps our record when it gives the model another head."""
-    same = (ours.kind, tuple(map(str, ours.labels)), ours.lookahead) == (task.kind, task.labels, 0)
+    outputs = ours.declared, tuple(map(str, ours.labels)), ours.lookahead
+    same = outputs == (task.declared, task.labels, 0)
     return ours if same and ours.scale else task
 
 
 def _task(where: str, config: Mapping[str, Any], head: str) -> Task:
-    if head == "choice":
-        return Task("choose")
-    labels, problem = _labels(where, config), config.get("problem_type")
-    if head == "token":
-        return Task("tag", labels)
-    if problem == _PROBLEMS["multilabel"]:
-        return Task("multilabel", labels)
-    if problem in (None, _PROBLEMS["regress"]) and len(labels) == 1:
-        return Task("regress")
-    if problem in (None, _PROBLEMS["classify"]) and len(labels) > 1:
-        return Task("classify", labels)
+    """Returns the first task that declares this head, by transformers' rules for `problem_type`."""
+    labels, problem = () if head == "choice" else _labels(where, config), ""
+    if head == "sequence":
+        by_count = "regression" if len(labels) == 1 else "single_label_classification"
+        given = config.get("problem_type") or by_count
+        problem = given if given in (by_count, "multi_label_classification") else ""
+    for kind, declared in TASKS.items():
+        if (declared.head, declared.problem) == (head, problem):
+            return Task(kind, () if problem == "regression" else labels)
     raise UserError(
-        f"{where} sets problem_type to {problem!r:.60} with {len(labels):,} output(s), which "
+        f"{where} sets problem_type to {given!r:.60} with {len(labels):,} output(s), which "
         "gpt2_jax does not compute. Use transformers for this model."
     )
 
@@ -120,7 +115,7 @@ def build(source: Source, model_type: str) -> dict[str, Any]:
             "transformers' tagger cannot hold a head that looks ahead (task.lookahead). Choose "
             "orbax, or train with task.lookahead=false."
         )
-    if not (name := CLASSES[model_type].get(HEADS[task.kind])):
+    if not (name := CLASSES[model_type].get(task.declared.head)):
         raise UserError(
             "transformers has no GPT-Neo with a head that chooses (task.kind=choose). Choose orbax."
         )
@@ -131,11 +126,11 @@ def build(source: Source, model_type: str) -> dict[str, Any]:
         "label2id": {label: i for i, label in enumerate(labels)},
         RECORD: task.to_record(),
     }
-    if task.kind in _PROBLEMS:
-        config["problem_type"] = _PROBLEMS[task.kind]
+    if task.declared.problem:
+        config["problem_type"] = task.declared.problem
     if (pad := padding(task, source.tokenizer())) is not None:
         config["pad_token_id"] = pad
-    return config | (_SUMMARY if task.kind == "choose" else {})
+    return config | (_SUMMARY if task.declared.head == "choice" else {})
 
 
 def padding(task: Task, tokenizer: Tokenizer) -> int | None:

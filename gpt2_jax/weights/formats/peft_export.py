@@ -35,7 +35,8 @@ def write(source: Source, folder: Path, dtype: str | None) -> None:
     ids = list(range(first, tokenizer.vocab_size))
     rows = dict.fromkeys(("wte", huggingface_heads.as_held(shape).output_table), ids) if ids else {}
     whole = [name for name in tensor_shapes(shape) if name.startswith("head/")]
-    whole += ["ln_f/g", "ln_f/b"] if task and task.kind == "regress" else []  # it holds the mean
+    if task and task.declared.problem == "regression":
+        whole += ["ln_f/g", "ln_f/b"]  # the last norm holds the targets' mean
     with casting.cast(huggingface_heads.folded(apart), dtype).open() as read:
         tensors = _adapters(shape, read) | _modules(shape, read, whole)
         tensors |= {table + peft_tensors.ROWS: read(table)[ids] for table in sorted(rows)}

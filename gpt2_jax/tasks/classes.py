@@ -1,0 +1,139 @@
+"""Finds, checks and scores the classes of a classifier or a tagger."""
+
+import abc
+import collections
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpt2_jax.config.keys import Config
+from gpt2_jax.data.corpus import Corpus
+from gpt2_jax.data.labelled.items import Item, key, quoted
+from gpt2_jax.data.labelled.splits import Labelled
+from gpt2_jax.data.notices import notice
+from gpt2_jax.errors import UserError
+from gpt2_jax.tasks.head_kind import ClassRow, HeadKind, Results
+from gpt2_jax.tasks.heads import Head
+from gpt2_jax.weights.task import Task, Value
+
+MOST_LABELS = 10_000
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
+
+
+class WithClasses(HeadKind):
+    """The head has outputs for the classes that the training data names."""
+
+    loss_type: type[Head]
+    has_label_probabilities = True
+    least_classes = 1
+
+    @abc.abstractmethod
+    def claims(self, value: Any) -> dict[Any, Value]:
+        """Returns what a label or a prediction says of its row, each with its class."""
+
+    @abc.abstractmethod
+    def balanced(self, split: Labelled) -> np.ndarray:
+        """Returns the weight for each output that makes every class count alike."""
+
+    def outputs(self, labels: list[Value], corpus: Corpus) -> tuple[Value, ...]:
+        """Returns the names of the head's outputs: numbers, then strings.
+
+        A CSV file has no types, so its whole numbers count as numbers.
+        """
+        untyped = {"csv", "tsv", "text", None}.issuperset(corpus.formats() or [""])
+        if untyped and all(_INTEGER.fullmatch(str(label)) for label in labels):
+            labels = [int(label) for label in labels]
+        return in_order(labels)
+
+    def is_too_many(self, labels: int, rows: int) -> bool:
+        """Returns whether so many labels show that the wrong column is read."""
+        return labels > MOST_LABELS
+
+    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+        weights = tuple(self.balanced(split).tolist()) if balanced and split else ()
+        return self.loss_type(len(task.labels), lm_weight, weights)
+
+    def assumed(self, config: Config) -> Task:
+        return dataclasses.replace(super().assumed(config), labels=(0, 1))
+
+    def learned(
+        self, task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
+    ) -> Task:
+        found: dict[str, Value] = {}
+        for label in (label for item in train for label in self.classes(item)):
+            found.setdefault(key(label), label)
+        own = self.outputs(list(found.values()), corpus)
+        labels = self.labels(own)
+        keeps = known and found and set(map(key, own)) <= set(map(key, known.labels))
+        if known and keeps and known.lookahead == task.lookahead:
+            own = known.labels
+        else:
+            self._check_count(labels, len(train), corpus.name)
+        names = set(map(key, self.labels(own)))
+        for item in held:
+            if new := [label for label in self.classes(item) if key(label) not in names]:
+                raise UserError(
+                    f"{item.where} has the label {quoted(new[:1])}, which no training row has, so "
+                    "it cannot be learned. Correct it, or add such rows. Training has "
+                    f"{quoted(labels)}."
+                )
+        return dataclasses.replace(task, labels=own)
+
+    def _check_count(self, labels: Sequence[Value], rows: int, name: str) -> None:
+        if len(labels) < self.least_classes:
+            has = f"only the label {quoted(labels)}" if labels else "no labels"
+            raise UserError(
+                f"{name} has {has}, so there is nothing to tell apart. Add rows of another class, "
+                "or check data.label_column."
+            )
+        if self.is_too_many(len(labels), rows):
+            raise UserError(
+                f"{name} has {len(labels):,} different labels in {rows:,} rows, such as "
+                f"{quoted(labels[:3])}. Check data.label_column; for a number to predict, set "
+                f"task.kind=regress. There may be at most {MOST_LABELS:,}."
+            )
+        alike = collections.defaultdict(list)
+        for label in labels:
+            alike[unicodedata.normalize("NFKC", key(label)).casefold().rstrip(".")].append(label)
+        if close := [label for group in alike.values() if len(group) > 1 for label in group]:
+            shown = quoted(close)
+            notice(f"These labels are spelled nearly alike, and count as different: {shown}.")
+
+    def by_class(self, task: Task, results: Results) -> list[ClassRow]:
+        from sklearn.metrics import precision_recall_fscore_support
+
+        # Each class's cases: whether it is true there, and whether it is predicted.
+        cases: dict[str, list[tuple[bool, bool]]] = collections.defaultdict(list)
+        names = {key(label): label for label in self.labels(task.labels)}
+        for item, prediction in results:
+            truth, found = self.claims(item.label), self.claims(prediction.value)
+            for claim, label in (truth | found).items():
+                cases[key(label)].append((claim in truth, claim in found))
+                names.setdefault(key(label), label)
+        table = []
+        for name in filter(cases.__contains__, names):
+            true, predicted = np.array(cases[name], int).T
+            *scores, _ = precision_recall_fscore_support(
+                true, predicted, average="binary", zero_division=0
+            )
+            figures = dict(zip(("precision", "recall", "f1"), map(float, scores), strict=True))
+            table.append({"label": names[name], **figures, "support": int(true.sum())})
+        return table
+
+    def macro_f1(self, task: Task, results: Results) -> float:
+        """Returns the mean of the classes' F1."""
+        return float(np.mean([row["f1"] for row in self.by_class(task, results)] or 0.0))
+
+
+def in_order(labels: Sequence[Value]) -> tuple[Value, ...]:
+    """Returns the labels sorted, with numbers before strings."""
+    return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))
+
+
+def inverse_frequencies(counts: np.ndarray) -> np.ndarray:
+    """Returns scikit-learn's "balanced" weights."""
+    return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)

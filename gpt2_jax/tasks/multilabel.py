@@ -1,0 +1,72 @@
+"""Gives a text any number of classes."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpt2_jax.data.labelled.items import Item, is_empty, key, listed, value
+from gpt2_jax.data.labelled.splits import Labelled
+from gpt2_jax.tasks.classes import WithClasses
+from gpt2_jax.tasks.head_kind import Prediction, Results, aims
+from gpt2_jax.tasks.heads import TRUTH, TextHead
+from gpt2_jax.tasks.objective import Label, Labels
+from gpt2_jax.weights.task import Task, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelsLoss(TextHead):
+    """`class_weights` are on the rows that have a label, against those that lack it."""
+
+    @property
+    def truth(self) -> Label:
+        return Label(np.bool_, (self.outputs,))
+
+    def target(self, split: Labelled, label: Any) -> tuple[np.ndarray, float]:
+        return _marked(split, label), 1.0
+
+    def head_losses(self, outputs: jax.Array, labels: Labels) -> jax.Array:
+        present = jnp.asarray(self.class_weights or 1.0) * jax.nn.softplus(-outputs)
+        return jnp.where(labels[TRUTH], present, jax.nn.softplus(outputs)).mean(-1)
+
+    def result(self, split: Labelled, outputs: np.ndarray) -> Prediction:
+        present = [split.task.labels[i] for i in np.flatnonzero(outputs > 0)]
+        return Prediction(present, np.exp(-np.logaddexp(0, -outputs)))
+
+
+class Multilabel(WithClasses):
+    aims, metric, loss_type = aims(most_epochs=8), "macro_f1", LabelsLoss
+    label_names, has_several_labels = ("label", "labels"), True
+
+    def label(self, cell: Any, item: Item) -> tuple[Value, ...]:
+        """Reads a list, or labels parted by commas, semicolons or bars. An empty cell has none."""
+        if (found := listed(cell)) is None:
+            found = re.split("[,;|]", cell) if type(cell) is str else [cell]
+        labels = (value(one, item.where) for one in found if not is_empty(one))
+        return tuple({key(label): label for label in labels}.values())
+
+    def classes(self, item: Item) -> Sequence[Value]:
+        return item.label
+
+    def claims(self, value: Sequence[Value]) -> dict[str, Value]:
+        return {key(label): label for label in value}
+
+    def balanced(self, split: Labelled) -> np.ndarray:
+        counts = sum((_marked(split, item.label) for item in split.items), np.zeros(1))
+        return np.maximum(len(split.items) - counts, 1) / np.maximum(counts, 1)
+
+    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+        return {"macro_f1": self.macro_f1(task, results)}
+
+
+def _marked(split: Labelled, labels: Any) -> np.ndarray:
+    marks = np.zeros(len(split.outputs), bool)
+    marks[[split.outputs[key(label)] for label in labels]] = True
+    return marks
+
+
+KIND = Multilabel()
