@@ -15,6 +15,7 @@ import contextlib
 import ctypes
 import errno
 import io
+import itertools
 import json
 import os
 import pydoc_data.topics
@@ -238,6 +239,8 @@ def run_trials(args: argparse.Namespace, folder: Path) -> int:
     print(f"{len(points)} points, {len(trials)} faults", flush=True)
     rng.shuffle(trials)
     trials = [trial for trial in trials if re.search(args.only, ", ".join(trial))]
+    turns = collections.defaultdict(itertools.count)
+    trials.sort(key=lambda trial: next(turns[trial[-1]]))  # so that a sample has every fault
     endings: collections.Counter[str] = collections.Counter()
     for trial in trials[args.skip :][: args.sample]:
         try:
