@@ -5,6 +5,7 @@ import graphlib
 
 import pytest
 
+from gpt2_jax.config.tasks import TASKS
 from tests.support import ROOT
 
 COMMANDS = [
@@ -109,3 +110,13 @@ def test_only_tasks_compare_a_kind_with_a_name():
                 assert file.name == "tasks.py" or not names & {*TASKS} - {"language", "tag"}, file
                 is_kind = isinstance(node, ast.Compare) and "task.kind" in ast.unparse(node.left)
                 assert not (is_kind and names & {*TASKS}), file
+
+
+def test_no_module_outside_tasks_compares_a_kind_with_a_name():
+    for file in FILES:
+        if file.parent.name == "tasks" or file.name == "migrate.py":  # old records name theirs
+            continue
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Compare):
+                names = {x.value for x in ast.walk(node) if isinstance(x, ast.Constant)}
+                assert not names & {*TASKS}, f"{file}:{node.lineno}"

@@ -138,11 +138,8 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         if task.declared.head == "sequence" and (pad := padding(task, tokenizer)) is not None:
             task = dataclasses.replace(task, padding=pad)
         if others:
-            held = [
-                x
-                for one in others
-                for x in reading.labelled_items(self, one, task, is_first=False)[0]
-            ]
+            read = (reading.labelled_items(self, one, task, is_first=False) for one in others)
+            held = [item for items, _ in read for item in items]
         else:
             classes = [set(map(key, self.classes(item))) for item in train]
             train, held = stratified.divided(train, classes, data.validation_fraction, data.holdout)

@@ -119,7 +119,7 @@ function predict({ task, fields, labels }) {
   const shown = (row, { prediction, probabilities }) => {
     if (task === "tag") return [tagged(row[fields[0]], prediction, labels)];
     let verdict = String(prediction);
-    if (task === "regress") verdict = String(Number(prediction.toPrecision(4)));
+    if (!probabilities) verdict = String(Number(prediction.toPrecision(4)));
     if (task === "multilabel") verdict = prediction.join(", ") || "No label";
     if (task === "choose") verdict = row.candidates[prediction];
     const pairs = Object.entries(probabilities ?? {});
