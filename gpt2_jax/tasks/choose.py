@@ -68,8 +68,6 @@ class ChoiceLoss(Head):
 
 class Choose(HeadKind):
     aims, metric = aims(most_epochs=3), "hits_at_1"
-    split_type: type[Choices] = Choices
-    loss_type = ChoiceLoss
 
     def needs_template(self, cells: Cells) -> bool:
         return not _is_personachat(cells)
@@ -94,7 +92,7 @@ class Choose(HeadKind):
     def split(
         self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, seq_len: int
     ) -> Labelled:
-        split = self.split_type(items, task, tokenizer)
+        split = Choices(items, task, tokenizer)
         if split.gains_by_sharing():
             split = split.with_width(split.most_sharing(), shared=True)
         return split.with_seq_len(seq_len)
@@ -107,8 +105,8 @@ class Choose(HeadKind):
         tokenizer: Tokenizer,
         data: DataConfig,
     ) -> tuple[Labelled, Labelled | None]:
-        choices = self.split_type(train, task, tokenizer, training=True)
-        other, width = self.split_type(held, task, tokenizer) if held else None, choices.width
+        choices = Choices(train, task, tokenizer, training=True)
+        other, width = Choices(held, task, tokenizer) if held else None, choices.width
         if any(len(item.candidates) > width for item in train):
             notice(f"Training compares the right candidate with the first {width - 1} others.")
         # Validation is laid out as training is.
@@ -121,9 +119,9 @@ class Choose(HeadKind):
 
     def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
         if not isinstance(split, Choices):
-            return self.loss_type(lm_weight=lm_weight, sequences=2)
+            return ChoiceLoss(lm_weight=lm_weight, sequences=2)
         sequences = 1 if split.shared else split.width
-        return self.loss_type(lm_weight=lm_weight, sequences=sequences, shared=split.shared)
+        return ChoiceLoss(lm_weight=lm_weight, sequences=sequences, shared=split.shared)
 
     def metrics(self, task: Task, results: Results) -> dict[str, float]:
         hits = [x.candidates[x.label] == x.candidates[found.value] for x, found in results]

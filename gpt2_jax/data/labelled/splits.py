@@ -143,8 +143,6 @@ class Choices(Labelled):
     If `shared`, its candidates follow one copy of the context, in one sequence.
     """
 
-    ends = 1  # end-of-text tokens after a candidate
-
     def __init__(
         self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, training: bool = False
     ) -> None:
@@ -185,7 +183,7 @@ class Choices(Labelled):
         """How many candidates may follow one context, whichever of an item's they are."""
         most = MOST_SHARING
         for replies in self._replies:
-            sums = np.cumsum(sorted((len(reply) + self.ends for reply in replies), reverse=True))
+            sums = np.cumsum(sorted((len(reply) + 1 for reply in replies), reverse=True))
             if sums[-1] > MOST_SHARING:
                 most = min(most, int(np.count_nonzero(sums <= MOST_SHARING)))
         return most
@@ -200,7 +198,7 @@ class Choices(Labelled):
             raise UserError(f"data.seq_len={self.seq_len} leaves no room for a choice. Raise it.")
         self._kept, self.shortened = list(self._contexts), 0
         for i, (context, replies) in enumerate(zip(self._contexts, self._replies, strict=True)):
-            if len(context) > (room := self.seq_len - self.ends - max(map(len, replies))):
+            if len(context) > (room := self.seq_len - 1 - max(map(len, replies))):
                 self._kept[i] = self._context(self.items[i], max(room, self.seq_len // 4))
                 self.shortened += 1
         return (math.ceil(len(order) / self.width) for order in self._order)
@@ -218,16 +216,14 @@ class Choices(Labelled):
     def sequences_of(self, index: int) -> tuple[list[np.ndarray], int]:
         """An example's ids for each candidate, and how many of them are the context."""
         item, part = self._part(index)
-        context, end = self._kept[item], np.full(self.ends, self.tokenizer.eot_id)
-        room = self.seq_len - len(context) - self.ends
+        context, end = self._kept[item], [self.tokenizer.eot_id]
+        room = self.seq_len - len(context) - 1
         replies = self._replies[item][part]
         return [np.concatenate([context, reply[:room], end]) for reply in replies], len(context)
 
     def _all_lengths(self) -> Iterator[list[int]]:
         for context, replies in zip(self._kept, self._replies, strict=True):
-            lengths = [
-                min(len(context) + len(reply) + self.ends, self.seq_len) for reply in replies
-            ]
+            lengths = [min(len(context) + len(reply) + 1, self.seq_len) for reply in replies]
             for first in range(0, len(lengths), self.width):
                 own = lengths[first : first + self.width]
                 yield [sum(own) - (len(own) - 1) * len(context)] if self.shared else own
@@ -241,7 +237,7 @@ class Choices(Labelled):
     def shown(self, index: int, tokenizer: Tokenizer) -> str:
         (sequences, given), right = self.sequences_of(index), self.items[self.item_of(index)].label
         marks = ("=>" if candidate == right else "  " for candidate in self.candidates(index))
-        replies = (tokenizer.decode(ids[given : len(ids) - self.ends]) for ids in sequences)
+        replies = (tokenizer.decode(ids[given:-1]) for ids in sequences)
         return "\n".join(
             [tokenizer.decode(sequences[0][:given]), *map(str.__add__, marks, replies)]
         )

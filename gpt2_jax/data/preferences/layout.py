@@ -16,7 +16,7 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import END_OF_TEXT
 
 SIDES = ("chosen", "rejected")
-_PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "input", "query")
+PROMPTS = ("prompt", "question", "instruction", "messages", "conversations", "input", "query")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # as in Anthropic's hh-rlhf
 _WORD_END = re.compile(r"(?<=\S)\s")
 _AS_DIALOGUES = "each side as a dialogue"
@@ -32,7 +32,7 @@ def choose(tuned: templates.Record | None, sample: Sample) -> Layout:
     answers = [_answer(cells, side, where) for side in SIDES]
     if options.template:
         return _by_users_template(sample, templates.parse(options.template))
-    prompt = options.prompt_column or rows.first_of(cells, _PROMPTS)
+    prompt = options.prompt_column or rows.first_of(cells, PROMPTS)
     given = rows.cell(cells, prompt, where, "data.prompt_column") if prompt else None
     chats_already = templates.is_dialogue(tuned)
     if any(map(_messages, (given, *answers))):
