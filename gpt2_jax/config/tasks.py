@@ -19,4 +19,5 @@ TASKS = {
     "tag": Declared("token"),
     "choose": Declared("choice", writes=True),
     "prefer": Declared(),
+    "reward": Declared("sequence", "regression"),
 }

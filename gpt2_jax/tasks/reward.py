@@ -1,0 +1,168 @@
+"""Trains a reward model: one score for a prompt with its answer, higher for the chosen one.
+
+The loss of a pair is -log sigmoid of the difference of its scores (Bradley and Terry).
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpt2_jax.data import dialogue, rows, templates
+from gpt2_jax.data.labelled import encoding
+from gpt2_jax.data.labelled.items import Item, is_empty
+from gpt2_jax.data.labelled.reading import filled
+from gpt2_jax.data.labelled.splits import Labelled
+from gpt2_jax.data.layouts.column import messages_of
+from gpt2_jax.data.preferences.layout import PROMPTS, SIDES, prompt_end
+from gpt2_jax.data.rows import BadRow, Cells
+from gpt2_jax.errors import UserError
+from gpt2_jax.tasks.choose import ChoiceLoss
+from gpt2_jax.tasks.head_kind import HeadKind, Prediction, Results, aims
+from gpt2_jax.tasks.heads import Head, Predicted
+from gpt2_jax.tasks.objective import Example
+from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.weights.task import Task
+
+_ANSWERS = ("response", "completion", "answer", "output", "text")
+_FIELD = "response"  # of a template; each answer fills it in turn
+
+
+class Answers(Labelled):
+    """An example has a sequence for each answer, after the prompt. A long one keeps its end."""
+
+    masked = False
+
+    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+        super().__init__(items, task, tokenizer)
+        whole = [Item(item.text + answer) for item in items for answer in item.candidates]
+        ids = (x.ids for x in encoding.of_texts(whole, tokenizer, task.padding))
+        self._ids = [list(itertools.islice(ids, len(item.candidates))) for item in items]
+        self._prefix = np.array(tokenizer.prefix, np.int32)
+
+    def _cut(self) -> Iterable[int]:
+        self._room = self.seq_len - len(self._prefix)
+        if self._room < 1:
+            raise UserError(f"data.seq_len={self.seq_len} leaves no room for a text. Raise it.")
+        self.shortened = sum(max(map(len, own)) > self._room for own in self._ids)
+        return [1] * len(self.items)
+
+    def sides(self, index: int) -> list[np.ndarray]:
+        """Returns an example's sequences, the chosen answer's first."""
+        return [np.concatenate([self._prefix, ids[-self._room :]]) for ids in self._ids[index]]
+
+    def lengths(self) -> np.ndarray:
+        return np.array([max(map(len, self.sides(i))) for i in range(len(self.items))])
+
+    def sizes(self) -> np.ndarray:
+        return np.array([sum(map(len, self.sides(i))) for i in range(len(self.items))])
+
+    def shown(self, index: int, tokenizer: Tokenizer) -> str:
+        texts = map(tokenizer.decode, self.sides(index))
+        return "\n".join(map(str.__add__, ("Chosen: ", "Rejected: "), texts))
+
+
+@dataclasses.dataclass(frozen=True)
+class PairLoss(ChoiceLoss):
+    """The cross-entropy of a choice between two is the loss of a pair."""
+
+    def encode(self, split: Labelled, index: int, training: bool) -> Example:
+        assert isinstance(split, Answers)
+        chosen, *others = split.sides(index)
+        return self.at_end(chosen, 1, 1), *(self.at_end(x, 1, 0, len(x)) for x in others)
+
+    def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
+        return Prediction(np.array([outputs[-1, 0] for outputs in predicted[0]], np.float64))
+
+
+class Reward(HeadKind):
+    aims, metric, split_type = aims(most_epochs=2), "accuracy", Answers
+
+    def needs_template(self, cells: Cells) -> bool:
+        return False
+
+    def items(
+        self, task: Task, template: str, labelled: bool, cells: Cells, where: str
+    ) -> list[Item]:
+        names = [rows.first_of(cells, [side]) for side in SIDES]
+        if not (labelled or all(names)):
+            names = [rows.first_of(cells, _ANSWERS)]
+        if not all(names):
+            wanted = "'chosen' and 'rejected'" + ", or 'response' or 'text'" * (not labelled)
+            raise BadRow(
+                f"{getattr(cells, 'header', where)} needs the columns {wanted}. It has: "
+                f"{rows.offered(cells)}"
+            )
+        template, given = template or task.template, [cells[name] for name in names]
+        if template:
+            prompt, whole = _by_template(template, cells, given, where)
+        else:
+            prompt, whole = _by_columns(cells, given, where)
+        if not all(map(str.strip, whole)):
+            raise BadRow(f"{where} has no text to score. Fill it in.")
+        if not (prompt and all(text.startswith(prompt) for text in whole)):
+            prompt = whole[0][: prompt_end(whole[0], whole[-1])]
+        answers = tuple(text[len(prompt) :] for text in whole)
+        return [Item(prompt, 0 if labelled else None, answers, where=where, cells=cells)]
+
+    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+        return PairLoss(lm_weight=lm_weight, sequences=2)
+
+    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+        margins = np.array([found.value[0] - found.value[1] for _, found in results])
+        return {"accuracy": float((margins > 0).mean()), "margin": float(margins.mean())}
+
+    def value(self, item: Item, found: Prediction) -> float | list[float]:
+        """Returns the score of one answer, or the two of a pair."""
+        return found.value.squeeze().tolist()
+
+
+def _by_template(
+    template: str, cells: Cells, answers: list[Any], where: str
+) -> tuple[str, list[str]]:
+    """Returns the text before the answers, and each whole text."""
+    if _FIELD not in templates.parse(template).fields:
+        raise UserError(
+            f"For task.kind=reward, each answer fills {{{_FIELD}}} in data.template. Write it like "
+            f"'Q: {{question}}\\nA: {{{_FIELD}}}', and leave data.column and prompt_column unset."
+        )
+    others = {name: x for name, x in cells.items() if name.strip().casefold() != _FIELD}
+    each = [filled(template, others | {_FIELD: x}, where, _FIELD, False) for x in answers]
+    return each[0].text[: each[0].own.start], [item.text for item in each]
+
+
+def _by_columns(cells: Cells, answers: list[Any], where: str) -> tuple[str, list[str]]:
+    """As `_by_template`. An answer continues `prompt`, and follows others on a line of its own."""
+    name = rows.first_of(cells, PROMPTS)
+    given = cells.get(name)
+    if any(_messages(cell) for cell in (given, *answers)):
+        before, replies = _turns(given, "user", where), [_turns(x, "reply", where) for x in answers]
+        # Some data sets repeat the prompt at the start of each answer.
+        talks = [x if x and x[0].speaker != "reply" else before + x for x in replies]
+        return _spelled(talks[0][:-1]), [_spelled(talk) for talk in talks]
+    prompt = rows.text(given, where)
+    if name.strip().casefold() == "instruction":
+        prompt += "\n" + rows.text(cells.get(rows.first_of(cells, ["input"])), where)
+    if name and name.strip().casefold() != "prompt":
+        prompt = prompt.rstrip() + "\n"
+    return prompt, [prompt + rows.text(answer, where) for answer in answers]
+
+
+def _messages(cell: Any) -> list[Any]:
+    return messages_of([cell] if isinstance(cell, dict) else cell, "messages")
+
+
+def _turns(cell: Any, speaker: str, where: str) -> list[dialogue.Turn]:
+    if messages := _messages(cell):
+        return dialogue.from_messages(messages, where)
+    return [] if is_empty(cell) else [dialogue.Turn(speaker, rows.text(cell, where))]
+
+
+def _spelled(turns: list[dialogue.Turn]) -> str:
+    names = {"persona": "Persona", "user": "User", "reply": "Bot"}
+    return "\n".join(f"{names[turn.speaker]}: {turn.text.strip()}" for turn in turns)
+
+
+KIND = Reward()
