@@ -13,7 +13,7 @@ from gpt2_jax.evaluation import results
 from gpt2_jax.tasks.head import Head
 from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.weights.resolve import resolve
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import heads, runs
 from tests.test_commands import call  # noqa: F401
 
@@ -28,7 +28,7 @@ def lines(file):
 
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
-    return heads.saved(tmp_path_factory.mktemp("classifier"), Task("classify", LABELS))
+    return heads.saved(tmp_path_factory.mktemp("classifier"), TaskRecord("classify", LABELS))
 
 
 @pytest.fixture
@@ -96,14 +96,22 @@ def test_a_classifier_is_evaluated_by_its_task(call, classifier, table, tmp_path
 @pytest.mark.parametrize(
     ("task", "rows", "metric"),
     [
-        (Task("multilabel", tuple("abcdefgh")), TEXTS[:2], "macro_f1"),
+        (TaskRecord("multilabel", tuple("abcdefgh")), TEXTS[:2], "macro_f1"),
         (
-            Task("regress", template="{a}\\n{b}"),
+            TaskRecord("regress", template="{a}\\n{b}"),
             [("x", "y"), ("the", "cat"), ("a", "a")],
             "pearson",
         ),
-        (Task("tag", ("O", "B-x", "I-x", "B-y", "I-y")), ["🌍 the\r\ncat  sat, é"], "span_f1"),
-        (Task("choose"), [{"text": "the", "candidates": ["cat", "mat", "on a"]}], "hits_at_1"),
+        (
+            TaskRecord("tag", ("O", "B-x", "I-x", "B-y", "I-y")),
+            ["🌍 the\r\ncat  sat, é"],
+            "span_f1",
+        ),
+        (
+            TaskRecord("choose"),
+            [{"text": "the", "candidates": ["cat", "mat", "on a"]}],
+            "hits_at_1",
+        ),
     ],
 )
 def test_a_model_s_own_predictions_score_perfectly(tmp_path, one_device, task, rows, metric):
@@ -127,7 +135,7 @@ def test_rows_are_read_as_they_are_needed(classifier):
 
 
 def test_a_chooser_on_plain_text_is_a_language_model(small, one_device, tmp_path):
-    model = gpt2_jax.load(heads.saved(tmp_path, Task("choose")))
+    model = gpt2_jax.load(heads.saved(tmp_path, TaskRecord("choose")))
     assert model.evaluate(small.corpus, limit=1)["task"] == "perplexity"
 
 

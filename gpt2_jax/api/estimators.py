@@ -1,6 +1,10 @@
 """Fine-tuning for a task, by scikit-learn's conventions."""
 
-from collections.abc import Iterable, Mapping, Set
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Set
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,15 +15,17 @@ from sklearn.utils import Tags
 
 from gpt2_jax import arguments
 from gpt2_jax import config as config_lib
-from gpt2_jax.api import fitting, functions, labels
+from gpt2_jax.api import functions, labels
 from gpt2_jax.api.model import Model
 from gpt2_jax.arguments import PathLike
 from gpt2_jax.config import checks as config_checks
 from gpt2_jax.config.keys import Config
+from gpt2_jax.data import memory
 from gpt2_jax.data.rows import Cells
-from gpt2_jax.errors import UserError
+from gpt2_jax.errors import UserError, notice
 from gpt2_jax.tasks.base import Inputs, as_rows
 from gpt2_jax.tasks.head import Head, fields_of
+from gpt2_jax.training import trainer
 
 # The arguments that stand for a config key. None leaves it to the preset `auto`.
 _KEYS = {
@@ -84,7 +90,7 @@ class _Estimator(BaseEstimator):
             as_rows("X", X, fields_of(config.data.template)), targets, config.data.label_column
         )
         self.__dict__.pop("model_", None)  # or the devices would hold two models
-        self.model_ = fitting.best_model(config, rows, workdir)
+        self.model_ = best_model(config, rows, workdir)
         return self
 
     def _config(self, kind: str) -> Config:
@@ -267,3 +273,34 @@ def _labelled(rows: list[Cells], targets: list[Any], column: str) -> list[Cells]
         {name: cell for name, cell in row.items() if name != "spans"} | {column: target}
         for row, target in zip(rows, targets, strict=True)
     ]
+
+
+_DATA = "The data in X and y"
+
+
+def best_model(config: Config, rows: list[Cells], workdir: str | None) -> Model:
+    """Trains on `rows`, in a temporary folder unless there is a `workdir`."""
+    if workdir:
+        return _trained(config, rows, lambda config: Path(workdir, _run_name(config)))
+    with tempfile.TemporaryDirectory(prefix="gpt2_jax-") as folder:
+        config = config.changed({"data.cache_dir": str(Path(folder, "cache"))})
+        model = _trained(config, rows, lambda _: Path(folder, "run"))
+    notice("That folder was temporary. The estimator holds the model, and its save() keeps it.")
+    return model
+
+
+def _run_name(config: Config) -> str:
+    """By the rows and the settings, so that folds and a search's trials stay apart."""
+    keys = config.flat() | {"data.train": Path(config.data.path).name}
+    return f"{config.task.kind}-{hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12]}"
+
+
+def _trained(config: Config, rows: list[Cells], place: Callable[[Config], Path]) -> Model:
+    file = memory.stored(rows, config.data)
+    config = config.changed({"data.train": file})
+    try:
+        trainer.train(config, run := place(config))
+    except UserError as error:  # the caller knows no such file
+        error.args = (str(error).replace(f"{file}, line", f"{file}, row").replace(file, _DATA),)
+        raise
+    return Model._detached(run)

@@ -4,9 +4,10 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from gpt2_jax import arguments, reading
+from gpt2_jax.aliases import T
 from gpt2_jax.api import labels
 from gpt2_jax.api.device_weights import DeviceWeights, memory_advice
 from gpt2_jax.arguments import PathLike
@@ -21,9 +22,8 @@ from gpt2_jax.tasks.head import Head
 from gpt2_jax.tasks.language import Language
 from gpt2_jax.weights.source import Source
 
-Result = dict[str, Any]
+Figures = dict[str, Any]
 Reading = dict[str, Any]  # options of `reading.OPTIONS`
-Entry = TypeVar("Entry")
 
 
 def evaluate(
@@ -35,7 +35,7 @@ def evaluate(
     limit: int | None = None,
     output: PathLike | None = None,
     **how: Any,
-) -> Result:
+) -> Figures:
     source = resident.source
     runners = {"hellaswag": _hellaswag, "exact_match": _exact_match}
     runners |= {source.task.kind: _head} if source.task else {}
@@ -76,7 +76,7 @@ def _own_task(source: Source, data: object, how: Reading) -> str:
 
 def _head(
     resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
-) -> Result:
+) -> Figures:
     head = Head.of(resident.source)
     task, items = head.record, itertools.islice(head.read(data, how, labelled=True), limit)
     figures = results.scored(task, labels.with_progress(labels.predicted(resident, items)), write)
@@ -85,7 +85,7 @@ def _head(
 
 def _hellaswag(
     resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
-) -> Result:
+) -> Figures:
     source, config = resident.source, reading.data_config(how | {"documents": "lines"})
     items = _some(hellaswag.read(data, config), limit)
     choices = [hellaswag.encode(x, source.tokenizer(), source.shape.n_ctx) for x in items]
@@ -94,14 +94,14 @@ def _hellaswag(
 
 def _exact_match(
     resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
-) -> Result:
+) -> Figures:
     task = Language.of(resident.source)
     prompts = _some(task.read(data, how, labelled=True), limit)
     generator = Generator(resident.setup("float32"), resident.weights(), task.tokenizer)
     return exact_match.run(generator, prompts, write)
 
 
-def _some(examples: Iterator[Entry], limit: int | None) -> list[Entry]:
+def _some(examples: Iterator[T], limit: int | None) -> list[T]:
     found = list(itertools.islice(examples, min(limit or MOST_SAMPLES + 1, MOST_SAMPLES + 1)))
     if not 0 < len(found) <= MOST_SAMPLES:
         raise UserError(

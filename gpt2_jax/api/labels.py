@@ -13,14 +13,14 @@ from gpt2_jax.tasks.base import Inputs, as_rows
 from gpt2_jax.tasks.head import Head
 from gpt2_jax.tasks.head_kind import Prediction
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 
-def task_of(source: Source) -> Task:
+def task_of(source: Source) -> TaskRecord:
     return Head.of(source).record
 
 
-def predicted(resident: DeviceWeights, items: Iterable[Item]) -> Iterator[results.Result]:
+def predicted(resident: DeviceWeights, items: Iterable[Item]) -> Iterator[results.ItemResult]:
     """The weights are loaded when the first rows have been read."""
     task, tokenizer = task_of(resident.source), resident.source.tokenizer()
 
@@ -32,7 +32,7 @@ def predicted(resident: DeviceWeights, items: Iterable[Item]) -> Iterator[result
     return results.in_order(predict, items)
 
 
-def for_inputs(resident: DeviceWeights, name: str, given: Inputs) -> Iterator[results.Result]:
+def for_inputs(resident: DeviceWeights, name: str, given: Inputs) -> Iterator[results.ItemResult]:
     """As `predicted`, for the argument `name`. Only a `pathlib.Path` names a file."""
     head = Head.of(resident.source)
     is_path = isinstance(given, os.PathLike)
@@ -40,5 +40,5 @@ def for_inputs(resident: DeviceWeights, name: str, given: Inputs) -> Iterator[re
     return predicted(resident, head.read(data, {}, labelled=False) if data else [])
 
 
-def with_progress(found: Iterator[results.Result]) -> Iterable[results.Result]:
+def with_progress(found: Iterator[results.ItemResult]) -> Iterable[results.ItemResult]:
     return tqdm(found, "Predicting", unit=" rows", disable=None, leave=False)

@@ -36,7 +36,7 @@ from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
 from gpt2_jax.weights.task import Value
 
-Texts = str | Iterable[str]
+TextsArgument = str | Iterable[str]
 
 
 class Model:
@@ -138,7 +138,7 @@ class Model:
             found = scoring.all_logits(setup, self._resident.weights(), placed)
             return np.array(found)[: len(tokens)]
 
-    def score(self, texts: Texts, context: Texts = "") -> np.ndarray:
+    def score(self, texts: TextsArgument, context: TextsArgument = "") -> np.ndarray:
         """float64 [len(texts)]: each text's summed log-probability, in nats.
 
         A text follows the end-of-text token and `context`, which is one string or one for each
@@ -152,7 +152,7 @@ class Model:
             setup, weights = self._resident.setup("float32"), self._resident.weights()
             return text_scores.log_probabilities(setup, weights, self._tokenizer, scored, given)
 
-    def embed(self, texts: Texts, pooling: str = "last") -> np.ndarray:
+    def embed(self, texts: TextsArgument, pooling: str = "last") -> np.ndarray:
         """float32 [len(texts), width]: the last layer at the "last" token, or its "mean"."""
         given = arguments.texts("texts", texts)
         arguments.choice("pooling", pooling, ("last", "mean"))
@@ -160,7 +160,7 @@ class Model:
             setup, weights = self._resident.setup("float32"), self._resident.weights()
             return text_scores.embeddings(setup, weights, self._tokenizer, given, pooling)
 
-    def generate(self, prompt: Texts = "", **options: Any) -> list[str]:
+    def generate(self, prompt: TextsArgument = "", **options: Any) -> list[str]:
         """`num_samples` texts for each prompt, prompt by prompt. Keywords as `sample`'s flags."""
         prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
         pieces = self._text_pieces(self._prompts(prompts, settings), settings, MOST_STEPS)
@@ -177,7 +177,7 @@ class Model:
         pieces = self._text_pieces(self._prompts(prompts, settings), settings, 2)
         return (piece.text for piece in pieces if piece.text)
 
-    def reply(self, turns: Sequence[str], persona: Texts = (), **options: Any) -> str:
+    def reply(self, turns: Sequence[str], persona: TextsArgument = (), **options: Any) -> str:
         """A chat model's answer. `turns` alternate, and end with the user's."""
         talk = chat.messages(arguments.texts("turns", turns), arguments.texts("persona", persona))
         settings = dataclasses.replace(from_keywords(options), num_samples=1)
@@ -264,7 +264,7 @@ class Model:
             for result in labels.with_progress(found):
                 write(results.row(task, *result))
 
-    def copied(self, texts: Texts, corpus: object, **reading: Any) -> list[float]:
+    def copied(self, texts: TextsArgument, corpus: object, **reading: Any) -> list[float]:
         """For each text, the share that stands word for word in the corpus."""
         ids = self._tokenizer.encode_batch(arguments.texts("texts", texts))
         data = reading_lib.data_config(reading, seq_len=self._source.shape.n_ctx)

@@ -22,7 +22,7 @@ PAUSES = (0.1, 0.5, 2.0)  # seconds, before each further try of a read
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
-class Unreadable(UserError):
+class UnreadableFile(UserError):
     """The system cannot read something, which may well be whole."""
 
     def __init__(self, path: PathLike, cause: str = "") -> None:
@@ -63,7 +63,7 @@ def _installed(module: str) -> bool:
 def retried(
     path: PathLike, read: Callable[[], T], failure: Callable[[Exception], str] | None = None
 ) -> T:
-    """Tries `read` a few times while the system fails, then raises `Unreadable`.
+    """Tries `read` a few times while the system fails, then raises `UnreadableFile`.
 
     `failure` gives an error's cause, or "" for one that is not the system's, which is raised at
     once. By default, every OSError but those of `ABSENT` is the system's.
@@ -73,7 +73,7 @@ def retried(
         return retrying.retried(read, PAUSES, lambda error, pause: pause if why(error) else None)
     except Exception as error:
         if reason := why(error):
-            raise Unreadable(path, reason) from error
+            raise UnreadableFile(path, reason) from error
         raise
 
 
@@ -88,7 +88,7 @@ def cause(error: BaseException) -> str:
 
 
 def exists(path: epath.Path) -> bool:
-    """Returns whether the path exists, and raises `Unreadable` if the system cannot tell."""
+    """Returns whether the path exists, and raises `UnreadableFile` if the system cannot tell."""
     try:
         return bool(retried(path, path.exists if is_remote(path) else lambda: os.stat(path)))
     except ABSENT:
@@ -148,7 +148,7 @@ def _blocks(path: epath.Path) -> Iterator[bytes]:
 
 
 def check_readable(folder: epath.Path) -> None:
-    """Raises `Unreadable` unless the system can read every byte in a folder."""
+    """Raises `UnreadableFile` unless the system can read every byte in a folder."""
     for name in below(folder) if exists(folder) else []:
         with contextlib.suppress(*ABSENT):
             for _ in _blocks(folder / name):
@@ -156,7 +156,7 @@ def check_readable(folder: epath.Path) -> None:
 
 
 def copy(source: epath.Path, target: epath.Path) -> None:
-    """Copies a file of any size. An error in reading it is `Unreadable`, or one of `ABSENT`."""
+    """Copies a file of any size. An error in reading it is `UnreadableFile`, or one of `ABSENT`."""
     if not is_remote(target):
         target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as file:

@@ -8,10 +8,10 @@ from gpt2_jax.aliases import Json
 from gpt2_jax.checkpoint import files
 from gpt2_jax.checkpoint.run_folder import RunFolder
 
-Row = Json  # a line of `metrics.jsonl`: `step`, and numbers or None by name
+MetricsRow = Json  # a line of `metrics.jsonl`: `step`, and numbers or None by name
 
 
-def read_rows(run: RunFolder, last_step: float = math.inf) -> list[Row]:
+def read_rows(run: RunFolder, last_step: float = math.inf) -> list[MetricsRow]:
     """Returns each step's row once, up to `last_step`. A kill may have cut a line short."""
     rows = {}
     for line in (files.read(run.metrics) or b"").splitlines():

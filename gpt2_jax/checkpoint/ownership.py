@@ -36,7 +36,7 @@ def locked(run: RunFolder) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError, files.Unreadable):
+        with contextlib.suppress(OSError, files.UnreadableFile):
             lock.release()
             if not run.exists():  # a refused start leaves nothing behind
                 (folder / layout.LOCK).unlink(missing_ok=True)

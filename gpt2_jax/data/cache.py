@@ -13,7 +13,7 @@ import numpy as np
 
 from gpt2_jax.checkpoint import atomic
 from gpt2_jax.data import files, streams
-from gpt2_jax.data.encode import Tokens
+from gpt2_jax.data.encode import Encoded
 from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START
 from gpt2_jax.data.split import document_ends
 from gpt2_jax.errors import UserError, notice
@@ -38,7 +38,7 @@ class Cached(NamedTuple):
 
 def obtain(
     folder: Path,
-    tokens: Callable[[], Iterable[Tokens]],
+    tokens: Callable[[], Iterable[Encoded]],
     tokenizer: Tokenizer,
     facts: Mapping[str, Any],
 ) -> Cached:
@@ -101,7 +101,7 @@ def _sha256(file: Path) -> str:
 
 
 def _write(
-    folder: Path, blocks: Iterable[Tokens], tokenizer: Tokenizer, facts: Mapping[str, Any]
+    folder: Path, blocks: Iterable[Encoded], tokenizer: Tokenizer, facts: Mapping[str, Any]
 ) -> None:
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
     digests: dict[str, Any] = {}

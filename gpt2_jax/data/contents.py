@@ -14,19 +14,19 @@ from gpt2_jax.data.files import Entry
 from gpt2_jax.data.layouts import table
 from gpt2_jax.data.layouts.base import Layout
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options, Part
+from gpt2_jax.data.parts import Part, ReadOptions
 from gpt2_jax.data.readers import json_rows, text
-from gpt2_jax.data.readers.source import Reader, Source
+from gpt2_jax.data.readers.source import OpenFile, Reader
 from gpt2_jax.data.readers.table import READERS
 from gpt2_jax.data.rows import Row
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
 # A file that is open, its reader, and how many of the corpus's stored bytes have been read.
-Opened = tuple[Source, Reader, Callable[[], int]]
+Opened = tuple[OpenFile, Reader, Callable[[], int]]
 
 
-def opened(entries: Iterable[Entry], options: Options) -> Iterator[Opened]:
+def opened(entries: Iterable[Entry], options: ReadOptions) -> Iterator[Opened]:
     """Each entry that is not empty. It stays open until the next is asked for."""
     done = 0
     for path, group in itertools.groupby(entries, lambda entry: entry.path):
@@ -56,8 +56,8 @@ def _member(archive: zipfile.ZipFile, entry: Entry) -> IO[bytes]:
 
 
 def _unpacked(
-    entry: Entry, stream: IO[bytes], first: bytes, options: Options, stack: contextlib.ExitStack
-) -> tuple[Source, Reader]:
+    entry: Entry, stream: IO[bytes], first: bytes, options: ReadOptions, stack: contextlib.ExitStack
+) -> tuple[OpenFile, Reader]:
     kind = files.format_of(entry.name) or "text"
     suffix = os.path.splitext(entry.name.lower())[1]
     files.refuse_pointer(entry.name, first)
@@ -69,7 +69,7 @@ def _unpacked(
     reader, stream = READERS[kind], streams.unpacked(stream, compression)
     if reader.seeks and (compression or entry.member):
         stream = stack.enter_context(streams.seekable(stream))
-    source = Source(entry.name, stream, options)
+    source = OpenFile(entry.name, stream, options)
     if kind == "text":
         if len(options.names) > 1:
             reader = READERS["tsv"]
@@ -78,7 +78,7 @@ def _unpacked(
     return source, reader
 
 
-def rows(source: Source, reader: Reader) -> Iterator[Row]:
+def rows(source: OpenFile, reader: Reader) -> Iterator[Row]:
     """A text file's rows are its documents."""
     options = source.options
     with streams.reported(source.name):
@@ -92,11 +92,11 @@ def rows(source: Source, reader: Reader) -> Iterator[Row]:
 
 
 def parts(
-    source: Source,
+    source: OpenFile,
     reader: Reader,
     tokenizer: Tokenizer | None,
     chosen: Callable[[Layout], object],
-    by: table.Choose = table.choose,
+    by: table.ChooseLayout = table.choose,
 ) -> Iterator[Part]:
     """`chosen` is told of a table's layout."""
     name, _, options = source
@@ -114,7 +114,7 @@ def parts(
             yield from _text(source, in_rows=False)
 
 
-def _check_without_columns(source: Source) -> None:
+def _check_without_columns(source: OpenFile) -> None:
     name, _, options = source
     if options.prompt_column:
         raise UserError(
@@ -128,7 +128,7 @@ def _check_without_columns(source: Source) -> None:
         )
 
 
-def _text(source: Source, in_rows: bool) -> Iterator[Part]:
+def _text(source: OpenFile, in_rows: bool) -> Iterator[Part]:
     with Text(source.name, source.stream, source.options, in_rows) as characters:
         blocks = iter(functools.partial(characters.read, text.BLOCK), "")
         yield from text.split(blocks, source.options.documents, source.name)

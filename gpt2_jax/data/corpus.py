@@ -12,12 +12,12 @@ from tqdm import tqdm
 
 from gpt2_jax.data import cache, contents, examples, files, notices, tables
 from gpt2_jax.data.dialogue import DEFAULT_TEMPLATE
-from gpt2_jax.data.encode import Tokens, encode
+from gpt2_jax.data.encode import Encoded, encode
 from gpt2_jax.data.files import Entry
 from gpt2_jax.data.layouts import table
 from gpt2_jax.data.layouts.base import Layout
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options, Part, Then
+from gpt2_jax.data.parts import Part, ReadOptions, Then
 from gpt2_jax.data.readers import text, tfds
 from gpt2_jax.data.readers.table import READERS
 from gpt2_jax.data.rows import Row
@@ -34,7 +34,7 @@ Named = tuple[str, Iterator[Part]]  # a file's name and parts
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     name: str
-    options: Options
+    options: ReadOptions
     entries: list[Entry]
     validation: list[Entry] = dataclasses.field(default_factory=list)  # its own split for that
     # For a source that is not read file by file: its rows or its texts, and what beside its files
@@ -42,7 +42,7 @@ class Corpus:
     rows: Callable[[], Iterator[Row]] | None = None
     texts: list[str] | None = None
     identity: str = ""
-    layout: table.Choose = table.choose  # another one must show in `identity`
+    layout: table.ChooseLayout = table.choose  # another one must show in `identity`
 
     @property
     def files(self) -> list[Path]:
@@ -56,7 +56,7 @@ class Corpus:
         return [files.format_of(entry.name) for entry in self.entries]
 
 
-def locate(path: str, options: Options, ignored: Path | None = None) -> Corpus:
+def locate(path: str, options: ReadOptions, ignored: Path | None = None) -> Corpus:
     """An empty path means Python's reference text. `ignored` is as for `files.find`."""
     if not path:
         from pydoc_data.topics import topics
@@ -121,7 +121,7 @@ def tokenized(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> cache.Cached:
         if layout.template:
             facts.setdefault("template", layout.template.record())
 
-    def tokens() -> Iterator[Tokens]:
+    def tokens() -> Iterator[Encoded]:
         with notices.kept(shown=True) as said:
             yield from _encoded(corpus, tokenizer, sum(s[0] for s in stamps.values()), chosen)
         facts.update(name=corpus.name, notices=list(said.values()))
@@ -148,7 +148,7 @@ def _renamed(message: str, old: str, new: str) -> str:
 
 def _encoded(
     corpus: Corpus, tokenizer: Tokenizer, size: int, chosen: Callable[[Layout], object]
-) -> Iterator[Tokens]:
+) -> Iterator[Encoded]:
     count, is_open = 0, not getattr(sys.stderr, "closed", sys.stderr is None)
     with tqdm(
         desc="Tokenizing",

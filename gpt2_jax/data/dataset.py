@@ -25,14 +25,14 @@ from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import cache_root, reading_options
 from gpt2_jax.data.parts import LEARNED, Then
 from gpt2_jax.data.readers import tfds
-from gpt2_jax.data.split import Batch, Split
+from gpt2_jax.data.split import Split, TokenBatch
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 __all__ = [
-    "Batch",
+    "TokenBatch",
     "Dataset",
     "Split",
     "check_paths",
@@ -55,9 +55,9 @@ class Dataset:
     fingerprint: str  # of the tokens, their mask and the hold-out; run folders store it
     files: int
     documents: int
-    template: templates.Record | None  # what made the rows into text
+    template: templates.TemplateRecord | None  # what made the rows into text
     examples: bool = False  # what data.examples came to
-    task: Task | None = None  # what a head is to learn from it
+    task: TaskRecord | None = None  # what a head is to learn from it
     start_token: bool = False  # whether its examples begin with one
 
     def teaching(self, source: Source) -> Source:
@@ -173,7 +173,7 @@ def _open_source(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
 
 
 def _has_start_token(
-    cached: Cached, template: templates.Record | None, tokenizer: Tokenizer
+    cached: Cached, template: templates.TemplateRecord | None, tokenizer: Tokenizer
 ) -> bool:
     """Examples without a prompt have one, so that their first token is learned too."""
     if cached.flags is None or templates.is_dialogue(template):
@@ -188,7 +188,7 @@ def open_corpus(
     tokenizer: Tokenizer,
     data: DataConfig | None = None,
     held_out: bool = True,
-    tuned_on: templates.Record | None = None,
+    tuned_on: templates.TemplateRecord | None = None,
     rows_as_examples: bool = False,
 ) -> Split:
     """Returns all of a path, or of data in memory, as sequences.

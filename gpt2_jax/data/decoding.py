@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.errors import UserError
 
 # The decoder puts this where its "replace" would put U+FFFD, so that bad bytes can be found and
@@ -21,7 +21,7 @@ class Text:
     With `in_rows` and `data.skip_bad_rows`, a bad byte is left to spoil only its own row.
     """
 
-    def __init__(self, file: str, stream: IO[bytes], options: Options, in_rows: bool = False):
+    def __init__(self, file: str, stream: IO[bytes], options: ReadOptions, in_rows: bool = False):
         self.file, self._encoding = file, options.encoding
         self._replaces = options.encoding_errors == "replace"
         self._lenient = in_rows and options.skip_bad_rows

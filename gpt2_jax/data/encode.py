@@ -23,7 +23,7 @@ _TRIES = 8  # in each chunk's length of text
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\W_])[^\w\s']")
 
 
-class Tokens(NamedTuple):
+class Encoded(NamedTuple):
     ids: np.ndarray
     flags: np.ndarray | None
 
@@ -32,12 +32,14 @@ class Tokens(NamedTuple):
 _Chunk = tuple[Part, int]
 
 
-def encode(sources: Iterable[tuple[str, Iterable[Part]]], tokenizer: Tokenizer) -> Iterator[Tokens]:
+def encode(
+    sources: Iterable[tuple[str, Iterable[Part]]], tokenizer: Tokenizer
+) -> Iterator[Encoded]:
     """Takes each file's name and parts."""
     chunks = (chunk for name, parts in sources for chunk in _chunks(name, parts, tokenizer))
     # The tokenizers release the interpreter, so reading, encoding and writing overlap.
     with ThreadPoolExecutor(2) as pool:
-        running: collections.deque[Future[Tokens]] = collections.deque()
+        running: collections.deque[Future[Encoded]] = collections.deque()
         for batch in _batches(chunks):
             running.append(pool.submit(_encode_batch, batch, tokenizer))
             if len(running) > 2:
@@ -45,7 +47,7 @@ def encode(sources: Iterable[tuple[str, Iterable[Part]]], tokenizer: Tokenizer) 
         yield from (future.result() for future in running)
 
 
-def at_once(parts: Iterable[Part], tokenizer: Tokenizer) -> Tokens:
+def at_once(parts: Iterable[Part], tokenizer: Tokenizer) -> Encoded:
     """Returns the tokens of one prompt or example, as `encode` gives them."""
     return _encode_batch([(part, 0) for part in parts], tokenizer)
 
@@ -106,7 +108,7 @@ def _batches(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
         yield batch
 
 
-def _encode_batch(batch: list[_Chunk], tokenizer: Tokenizer) -> Tokens:
+def _encode_batch(batch: list[_Chunk], tokenizer: Tokenizer) -> Encoded:
     texts = [part.content for part, _ in batch if isinstance(part.content, str)]
     encoded = iter(tokenizer.encode_batch(texts))
     ids: list[int] = []
@@ -120,4 +122,4 @@ def _encode_batch(batch: list[_Chunk], tokenizer: Tokenizer) -> Tokens:
             if len(ids) == before:  # a prompt that the tokenizer normalizes away
                 ids.append(tokenizer.eot_id)
             flags += bytes([part.flags]) + bytes([part.flags & LEARNED]) * (len(ids) - before - 1)
-    return Tokens(np.array(ids, np.uint32), np.frombuffer(flags, np.uint8) if flags else None)
+    return Encoded(np.array(ids, np.uint32), np.frombuffer(flags, np.uint8) if flags else None)

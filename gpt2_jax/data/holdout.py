@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt2_jax.data import cache
 from gpt2_jax.data.cache import Cached
-from gpt2_jax.data.encode import Tokens
+from gpt2_jax.data.encode import Encoded
 from gpt2_jax.data.parts import LEARNED
 from gpt2_jax.data.split import document_ends, document_starts
 from gpt2_jax.tokenizer import Tokenizer
@@ -158,7 +158,7 @@ def _prompts(cached: Cached, edges: np.ndarray, tokenizer: Tokenizer) -> Iterato
         yield cached.ids[start:stop].tobytes() if prompt == bare else prompt
 
 
-def _reordered(cached: Cached, edges: np.ndarray, held: np.ndarray) -> Iterator[Tokens]:
+def _reordered(cached: Cached, edges: np.ndarray, held: np.ndarray) -> Iterator[Encoded]:
     for side in (False, True):
         for start in range(0, len(cached.ids), _BLOCK):
             stop = min(start + _BLOCK, len(cached.ids))
@@ -166,4 +166,4 @@ def _reordered(cached: Cached, edges: np.ndarray, held: np.ndarray) -> Iterator[
             sizes = np.diff(edges[first : last + 2].clip(start, stop))
             taken = np.repeat(held[first : last + 1] == side, sizes)
             flags = None if cached.flags is None else cached.flags[start:stop][taken]
-            yield Tokens(cached.ids[start:stop][taken], flags)
+            yield Encoded(cached.ids[start:stop][taken], flags)

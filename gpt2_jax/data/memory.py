@@ -16,7 +16,7 @@ from gpt2_jax.checkpoint import atomic
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import files
 from gpt2_jax.data.options import cache_root, reading_options
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.readers import arrow
 from gpt2_jax.data.rows import Row
 from gpt2_jax.errors import UserError, notice
@@ -78,7 +78,7 @@ def _written(lines: Iterable[str], folder: Path, suffix: str, encoding: str) -> 
     return str(file)
 
 
-def rows(value: object, options: Options) -> Iterator[Row]:
+def rows(value: object, options: ReadOptions) -> Iterator[Row]:
     """Each item as a row of what JSON can hold. A text is the row's only column."""
     number = 0
     for number, item in enumerate(_items(value), 1):

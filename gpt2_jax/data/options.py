@@ -6,20 +6,20 @@ from gpt2_jax import arguments, reading
 from gpt2_jax.checkpoint.cache import cache_folder
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.data import templates
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.errors import UserError
 
 TOKEN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 
 
-def reading_options(data: DataConfig, held_out: bool = False) -> Options:
+def reading_options(data: DataConfig, held_out: bool = False) -> ReadOptions:
     """Returns the checked options by which `data` is read."""
     keys = {
         name: getattr(data, name)
         for name in reading.OPTIONS
         if name not in ("cache_dir", "label_column")
     }
-    options = Options(**keys, examples=bool(data.examples), held_out=held_out)
+    options = ReadOptions(**keys, examples=bool(data.examples), held_out=held_out)
     if options.token_dtype not in ("", *TOKEN_DTYPES):
         raise UserError(
             f"data.token_dtype cannot be {options.token_dtype!r}. Choose from: "

@@ -13,7 +13,7 @@ DOCUMENT_START = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """The keys of `data` that say how to read, and which part of a source that has several."""
 
     encoding: str = "utf-8"

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpt2_jax.data import corpus, memory, notices, tables
 from gpt2_jax.data.corpus import Corpus
 from gpt2_jax.data.layouts import table
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.rows import Row, plain
 
 
@@ -15,7 +15,7 @@ def _paths(data: object) -> list[str]:
     return [os.fsdecode(data)] if isinstance(data, str | os.PathLike) else memory.as_paths(data)
 
 
-def corpora(data: object, options: Options) -> list[Corpus]:
+def corpora(data: object, options: ReadOptions) -> list[Corpus]:
     """Returns a corpus for each path that `data` names, or one for data in memory."""
     in_memory = Corpus(memory.NAME, options, [], rows=lambda: memory.rows(data, options))
     return [corpus.locate(path, options) for path in _paths(data)] or [in_memory]
@@ -29,15 +29,15 @@ def name_of(data: object) -> str:
 def input_files(data: object) -> list[Path]:
     """Returns the files that would be read."""
     with notices.kept(shown=False):
-        return [file for one in corpora(data, Options(held_out=True)) for file in one.files]
+        return [file for one in corpora(data, ReadOptions(held_out=True)) for file in one.files]
 
 
-def open_tables(data: object, options: Options) -> Iterator[Iterator[Row]]:
+def open_tables(data: object, options: ReadOptions) -> Iterator[Iterator[Row]]:
     """Yields the rows of each file as they are read, since each file has a layout of its own."""
     return (rows for one in corpora(data, options) for rows in corpus.tables_of(one))
 
 
-def open_rows(data: object, options: Options) -> Iterator[Row]:
+def open_rows(data: object, options: ReadOptions) -> Iterator[Row]:
     """Yields where each row is and its cells, in order, in what JSON can hold.
 
     A text file's rows are its documents, as `text`. See `tables.each` for bad rows.

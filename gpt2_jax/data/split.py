@@ -14,7 +14,7 @@ from gpt2_jax.tokenizer import Tokenizer
 _SCAN = 1 << 24
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """NumPy's arrays here, JAX's on a device."""
 
     inputs: Any  # int32 [rows, seq_len]
@@ -55,7 +55,7 @@ class Split(Examples):
 
     def batch(
         self, step: int, batch_size: int, seed: int, rows: Sequence[int] | None = None
-    ) -> Batch:
+    ) -> TokenBatch:
         """Some or all rows of the batch of a step, counted from 1. Later rows are padding."""
         drawn = self.drawn(step, batch_size, seed)
         rows = range(batch_size) if rows is None else rows
@@ -81,7 +81,7 @@ class Split(Examples):
             return np.broadcast_to(self.seq_len, self.sequences)
         return self._windows @ np.array([-1, 1, -1, 1]) - 1
 
-    def ordered(self, indices: Sequence[int]) -> Batch:
+    def ordered(self, indices: Sequence[int]) -> TokenBatch:
         """Sequences as stored, in which every target counts once. Later indices are padding."""
         return self._gather(indices, fill=False)
 
@@ -96,14 +96,14 @@ class Split(Examples):
         texts = ((own, tokenizer.decode([i for _, i in run])) for own, run in runs)
         return "".join(text if own else f"[[{text}]]" for own, text in texts)
 
-    def _gather(self, indices: Sequence[int], fill: bool) -> Batch:
+    def _gather(self, indices: Sequence[int], fill: bool) -> TokenBatch:
         ids = np.full((len(indices), self.seq_len + 1), self._eot_id, np.int32)
         counts = np.zeros(ids.shape, np.float32)
         for row, index in enumerate(indices):
             if index < self.sequences:
                 own, learned = self.sequence(int(index), fill)
                 ids[row, : len(own)], counts[row, : len(own)] = own, learned
-        return Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), counts[:, 1:].copy())
+        return TokenBatch(ids[:, :-1].copy(), ids[:, 1:].copy(), counts[:, 1:].copy())
 
     def _positions(self, index: int, fill: bool) -> np.ndarray:
         if self.masked:

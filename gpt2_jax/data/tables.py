@@ -2,26 +2,24 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
+from gpt2_jax.aliases import T
 from gpt2_jax.data import rows as cells_lib
 from gpt2_jax.data.layouts import table
 from gpt2_jax.data.layouts.base import Layout
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options, Part
+from gpt2_jax.data.parts import Part, ReadOptions
 from gpt2_jax.data.rows import BadRow, BadUnicode, Cells, Row, Unreadable
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
-
-Result = TypeVar("Result")
 
 _WORD = re.compile(r"[^\W\d_]")
 _NESTED_ROWS = 200  # in which nested fields are looked at; later, only a row's own
 
 
 def each(
-    rows: Iterable[Row], options: Options, work: Callable[[Cells, str], Result]
-) -> Iterator[tuple[str, Cells, Result]]:
+    rows: Iterable[Row], options: ReadOptions, work: Callable[[Cells, str], T]
+) -> Iterator[tuple[str, Cells, T]]:
     """Each row with what `work` makes of its cells and place.
 
     A row that cannot be read, or for which `work` raises BadRow, is an error, or with
@@ -58,7 +56,7 @@ def each(
 
 
 def with_layout(
-    rows: Iterable[Row], options: Options, tokenizer: Tokenizer | None, by: table.Choose
+    rows: Iterable[Row], options: ReadOptions, tokenizer: Tokenizer | None, by: table.ChooseLayout
 ) -> tuple[Layout | None, Iterator[Row]]:
     """As `table.laid_out`, for work that needs a layout. It is None for a table without rows."""
     layout, rows = table.laid_out(rows, options, tokenizer, by)
@@ -75,10 +73,10 @@ def with_layout(
 def parts(
     name: str,
     rows: Iterable[Row],
-    options: Options,
+    options: ReadOptions,
     tokenizer: Tokenizer | None,
     chosen: Callable[[Layout], object],
-    by: table.Choose = table.choose,
+    by: table.ChooseLayout = table.choose,
 ) -> Iterator[Part]:
     """The documents of the table `name`. `chosen` is told of its layout."""
     layout, rows = with_layout(rows, options, tokenizer, by)

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpt2_jax.data import rows
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.rows import MISSING, Cells
 from gpt2_jax.tokenizer import END_OF_TEXT, row_template
 from gpt2_jax.tokenizer.chat_template import is_dialogue as is_dialogue
 from gpt2_jax.tokenizer.row_template import ROW as ROW
-from gpt2_jax.tokenizer.row_template import SHORT_ROW, Field, Span
+from gpt2_jax.tokenizer.row_template import SHORT_ROW, Field, TemplateSpan
 from gpt2_jax.tokenizer.row_template import field as field
 
 # A dialogue's has the keys of DEFAULT_TEMPLATE. A row's has ROW, and perhaps SHORT_ROW.
-Record = dict[str, str]
+TemplateRecord = dict[str, str]
 
 
 class Filled(NamedTuple):
@@ -27,7 +27,7 @@ class Filled(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Template:
     text: str
-    spans: tuple[Span, ...]
+    spans: tuple[TemplateSpan, ...]
     short: "Template | None" = None  # for a row in which the fields that it lacks are empty
 
     @functools.cached_property
@@ -57,7 +57,7 @@ class Template:
         words = (re.escape(piece.strip() or piece) for piece in before if isinstance(piece, str))
         return re.match("".join(f"(?>.*?{word})" for word in words), text, re.DOTALL) is not None
 
-    def record(self) -> Record:
+    def record(self) -> TemplateRecord:
         return {ROW: self.text} | ({SHORT_ROW: self.short.text} if self.short else {})
 
     def for_row(self, cells: Cells) -> "Template":
@@ -99,14 +99,14 @@ class Template:
             answer = start.text[:-1] + answer
         return [part.text for part in prompt], answer
 
-    def _open_ended(self, cells: Cells) -> tuple[Span, Span]:
+    def _open_ended(self, cells: Cells) -> tuple[TemplateSpan, TemplateSpan]:
         """Without [[ ]], the answer starts at the first field that the row lacks, or the last."""
         pieces = self.spans[0].pieces
         places = {i: piece.name for i, piece in enumerate(pieces) if isinstance(piece, Field)}
         cut = next((i for i, name in places.items() if not _is_given(cells, name)), max(places))
         if cut == min(places):  # some field must be in the prompt
             cut = cut + 1 if len(places) == 1 else sorted(places)[1]
-        return Span(False, pieces[:cut]), Span(
+        return TemplateSpan(False, pieces[:cut]), TemplateSpan(
             True, pieces[cut:] if places.keys() - range(cut) else ()
         )
 
@@ -142,7 +142,7 @@ def parse(text: str, name: str = "data.template") -> Template:
     return Template(text, row_template.spans(text, name))
 
 
-def named_fields(options: Options) -> list[str]:
+def named_fields(options: ReadOptions) -> list[str]:
     """The fields that the user has asked for."""
     if options.template:
         return parse(options.template).fields

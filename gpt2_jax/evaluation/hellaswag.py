@@ -26,14 +26,14 @@ _LAYOUTS = (
 )
 
 
-class Item(NamedTuple):
+class Problem(NamedTuple):
     where: str
     context: str
     endings: list[str]
     label: int
 
 
-def read(source: object, data: DataConfig) -> Iterator[Item]:
+def read(source: object, data: DataConfig) -> Iterator[Problem]:
     """`data` must make a text's lines its rows."""
     rows = records.open_rows(source, reading_options(data, held_out=True))
     for where, cells in rows:
@@ -43,7 +43,7 @@ def read(source: object, data: DataConfig) -> Iterator[Item]:
             yield _from_fields(where, cells)
 
 
-def _from_lines(rows: list[Row]) -> Item:
+def _from_lines(rows: list[Row]) -> Problem:
     where, lines = rows[0][0], [str(cells.get("text")).strip() for _, cells in rows]
     if len(lines) < 6:
         raise _no_item(where)
@@ -52,7 +52,7 @@ def _from_lines(rows: list[Row]) -> Item:
     return _item(where, context, lines[2:], lines[1])
 
 
-def _from_fields(where: str, cells: Cells) -> Item:
+def _from_fields(where: str, cells: Cells) -> Problem:
     match cells:
         case {
             "activity_label": str(activity),
@@ -72,20 +72,20 @@ def _cleaned(text: str) -> str:
     )
 
 
-def _item(where: str, context: str, endings: list[str], label: object) -> Item:
+def _item(where: str, context: str, endings: list[str], label: object) -> Problem:
     if (index := key(str(label))) not in map(str, range(len(endings))):
         raise UserError(
             f"{where} does not give the right ending's index, which HellaSwag's test split "
             f"withholds. {_LAYOUTS}"
         )
-    return Item(where, context, endings, int(index))
+    return Problem(where, context, endings, int(index))
 
 
 def _no_item(where: str) -> UserError:
     return UserError(f"{where} is no item of HellaSwag. {_LAYOUTS}")
 
 
-def encode(item: Item, tokenizer: Tokenizer, most: int) -> continuations.Choice:
+def encode(item: Problem, tokenizer: Tokenizer, most: int) -> continuations.Choice:
     """An ending has the ids that it adds to its context's. It may have `most` of them."""
     texts = [item.context.rstrip(), *(f"{item.context} {ending}" for ending in item.endings)]
     context, *wholes = tokenizer.encode_batch(texts)
@@ -101,7 +101,7 @@ def encode(item: Item, tokenizer: Tokenizer, most: int) -> continuations.Choice:
 def run(
     setup: ComputeConfig,
     weights: Weights,
-    items: list[Item],
+    items: list[Problem],
     choices: list[continuations.Choice],
     write: Write | None,
 ) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from gpt2_jax.evaluation import scoring, validation
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tasks import head_kind
-from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.batches import BatchLayout
 from gpt2_jax.tasks.head_kind import Prediction
-from gpt2_jax.tasks.heads import Head
+from gpt2_jax.tasks.head_loss import HeadLoss
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _TOGETHER = 1024  # items whose outputs are held at once
 _LEAST_ROW = 128
@@ -25,7 +25,11 @@ _SHOWN, _SHOWN_CHARACTERS = 4, 200
 
 
 def predictions(
-    setup: ComputeConfig, weights: Weights, tokenizer: Tokenizer, task: Task, items: Sequence[Item]
+    setup: ComputeConfig,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    task: TaskRecord,
+    items: Sequence[Item],
 ) -> list[Prediction]:
     """One for each item, in order. Their labels are not read."""
     if not items:
@@ -42,7 +46,9 @@ def predictions(
     length = min(most, max(_LEAST_ROW, _power_of_two(longest)))
     shards = sharding.row_shards(setup.mesh)
     rows = min(scoring.PASS_TOKENS[setup.platform], _power_of_two(split.tokens // shards)) // length
-    layout = Layout(objective, setup.mesh, max(rows, objective.sequences) * shards, length, True)
+    layout = BatchLayout(
+        objective, setup.mesh, max(rows, objective.sequences) * shards, length, True
+    )
     return _of(dataclasses.replace(setup, kernel="xla"), layout, weights, split, range(len(items)))
 
 
@@ -51,10 +57,14 @@ def _power_of_two(least: int) -> int:
 
 
 def _of(
-    setup: ComputeConfig, layout: Layout, weights: Weights, split: Labelled, items: Sequence[int]
+    setup: ComputeConfig,
+    layout: BatchLayout,
+    weights: Weights,
+    split: Labelled,
+    items: Sequence[int],
 ) -> list[Prediction]:
     objective, found = layout.objective, []
-    assert isinstance(objective, Head)
+    assert isinstance(objective, HeadLoss)
     for first in range(0, len(items), _TOGETHER):
         indices = [i for item in items[first : first + _TOGETHER] for i in split.examples_of(item)]
         examples = [objective.encode(split, index, training=False) for index in indices]
@@ -63,7 +73,7 @@ def _of(
     return found
 
 
-def shown(setup: ComputeConfig, layout: Layout, weights: Weights, split: Labelled) -> str:
+def shown(setup: ComputeConfig, layout: BatchLayout, weights: Weights, split: Labelled) -> str:
     """A few items with the model's answer and the true one, the same at every call."""
     numbers, lines = spread(len(split.items), _SHOWN), []
     for number, found in zip(numbers, _of(setup, layout, weights, split, numbers), strict=True):

@@ -16,7 +16,7 @@ from gpt2_jax.data.row_files import Write
 from gpt2_jax.data.split import document_ends
 from gpt2_jax.errors import UserError
 from gpt2_jax.evaluation import scoring
-from gpt2_jax.evaluation.scoring import Example
+from gpt2_jax.evaluation.scoring import Passage
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tokenizer import Tokenizer
@@ -26,8 +26,8 @@ TASKS = ("perplexity", "lambada", "dialogue")
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    examples: Iterator[Example]
+class ScoringProtocol:
+    examples: Iterator[Passage]
     count: int
     protocol: dict[str, Any]
     tokenizer: Tokenizer
@@ -42,7 +42,7 @@ def prepare(
     stride: int | None = None,
     limit: int | None = None,
     **reading: Any,
-) -> Task:
+) -> ScoringProtocol:
     """Reads the data for one of TASKS. Needs no weights."""
     tokenizer, context = source.tokenizer(), source.shape.n_ctx
     stride = max(1, context // 2) if stride is None else stride
@@ -73,40 +73,42 @@ def prepare(
         examples, count = _windows(ids, starts, size), len(starts)
         protocol |= {"stride": stride, "protocol": "sliding windows; each token but the first once"}
     count = min(count, limit or count)
-    return Task(itertools.islice(examples, limit), count, protocol, tokenizer, split.masked)
+    return ScoringProtocol(
+        itertools.islice(examples, limit), count, protocol, tokenizer, split.masked
+    )
 
 
-def _windows(ids: np.ndarray, starts: range, size: int) -> Iterator[Example]:
+def _windows(ids: np.ndarray, starts: range, size: int) -> Iterator[Passage]:
     scored = 1  # the first token has no context
     for start in starts:
         window = np.asarray(ids[start : start + size])
         if len(window) > 1:
-            yield Example(window, np.arange(start + 1, start + len(window)) >= scored)
+            yield Passage(window, np.arange(start + 1, start + len(window)) >= scored)
         scored = start + len(window)
 
 
-def _replies(split: Split) -> Iterator[Example]:
+def _replies(split: Split) -> Iterator[Passage]:
     for index in range(split.sequences):
         inputs, targets, weights = (x[0] for x in split.ordered([index]))
         if weights.any():
             end = np.flatnonzero(weights)[-1] + 1
-            yield Example(np.append(inputs[:1], targets[:end]), weights[:end])
+            yield Passage(np.append(inputs[:1], targets[:end]), weights[:end])
 
 
 def _last_words(
     stream: np.ndarray, ends: np.ndarray, tokenizer: Tokenizer, context: int
-) -> Iterator[Example]:
+) -> Iterator[Passage]:
     """As lm-evaluation-harness: the word is what follows the last space, with the spaces."""
     for number, (before, end) in enumerate(itertools.pairwise([-1, *ends]), 1):
         ids = np.asarray(stream[before + 1 : end])
         given = len(tokenizer.encode(tokenizer.decode(ids.tolist()).rpartition(" ")[0].rstrip()))
         if not 0 < given < len(ids):
             raise UserError(f"Passage {number} has one word. LAMBADA needs words before the last.")
-        yield Example(ids[-context - 1 :], (np.arange(1, len(ids)) >= given)[-context:])
+        yield Passage(ids[-context - 1 :], (np.arange(1, len(ids)) >= given)[-context:])
 
 
 def run(
-    setup: ComputeConfig, weights: Weights, task: Task, write: Write | None = None
+    setup: ComputeConfig, weights: Weights, task: ScoringProtocol, write: Write | None = None
 ) -> dict[str, Any]:
     """The metrics. `write` is given a row for each example."""
     kept = list(task.examples) if write else []
@@ -130,7 +132,7 @@ def run(
 
 
 def _row(
-    tokenizer: Tokenizer, example: Example, loss: float, tokens: float, misses: float
+    tokenizer: Tokenizer, example: Passage, loss: float, tokens: float, misses: float
 ) -> dict[str, object]:
     scored = np.append(False, example.counts != 0)
     return {

@@ -25,7 +25,7 @@ from gpt2_jax.errors import Damaged, UserError, notice
 from gpt2_jax.evaluation import validation
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.batches import BatchLayout
 from gpt2_jax.tasks.prefer import summed
 
 FILE = "reference.json"  # among the run's extras
@@ -48,7 +48,7 @@ class _Block:
 def scored(
     config: Config,
     setup: ComputeConfig,
-    layout: Layout,
+    layout: BatchLayout,
     dataset: Dataset,
     run: RunFolder,
     first_weights: Callable[[], Weights],
@@ -141,7 +141,7 @@ def _loaded(first_weights: Callable[[], Weights]) -> Weights:
 
 def _compute(
     setup: ComputeConfig,
-    layout: Layout,
+    layout: BatchLayout,
     weights: Weights,
     blocks: list[_Block],
     scores: Scores,

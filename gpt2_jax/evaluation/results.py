@@ -11,15 +11,15 @@ from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
 from gpt2_jax.tasks import head_kind
 from gpt2_jax.tasks.head_kind import Prediction
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _TOGETHER, _MOST_CHARACTERS = 1024, 1 << 22  # of the items that are held at once
 
 Predict = Callable[[Sequence[Item]], list[Prediction]]
-Result = tuple[Item, Prediction]
+ItemResult = tuple[Item, Prediction]
 
 
-def in_order(predict: Predict, items: Iterable[Item]) -> Iterator[Result]:
+def in_order(predict: Predict, items: Iterable[Item]) -> Iterator[ItemResult]:
     for some in _groups(iter(items)):
         for item, found in zip(some, predict(some), strict=True):
             figures = found.value if found.probabilities is None else found.probabilities
@@ -43,12 +43,12 @@ def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
         yield group
 
 
-def value(task: Task, item: Item, found: Prediction) -> Any:
+def value(task: TaskRecord, item: Item, found: Prediction) -> Any:
     """In what JSON can hold. A span is a dict of `start`, `end`, `label` and `text`."""
     return head_kind.of(task).value(item, found)
 
 
-def probabilities(task: Task, results: Iterable[Result]) -> np.ndarray | list[np.ndarray]:
+def probabilities(task: TaskRecord, results: Iterable[ItemResult]) -> np.ndarray | list[np.ndarray]:
     if task.declared.problem == "regression":
         raise UserError("A regressor's number has no probability. Call predict.")
     each = [np.asarray(found.probabilities, np.float64) for _, found in results]
@@ -56,7 +56,7 @@ def probabilities(task: Task, results: Iterable[Result]) -> np.ndarray | list[np
     return np.reshape(each, (-1, len(task.labels))) if is_table else each
 
 
-def row(task: Task, item: Item, found: Prediction) -> dict[str, object]:
+def row(task: TaskRecord, item: Item, found: Prediction) -> dict[str, object]:
     """The item's own row, with `prediction`, and `probabilities` where they apply."""
     cells, results = rows.plain(item.cells), {"prediction": value(task, item, found)}
     if found.probabilities is not None:
@@ -67,7 +67,9 @@ def row(task: Task, item: Item, found: Prediction) -> dict[str, object]:
     return row_files.joined(cells, results)
 
 
-def scored(task: Task, results: Iterable[Result], write: row_files.Write | None) -> dict[str, Any]:
+def scored(
+    task: TaskRecord, results: Iterable[ItemResult], write: row_files.Write | None
+) -> dict[str, Any]:
     """The task's metrics, with `classes` where it has some."""
     kind, kept = head_kind.of(task), []
     for item, found in results:

@@ -24,7 +24,7 @@ PASS_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}  # on one device
 RowProgram = Callable[[ComputeConfig, Weights, jax.Array, jax.Array], jax.Array]
 
 
-class Example(NamedTuple):
+class Passage(NamedTuple):
     ids: np.ndarray
     counts: np.ndarray  # for each id after the first, whether predicting it is scored
 
@@ -51,7 +51,7 @@ def row_means(
     return jax.lax.with_sharding_constraint(means, sharding.replicated(setup.mesh))
 
 
-def scores(setup: ComputeConfig, weights: Weights, examples: Iterable[Example]) -> np.ndarray:
+def scores(setup: ComputeConfig, weights: Weights, examples: Iterable[Passage]) -> np.ndarray:
     """float64 [examples, 3], in order, as `row_scores`."""
     return _in_order(_by_rows(row_scores, setup, weights, examples), 3).astype(np.float64)
 
@@ -61,9 +61,9 @@ def embeddings(
 ) -> np.ndarray:
     """float32 [sequences, width]: the "last" hidden state of each, or their "mean"."""
 
-    def example(ids: np.ndarray) -> Example:
+    def example(ids: np.ndarray) -> Passage:
         first = 0 if pooling == "mean" else len(ids) - 1
-        return Example(ids, np.arange(len(ids)) >= first)
+        return Passage(ids, np.arange(len(ids)) >= first)
 
     rows = _by_rows(row_means, setup, weights, map(example, sequences))
     return _in_order(rows, setup.shape.n_embd)
@@ -84,11 +84,11 @@ def padded_length(setup: ComputeConfig, length: int) -> int:
 
 
 def _by_rows(
-    program: RowProgram, setup: ComputeConfig, weights: Weights, examples: Iterable[Example]
+    program: RowProgram, setup: ComputeConfig, weights: Weights, examples: Iterable[Passage]
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """The numbers of some examples, and their results."""
     shards, hardware = sharding.row_shards(setup.mesh), Hardware.of(setup.mesh.devices.flat[0])
-    waiting: dict[int, dict[int, Example]] = {}
+    waiting: dict[int, dict[int, Passage]] = {}
     rows_at: dict[int, int] = {}  # by length, once a program has been compiled for it
 
     def run(length: int) -> tuple[list[int], np.ndarray]:

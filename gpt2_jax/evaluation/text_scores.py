@@ -6,7 +6,7 @@ import numpy as np
 
 from gpt2_jax.errors import notice
 from gpt2_jax.evaluation import scoring
-from gpt2_jax.evaluation.scoring import Example
+from gpt2_jax.evaluation.scoring import Passage
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tokenizer import Tokenizer
@@ -19,12 +19,12 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[int]]:
         yield from tokenizer.encode_batch(texts[start : start + _AT_ONCE])
 
 
-def _windows(ids: np.ndarray, first: int, context: int) -> Iterator[Example]:
+def _windows(ids: np.ndarray, first: int, context: int) -> Iterator[Passage]:
     """Scores each id from `first` on once, with at least half a context before it if there is."""
     while first < len(ids):
         end = min(len(ids), max(context + 1, first + max(1, context // 2)))
         start = max(0, end - context - 1)
-        yield Example(ids[start:end], np.arange(start + 1, end) >= first)
+        yield Passage(ids[start:end], np.arange(start + 1, end) >= first)
         first = end
 
 
@@ -38,7 +38,7 @@ def log_probabilities(
     """float64 [texts]. A text beyond the model's context is scored in sliding windows."""
     owners: list[int] = []
 
-    def examples() -> Iterator[Example]:
+    def examples() -> Iterator[Passage]:
         pairs = zip(_encoded(tokenizer, contexts), _encoded(tokenizer, texts), strict=True)
         for number, (context, text) in enumerate(pairs):
             ids = np.array([*tokenizer.prompt([]), *context, *text], np.int32)

@@ -14,8 +14,8 @@ from gpt2_jax.model import gpt2
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.loss import token_scores
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.tasks.batches import Batch, Layout
-from gpt2_jax.tasks.objective import Example, Outputs, Terms
+from gpt2_jax.tasks.batches import Batch, BatchLayout
+from gpt2_jax.tasks.objective import Outputs, Sequences, Terms
 
 _TOGETHER = 1024  # examples that are packed together
 
@@ -27,7 +27,9 @@ class PassResults(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def one_pass(setup: ComputeConfig, layout: Layout, weights: Weights, batch: Batch) -> PassResults:
+def one_pass(
+    setup: ComputeConfig, layout: BatchLayout, weights: Weights, batch: Batch
+) -> PassResults:
     """`batch` has room for one pass."""
     tokens, labels = jax.tree.map(lambda x: x[0], (batch.tokens, batch.labels))
     hidden, objective = gpt2.hidden_states(setup, weights, tokens), layout.objective
@@ -58,7 +60,7 @@ class Results(NamedTuple):
 
 
 def results(
-    setup: ComputeConfig, layout: Layout, weights: Weights, examples: list[Example]
+    setup: ComputeConfig, layout: BatchLayout, weights: Weights, examples: list[Sequences]
 ) -> Results:
     found = Results({}, {}, [[] for _ in examples])
     for own in layout.places(examples.__getitem__, len(examples)):
@@ -72,7 +74,7 @@ def results(
 
 
 def metrics(
-    setup: ComputeConfig, layout: Layout, weights: Weights, split: Examples, most: int
+    setup: ComputeConfig, layout: BatchLayout, weights: Weights, split: Examples, most: int
 ) -> dict[str, float]:
     """The `loss` and the objective's own metrics, on at most `most` examples of its data."""
     objective, total = layout.objective, Results({}, {}, [])
@@ -85,6 +87,6 @@ def metrics(
     return {"loss": total.loss} | objective.metrics(total.predictions, split, chosen)
 
 
-def _groups(indices: list[int], layout: Layout) -> Iterator[list[int]]:
+def _groups(indices: list[int], layout: BatchLayout) -> Iterator[list[int]]:
     size = -(-_TOGETHER // layout.rows) * layout.rows
     return (indices[first : first + size] for first in range(0, len(indices), size))

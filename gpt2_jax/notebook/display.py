@@ -37,7 +37,7 @@ class LivePlot:
         self._run, self._due = run, 0.0
         self._picture = display(Markdown("The loss will be plotted here."), display_id=True)
 
-    def on_update(self, _: history.Row) -> None:
+    def on_update(self, _: history.MetricsRow) -> None:
         """Draws the picture again if it is old enough."""
         if time.monotonic() > self._due:
             self.draw()

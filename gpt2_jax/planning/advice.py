@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpt2_jax.config.keys import Config
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import adapters, step_configs
-from gpt2_jax.planning.candidates import Choices
+from gpt2_jax.planning.candidates import Changes
 from gpt2_jax.planning.plans import Plan, make_plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -20,7 +20,7 @@ WHEN_OUT_OF_MEMORY = (
 )
 
 
-def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[Choices]:
+def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[Changes]:
     """Yields what leaves the mathematics alone, then what changes it little, then the rest."""
     yield {"train.micro_batch_size": 0}
     yield (free := {"train.micro_batch_size": 0, "memory.remat": "auto", "memory.keep_every": 0})
@@ -46,9 +46,9 @@ def _ladder(config: Config, shape: ModelConfig, devices: int) -> Iterator[Choice
     yield lean | {"train.top_layers": max(1, shape.n_layer // 4), "train.embeddings": False}
 
 
-def _disk_ladder(config: Config) -> Iterator[Choices]:
+def _disk_ladder(config: Config) -> Iterator[Changes]:
     """Yields ever smaller checkpoints."""
-    fewer: Choices = {"train.keep_checkpoints": 1}
+    fewer: Changes = {"train.keep_checkpoints": 1}
     yield fewer
     yield fewer | _adafactor(config)
     yield fewer | _adafactor(config) | {"precision.weights": "bfloat16"}
@@ -56,14 +56,14 @@ def _disk_ladder(config: Config) -> Iterator[Choices]:
         yield _lora(config)
 
 
-def _adafactor(config: Config) -> Choices:
+def _adafactor(config: Config) -> Changes:
     # Another optimizer's numbers do not carry over.
     numbers = ("learning_rate", "beta2", "epsilon") if config.optimizer.name != "adafactor" else ()
     unset = dict.fromkeys(f"optimizer.{key}" for key in ("momentum", *numbers))
     return {"optimizer.name": "adafactor", **unset}
 
 
-def _lora(config: Config) -> Choices:
+def _lora(config: Config) -> Changes:
     frozen = {"train.embeddings": False} if config.train.embeddings else {}
     return {"lora.rank": RANK, "optimizer.learning_rate": None, **frozen}
 
@@ -80,7 +80,7 @@ def advise(
     With `fits_memory`, it is the disk that is too small.
     """
     now, checks = config.flat(), 0
-    tried: list[Choices] = [{}]
+    tried: list[Changes] = [{}]
 
     def fits(plan: Plan) -> bool:
         return plan.fits if fits_memory else plan.fits_memory

@@ -18,7 +18,7 @@ from gpt2_jax.data.labelled.splits import Labelled, cut_notice
 from gpt2_jax.errors import notice
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import sizing, step_configs
-from gpt2_jax.planning.candidates import Choices
+from gpt2_jax.planning.candidates import Changes
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.tasks import kinds
@@ -100,7 +100,7 @@ def _power_of_two(most: float) -> int:
     return 1 << max(0, int(most).bit_length() - 1)
 
 
-def _epochs(config: Config, facts: _Facts) -> Choices:
+def _epochs(config: Config, facts: _Facts) -> Changes:
     budget = _budget(facts.target)
     epoch = facts.sequences * facts.length * facts.token_seconds
     epochs = min(max(budget.repeat_seconds // epoch, 1), _aims(config).most_epochs)
@@ -114,7 +114,7 @@ def _epochs(config: Config, facts: _Facts) -> Choices:
     return {"train.epochs": float(f"{epochs:.3g}")}
 
 
-def _batch(config: Config, facts: _Facts) -> Choices:
+def _batch(config: Config, facts: _Facts) -> Changes:
     devices, train = len(facts.target.devices), config.train
     updates = train.steps or _aims(config).least_updates
     most = devices * min(_MOST_TOKENS / facts.length, _MOST_EXAMPLES)
@@ -123,7 +123,7 @@ def _batch(config: Config, facts: _Facts) -> Choices:
     return {"train.batch_size": max(size, least, devices)}
 
 
-def _intervals(config: Config, facts: _Facts) -> Choices:
+def _intervals(config: Config, facts: _Facts) -> Changes:
     steps, seconds = length(config, facts.sequences), facts.update_seconds(config)
     every = config.train.eval_every or math.ceil(min(steps / _VALIDATIONS, 600 / seconds))
     # Scoring a token costs a third of training on it.
@@ -139,7 +139,7 @@ def _intervals(config: Config, facts: _Facts) -> Choices:
     } | _schedule(config, steps)
 
 
-def _schedule(config: Config, steps: int) -> Choices:
+def _schedule(config: Config, steps: int) -> Changes:
     """A run of unknown length, for which `steps` is 0, has nothing to decay towards."""
     return {
         "optimizer.schedule": "cosine" if steps else "constant",
@@ -174,7 +174,7 @@ def own_loop_optimizer(config: Config, every: int) -> optax.MultiSteps:
     return step_configs.own_loop_optimizer(config, rate, every)
 
 
-def _reading(config: Config, shape: ModelConfig) -> Choices:
+def _reading(config: Config, shape: ModelConfig) -> Changes:
     return {
         "data.seq_len": shape.n_ctx,
         "data.validation_fraction": _aims(config).held_out,

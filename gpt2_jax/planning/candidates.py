@@ -13,7 +13,7 @@ from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.step.state import StepConfig
 
-Choices = dict[str, object]  # values for a config, by dotted key
+Changes = dict[str, object]  # values for a config, by dotted key
 
 CHOSEN = ("train.micro_batch_size", "memory.remat", "memory.keep_every", "precision.compute")
 
@@ -94,7 +94,7 @@ def _microbatch_cost(step_config: StepConfig) -> float:
     return tokens * forwards + _MICROBATCH_COST[platform]
 
 
-def choices(step_config: StepConfig) -> Choices:
+def choices(step_config: StepConfig) -> Changes:
     """Returns the values that a step config gives the config's automatic keys."""
     setup = step_config.setup
     values = step_config.micro_batch_size, setup.remat, step_config.keep_every, setup.compute

@@ -19,7 +19,7 @@ from gpt2_jax.errors import UserError, notice
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import targets
 from gpt2_jax.planning.disk import Disk
-from gpt2_jax.planning.report import Answer, answer
+from gpt2_jax.planning.report import PlanReply, answer
 
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -38,7 +38,7 @@ TPU_COMPILER_ENVIRONMENT = {
 }
 
 
-class Question(NamedTuple):
+class PlanRequest(NamedTuple):
     """A question holds all that the child process needs to make a plan."""
 
     config: Config
@@ -53,12 +53,12 @@ class _Crashed(UserError):
     """The child ended without an answer."""
 
 
-def ask(question: Question) -> Answer:
+def ask(question: PlanRequest) -> PlanReply:
     """Returns the report for a named GPU or TPU, and the compiled step if it is asked for."""
     return _for_gpu(question) if question.device in targets.GPUS else _for_tpu(question)
 
 
-def _for_gpu(question: Question) -> Answer:
+def _for_gpu(question: PlanRequest) -> PlanReply:
     problem = "The GPU compiler is not installed"
     fix = "install the `cuda` extra (Linux only; it needs no GPU)"
     if targets.has_gpu_compiler():
@@ -72,7 +72,7 @@ def _for_gpu(question: Question) -> Answer:
     return _in_child(question, "estimated_gpu")
 
 
-def _for_tpu(question: Question) -> Answer:
+def _for_tpu(question: PlanRequest) -> PlanReply:
     targets.parse_tpu(question.device)
     if importlib.util.find_spec("libtpu") is None:
         raise UserError(
@@ -88,7 +88,7 @@ def _for_tpu(question: Question) -> Answer:
         ) from None
 
 
-def _in_child(question: Question, kind: str) -> Answer:
+def _in_child(question: PlanRequest, kind: str) -> PlanReply:
     """`kind` names the function of `targets` that makes the devices."""
     path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": path.rstrip(os.pathsep)}

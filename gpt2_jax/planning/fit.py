@@ -46,7 +46,7 @@ def check(
     config, device = config_lib.checked(config), (device or "").lower()
     shape = starting_point.expected_shape(config)
     if device:
-        question = cross_compile.Question(
+        question = cross_compile.PlanRequest(
             config, shape, device, memory_gib, hlo is not None, _disk(config, workdir)
         )
         fields, step = cross_compile.ask(question)

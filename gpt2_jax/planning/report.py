@@ -21,10 +21,10 @@ from gpt2_jax.planning.workload import Workload
 from gpt2_jax.runtime import GIB
 
 Report = dict[str, Any]  # a JSON object
-Answer = tuple[Report, str | None]  # and the step as compiled
+PlanReply = tuple[Report, str | None]  # and the step as compiled
 
 
-def answer(config: Config, shape: ModelConfig, target: Target, hlo: bool) -> Answer:
+def answer(config: Config, shape: ModelConfig, target: Target, hlo: bool) -> PlanReply:
     """Plans the config, and returns the report with the compiled step if `hlo` asks for it."""
     if hlo and target.method != "compiler":
         raise UserError(

@@ -9,7 +9,7 @@ from gpt2_jax import sharding
 from gpt2_jax.config.keys import Config
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import candidates, disk, estimate, plans, step_configs
-from gpt2_jax.planning.candidates import Choices
+from gpt2_jax.planning.candidates import Changes
 from gpt2_jax.planning.plans import Plan
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.planning.workload import Workload
@@ -49,7 +49,7 @@ def fitted(
     return trial.filled(meshes[-1])
 
 
-def _ways(config: Config) -> list[Choices]:
+def _ways(config: Config) -> list[Changes]:
     """Returns the kinds of step with their weights' types, the most exact first."""
     frozen = [("standard", "bfloat16")] if config.lora.rank else []  # such weights lose little
     ways = [("standard", "float32"), *frozen, ("layerwise", "float32"), ("layerwise", "bfloat16")]
@@ -61,7 +61,7 @@ def _ways(config: Config) -> list[Choices]:
     ]
 
 
-def _meshes(config: Config, devices: int) -> list[Choices]:
+def _meshes(config: Config, devices: int) -> list[Changes]:
     """Returns the meshes that the config allows, the least sharded first."""
     sizes = sharding.mesh_sizes([config[f"mesh.{axis}"] for axis in sharding.AXES], devices)
     rows, shards = sizes[0] * sizes[1], [sizes[1]]
@@ -85,8 +85,8 @@ def _with_checkpoints(
 
 
 def _best_mesh(
-    config: Config, meshes: list[Choices], shape: ModelConfig, target: Target, workload: Workload
-) -> Choices | None:
+    config: Config, meshes: list[Changes], shape: ModelConfig, target: Target, workload: Workload
+) -> Changes | None:
     """Returns the least sharded mesh that fits, unless another sends far less between devices.
 
     That happens where whole copies of the model leave room only for many small micro-batches.
@@ -111,7 +111,7 @@ def _best_mesh(
     return best
 
 
-def leaner(asked: Config, config: Config, failed: Plan, leanest: bool) -> Choices | None:
+def leaner(asked: Config, config: Config, failed: Plan, leanest: bool) -> Changes | None:
     """Returns the settings to try after an update ran out of memory, or None if none are left.
 
     Args:
@@ -131,7 +131,7 @@ def leaner(asked: Config, config: Config, failed: Plan, leanest: bool) -> Choice
     return best
 
 
-def _alternatives(asked: Config, config: Config, failed: Plan) -> Iterator[tuple[Choices, int]]:
+def _alternatives(asked: Config, config: Config, failed: Plan) -> Iterator[tuple[Changes, int]]:
     """Yields the settings that `asked` allows, each with its memory, in the order of preference."""
     shape, target = failed.step_config.setup.shape, failed.target
     free = {key: asked[key] for key in candidates.CHOSEN if key != "precision.compute"}

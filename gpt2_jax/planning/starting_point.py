@@ -19,7 +19,7 @@ from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.resolve import resolve, resolve_tokenizer
 from gpt2_jax.weights.source import ReadTensor, Source
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 LEARNED = "train"  # as `model.tokenizer`
 
@@ -69,7 +69,7 @@ def source(config: Config) -> Source:
     return adapters.added(grown, config)
 
 
-def with_task(start: Source, task: Task | None, seed: int) -> Source:
+def with_task(start: Source, task: TaskRecord | None, seed: int) -> Source:
     """Returns the model with the head of `task`, or with none.
 
     Its own head stays if the outputs mean the same.

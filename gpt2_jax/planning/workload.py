@@ -11,7 +11,7 @@ from gpt2_jax.data.dataset import Dataset
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.model.hardware import training_flops
 from gpt2_jax.tasks import kinds, packing
-from gpt2_jax.tasks.next_token import Language
+from gpt2_jax.tasks.language import NextToken
 from gpt2_jax.tasks.objective import TARGETS, Objective
 from gpt2_jax.tokenizer import Tokenizer
 
@@ -23,7 +23,7 @@ _ATTENTION_PAR = 2000  # about the length at which attention costs as much as al
 class Workload:
     """A workload holds a run's objective, and the lengths of its examples if they are packed."""
 
-    objective: Objective = Language()
+    objective: Objective = NextToken()
     masked: bool = False  # whether some tokens are not learned
     added: range | None = None  # the ids of `model.added_tokens`
     # Only where examples are packed: the longest sequence, the held-out ones included, and the

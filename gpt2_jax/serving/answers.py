@@ -6,15 +6,15 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.generation.requests import Piece, Token
-from gpt2_jax.serving.limits import Json
 from gpt2_jax.serving.token_text import Offsets, Spelling
 
 _FINISH = {None: None, "end": "stop", "stop": "stop", "length": "length"}
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for what JSON cannot hold
 
 
-class Prompt(NamedTuple):
+class ServedPrompt(NamedTuple):
     ids: list[int]
     text: str = ""
     added: int = 0  # ids at its start that stand for no text, such as a start token
@@ -38,7 +38,7 @@ class Answer(abc.ABC):
     chunk_object: str
 
     def __init__(
-        self, model: str, prompts: Sequence[Prompt], each: int, spelling: Spelling | None
+        self, model: str, prompts: Sequence[ServedPrompt], each: int, spelling: Spelling | None
     ) -> None:
         self.prompts, self.each, self._spelling, self._drawn = prompts, each, spelling, 0
         number = f"{self.prefix}-{secrets.token_hex(12)}"

@@ -11,10 +11,10 @@ import pydantic_core
 from gpt2_jax.serving import address, limits
 from gpt2_jax.serving.limits import Refusal
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
+AsgiMessage = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[AsgiMessage]]
+Send = Callable[[AsgiMessage], Awaitable[None]]
+App = Callable[[AsgiMessage, Receive, Send], Awaitable[None]]
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -49,12 +49,12 @@ class Guard:
         policy = _POLICY.format(" ".join(framed_by) or "'none'")
         self._headers = [(b"content-security-policy", policy.encode()), *_HEADERS]
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
 
-        async def with_headers(message: Message) -> None:
+        async def with_headers(message: AsgiMessage) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *self._headers]
             await send(message)
@@ -93,9 +93,9 @@ class Guard:
             raise Refusal(401, message, code="invalid_api_key")
 
     async def _until_it_leaves(
-        self, scope: Message, body: bytes, receive: Receive, send: Send
+        self, scope: AsgiMessage, body: bytes, receive: Receive, send: Send
     ) -> None:
-        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages: asyncio.Queue[AsgiMessage] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body})
         work = asyncio.ensure_future(self._app(scope, messages.get, send))
         left = asyncio.ensure_future(receive())  # after the body, only a disconnect can come

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.api import Model, labels
 from gpt2_jax.data import memory, notices
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.errors import UserError
 from gpt2_jax.evaluation import results, scoring
 from gpt2_jax.serving import limits
-from gpt2_jax.serving.limits import Json, Refusal
+from gpt2_jax.serving.limits import Refusal
 from gpt2_jax.tasks.base import as_rows
 from gpt2_jax.tasks.head import Head
 

@@ -1,8 +1,6 @@
 """What the server takes at most, and how it says no. docs/serving.md states the same."""
 
-from typing import Any
-
-Json = dict[str, Any]
+from gpt2_jax.aliases import Json
 
 BODY_BYTES = 2**20
 BODY_SECONDS = 30  # for a body to arrive

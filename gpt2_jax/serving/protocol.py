@@ -6,17 +6,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpt2_jax import arguments
+from gpt2_jax.aliases import Json
 from gpt2_jax.generation.decoding import MOST_ALTERNATIVES
 from gpt2_jax.generation.options import Options
 from gpt2_jax.serving import limits
-from gpt2_jax.serving.limits import Json, Refusal
+from gpt2_jax.serving.limits import Refusal
 
 Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
 NewTokens = Annotated[int, Field(ge=0, le=limits.NEW_TOKENS)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
-Texts = (
+TextsField = (
     str
     | Annotated[list[str], Field(min_length=1, max_length=limits.INPUTS)]
     | Ids
@@ -94,7 +95,7 @@ class Sampling(_OpenAI):
 
 
 class Completion(Sampling):
-    prompt: Texts | None = None
+    prompt: TextsField | None = None
     row: dict[str, str] | None = Field(None, description="Fills the model's template.")
     raw: bool | None = Field(False, description="Continues the prompt as given, with no template.")
     max_tokens: NewTokens | None = 16
@@ -112,7 +113,7 @@ class TextPart(TextFormat):
     text: str
 
 
-class Message(_Body):
+class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     # A client may send a reply back with all that its own type for one holds.
@@ -130,7 +131,7 @@ class Message(_Body):
 
 
 class Chat(Sampling):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
     max_tokens: NewTokens | None = None
     max_completion_tokens: NewTokens | None = None
     logprobs: bool | None = False
@@ -141,13 +142,13 @@ class Chat(Sampling):
 
 
 class Embedding(_OpenAI):
-    input: Texts
+    input: TextsField
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = Field(None, description="Only the model's own width.")
     pooling: Literal["last", "mean"] | None = "last"
 
 
-class Prediction(_Body):
+class PredictionBody(_Body):
     inputs: Annotated[list[str | Json], Field(min_length=1, max_length=limits.INPUTS)]
 
 

@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
+from gpt2_jax.aliases import Json
 from gpt2_jax.generation.options import Options
 from gpt2_jax.serving import head, limits, protocol
 from gpt2_jax.serving.answers import Answer, ChatAnswer, TextAnswer
-from gpt2_jax.serving.limits import Json, Refusal
+from gpt2_jax.serving.limits import Refusal
 from gpt2_jax.serving.served import Served
 from gpt2_jax.serving.worker import Ticket
 
@@ -111,7 +112,7 @@ async def embed(served: Served, ticket: Ticket, body: protocol.Embedding) -> Jso
     return {"object": "list", "data": data, "model": served.name, "usage": usage}
 
 
-async def predict(served: Served, ticket: Ticket, body: protocol.Prediction) -> list[Json]:
+async def predict(served: Served, ticket: Ticket, body: protocol.PredictionBody) -> list[Json]:
     ticket.reserve(1)
     if not served.has_head:
         raise Refusal(400, f"{served.name} has no head to predict with. Use /v1/completions.")

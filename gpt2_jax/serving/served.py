@@ -6,23 +6,24 @@ import time
 from collections.abc import Sequence
 
 from gpt2_jax import arguments
+from gpt2_jax.aliases import Json
 from gpt2_jax.api import Model
 from gpt2_jax.api.device_weights import memory_advice
 from gpt2_jax.data import chat
 from gpt2_jax.data.rows import BadRow
 from gpt2_jax.errors import UserError
-from gpt2_jax.evaluation.reader import Reader
+from gpt2_jax.evaluation.scorer import Scorer
 from gpt2_jax.generation.options import Options
 from gpt2_jax.serving import head
-from gpt2_jax.serving.answers import Prompt
-from gpt2_jax.serving.limits import Json, Refusal
+from gpt2_jax.serving.answers import ServedPrompt
+from gpt2_jax.serving.limits import Refusal
 from gpt2_jax.serving.token_text import Spelling
 from gpt2_jax.tasks import language
 from gpt2_jax.tasks.head import Head
 from gpt2_jax.tasks.language import Language
 from gpt2_jax.weights import card
 
-Texts = str | list[str] | list[int] | list[list[int]]
+TextsOrIds = str | list[str] | list[int] | list[list[int]]
 
 
 class Served:
@@ -40,7 +41,7 @@ class Served:
         writes = not source.task or (source.task.declared.writes and self._chats)
         weights = model._resident.weights() if self.has_head else model._generator.weights
         self.engine = model._generator.engine(batch_size) if writes else None
-        self.reader = Reader(model._resident.setup("auto"), weights, self._tokenizer.vocab_size)
+        self.reader = Scorer(model._resident.setup("auto"), weights, self._tokenizer.vocab_size)
         self.spelling = Spelling(self._tokenizer)
 
     def compile(self) -> None:
@@ -81,7 +82,7 @@ class Served:
             message = f"{self.name} was tuned to {self._task}, not to write. Use /predict."
             raise Refusal(400, message, "model")
 
-    def prompts(self, given: Texts, param: str, raw: bool | None) -> list[Prompt]:
+    def prompts(self, given: TextsOrIds, param: str, raw: bool | None) -> list[ServedPrompt]:
         """Ids are taken as they are. A text is read as the model's training read its rows."""
         single = isinstance(given, str) or isinstance(given[0], int)
         prompts = []
@@ -90,7 +91,7 @@ class Served:
                 prompts.append(self._prompt(self._uncut.prompt(one, bool(raw)), param))
             else:
                 ids = arguments.ids(param, one, self._tokenizer.vocab_size)
-                prompts.append(Prompt(self._fitting(ids, param), self._tokenizer.decode(ids)))
+                prompts.append(ServedPrompt(self._fitting(ids, param), self._tokenizer.decode(ids)))
         return prompts
 
     @property
@@ -98,11 +99,11 @@ class Served:
         """A prompt that is too long is refused here, so none is cut."""
         return self._language.within(sys.maxsize)
 
-    def _prompt(self, prompt: language.Prompt, param: str) -> Prompt:
+    def _prompt(self, prompt: language.Prompt, param: str) -> ServedPrompt:
         start = self._tokenizer.prompt([])
         is_added = not prompt.text.startswith(self._tokenizer.decode(start))
         added = len(start) * (is_added and prompt.ids[: len(start)] == start)
-        return Prompt(self._fitting(prompt.ids, param), prompt.text, added)
+        return ServedPrompt(self._fitting(prompt.ids, param), prompt.text, added)
 
     def _fitting(self, ids: list[int], param: str) -> list[int]:
         if len(ids) > self.context:
@@ -113,7 +114,7 @@ class Served:
             raise Refusal(400, message, param, "context_length_exceeded")
         return ids
 
-    def row_prompt(self, row: dict[str, str]) -> Prompt:
+    def row_prompt(self, row: dict[str, str]) -> ServedPrompt:
         """What training has before the answer to `row`."""
         try:
             prompt = self._language.row(row, "row")
@@ -124,7 +125,7 @@ class Served:
             raise Refusal(400, str(error), "row") from None
         return self._prompt(prompt, "row")
 
-    def chat_prompt(self, messages: Sequence[chat.Message], max_tokens: int | None) -> Prompt:
+    def chat_prompt(self, messages: Sequence[chat.Message], max_tokens: int | None) -> ServedPrompt:
         """The oldest exchanges make room for the reply. The newest and the system's must fit."""
         self.check_writes()
         roles = [message["role"] for message in messages]
@@ -133,4 +134,4 @@ class Served:
         needed = len(self._fitting(self._uncut.chat(least).ids, "messages"))
         options = Options() if max_tokens is None else Options(max_tokens)
         room = max(needed, self.model._asking(options).room)
-        return Prompt(self._language.within(room).chat(messages).ids)
+        return ServedPrompt(self._language.within(room).chat(messages).ids)

@@ -15,10 +15,11 @@ from fastapi.exceptions import RequestValidationError, StarletteHTTPException
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 import gpt2_jax
+from gpt2_jax.aliases import Json
 from gpt2_jax.errors import DoesNotFit, UserError
 from gpt2_jax.serving import limits, protocol, routes
 from gpt2_jax.serving.guard import Guard
-from gpt2_jax.serving.limits import Json, Refusal
+from gpt2_jax.serving.limits import Refusal
 from gpt2_jax.serving.served import Served
 from gpt2_jax.serving.worker import Ticket, Worker, failure
 
@@ -146,7 +147,7 @@ def application(
         return await _response(routes.embed(served, place, body))
 
     @app.post("/predict")
-    async def predict(body: protocol.Prediction, place: Place) -> Response:
+    async def predict(body: protocol.PredictionBody, place: Place) -> Response:
         return await _response(routes.predict(served, place, body))
 
     return Guard(app, host, api_key, {*PAGE, "/health"}, framed_by)

@@ -10,9 +10,9 @@ import threading
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import TypeVar
 
 from gpt2_jax import runtime
+from gpt2_jax.aliases import T
 from gpt2_jax.errors import notice
 from gpt2_jax.generation.decoding import MOST_STEPS
 from gpt2_jax.generation.engine import Engine
@@ -21,7 +21,6 @@ from gpt2_jax.generation.requests import Piece, Request
 from gpt2_jax.serving import limits
 from gpt2_jax.serving.limits import Refusal
 
-Result = TypeVar("Result")
 Deliver = Callable[[Piece | Refusal], None]
 
 STEP_SECONDS = 0.1  # shorter steps let text appear and requests join sooner, but cost speed
@@ -56,9 +55,9 @@ class Worker:
             self._orders.put(lambda: setattr(self, "_open", False))
             thread.join()
 
-    async def call(self, function: Callable[[], Result]) -> Result:
+    async def call(self, function: Callable[[], T]) -> T:
         """Keep it short: the samples wait for it. If cancelled in the queue, it never runs."""
-        future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,16 @@ from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from gpt2_jax import sharding
+from gpt2_jax.aliases import Tree
 from gpt2_jax.model import tensors
 from gpt2_jax.model.config import EMBEDDINGS, ComputeConfig, is_stacked
 from gpt2_jax.model.tensors import Selection, Tensor, Weights
 from gpt2_jax.step.optimizers import Optimizer, Slots, for_tensor
-from gpt2_jax.tasks.batches import Layout
-from gpt2_jax.tasks.next_token import Language
+from gpt2_jax.tasks.batches import BatchLayout
+from gpt2_jax.tasks.language import NextToken
 from gpt2_jax.tasks.objective import Objective
 
 FIRST_LOSS_SCALE = 2.0**15
-
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,7 @@ class StepConfig:
     embeddings: bool = True  # whether they are trained
     added: range = range(0)  # the ids of new tokens, which are trained in any case
     seed: int = 0
-    objective: Objective = Language()
+    objective: Objective = NextToken()
     packed: int = 0  # the sequences that surely fit in a row, or 0 if each has its own
     masked: bool = False  # whether some tokens are not learned
 
@@ -56,10 +55,10 @@ class StepConfig:
         return -(-self.batch_size // examples)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> BatchLayout:
         """Returns how examples are laid out in the rows of a microbatch."""
         rows, packed = self.microbatch_rows, bool(self.packed)
-        return Layout(self.objective, self.setup.mesh, rows, self.seq_len, packed, self.masked)
+        return BatchLayout(self.objective, self.setup.mesh, rows, self.seq_len, packed, self.masked)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from gpt2_jax.step.forward_backward import (
 from gpt2_jax.step.microbatches import Microbatches
 from gpt2_jax.step.state import State, StepConfig, abstract_state, shardings
 from gpt2_jax.tasks.batches import Batch
-from gpt2_jax.tasks.objective import Example
+from gpt2_jax.tasks.objective import Sequences
 
 # cuBLAS adds a product's bias for free, which XLA's own products do not. Merging products that
 # share an operand would copy the others together.
@@ -152,7 +152,7 @@ def device_batch(step_config: StepConfig, split: Examples, step: int) -> Batch:
     drawn, layout = split.drawn(step, step_config.batch_size, step_config.seed), step_config.layout
 
     @functools.cache
-    def read(example: int) -> Example:
+    def read(example: int) -> Sequences:
         return step_config.objective.encode(split, drawn[example], training=True)
 
     return layout.on_devices(read, layout.places(read, len(drawn)), step_config.microbatches)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt2_jax import arguments
 from gpt2_jax.data import memory
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.errors import UserError
 
@@ -48,7 +48,7 @@ def as_rows(name: str, given: Inputs, fields: list[str]) -> list[Cells]:
     if hasattr(given, "__len__") and not len(given):  # type: ignore[arg-type]
         return []
     if is_table:
-        return [cells for _, cells in memory.rows(given, Options())]
+        return [cells for _, cells in memory.rows(given, ReadOptions())]
     items = given.to_pylist() if hasattr(given, "to_pylist") else given
     return [_row(f"{name}[{i}]", item, fields) for i, item in enumerate(items)]  # type: ignore
 

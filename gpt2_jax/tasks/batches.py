@@ -18,14 +18,14 @@ from gpt2_jax.tasks.objective import (
     EXAMPLE,
     LEARNED,
     TARGETS,
-    Example,
     Label,
     Labels,
     Objective,
+    Sequences,
 )
 from gpt2_jax.tasks.packing import Place
 
-ReadExample = Callable[[int], Example]
+ReadExample = Callable[[int], Sequences]
 
 
 class Batch(NamedTuple):
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """The fixed shape of a pass."""
 
     objective: Objective

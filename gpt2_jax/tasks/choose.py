@@ -16,15 +16,15 @@ from gpt2_jax.data.labelled.splits import Choices, Labelled
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.tasks import shared_context
-from gpt2_jax.tasks.head_kind import HeadKind, Prediction, Results, aims
-from gpt2_jax.tasks.heads import TRUTH, Head, Predicted, softmax
-from gpt2_jax.tasks.objective import BRANCH, EXAMPLE, Example, Label, Labels
+from gpt2_jax.tasks.head_kind import HeadKind, ItemResults, Prediction, aims
+from gpt2_jax.tasks.head_loss import TRUTH, HeadLoss, Predicted, softmax
+from gpt2_jax.tasks.objective import BRANCH, EXAMPLE, Label, Labels, Sequences
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 
 @dataclasses.dataclass(frozen=True)
-class ChoiceLoss(Head):
+class ChoiceLoss(HeadLoss):
     """TRUTH marks each candidate's end, and the right one's has the WEIGHT."""
 
     shared: bool = False  # whether an example is one sequence, which forks after the context
@@ -33,7 +33,7 @@ class ChoiceLoss(Head):
     def labels(self) -> Mapping[str, Label]:
         return {**super().labels, **({BRANCH: Label(np.int32)} if self.shared else {})}
 
-    def encode(self, split: Labelled, index: int, training: bool) -> Example:
+    def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Choices)
         (sequences, given), label = (
             split.sequences_of(index),
@@ -76,7 +76,7 @@ class Choose(HeadKind):
         return bool({"candidates", "utterances"} & {name.strip().casefold() for name in cells})
 
     def items(
-        self, task: Task, template: str, labelled: bool, cells: Cells, where: str
+        self, task: TaskRecord, template: str, labelled: bool, cells: Cells, where: str
     ) -> list[Item]:
         if _is_personachat(cells):
             return _personachat(cells, where)
@@ -90,7 +90,7 @@ class Choose(HeadKind):
         return _choice(cell, item.candidates, item.where)
 
     def split(
-        self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, seq_len: int
+        self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer, seq_len: int
     ) -> Labelled:
         split = Choices(items, task, tokenizer)
         if split.gains_by_sharing():
@@ -101,7 +101,7 @@ class Choose(HeadKind):
         self,
         train: list[Item],
         held: list[Item],
-        task: Task,
+        task: TaskRecord,
         tokenizer: Tokenizer,
         data: DataConfig,
     ) -> tuple[Labelled, Labelled | None]:
@@ -117,13 +117,15 @@ class Choose(HeadKind):
             other and other.with_width(width, shared).with_seq_len(data.seq_len),
         )
 
-    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+    def loss(
+        self, task: TaskRecord, split: Labelled | None, lm_weight: float, balanced: bool
+    ) -> HeadLoss:
         if not isinstance(split, Choices):
             return ChoiceLoss(lm_weight=lm_weight, sequences=2)
         sequences = 1 if split.shared else split.width
         return ChoiceLoss(lm_weight=lm_weight, sequences=sequences, shared=split.shared)
 
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         hits = [x.candidates[x.label] == x.candidates[found.value] for x, found in results]
         return {"hits_at_1": float(np.mean(hits))}
 

@@ -16,9 +16,9 @@ from gpt2_jax.data.labelled.items import Item, key, quoted
 from gpt2_jax.data.labelled.splits import Labelled
 from gpt2_jax.data.notices import notice
 from gpt2_jax.errors import UserError
-from gpt2_jax.tasks.head_kind import ClassRow, HeadKind, Results
-from gpt2_jax.tasks.heads import Head
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.tasks.head_kind import ClassRow, HeadKind, ItemResults
+from gpt2_jax.tasks.head_loss import HeadLoss
+from gpt2_jax.weights.task import TaskRecord, Value
 
 MOST_LABELS = 10_000
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
@@ -27,7 +27,7 @@ _INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
 class WithClasses(HeadKind):
     """The head has outputs for the classes that the training data names."""
 
-    loss_type: type[Head]
+    loss_type: type[HeadLoss]
     has_label_probabilities = True
     least_classes = 1
 
@@ -53,16 +53,23 @@ class WithClasses(HeadKind):
         """Returns whether so many labels show that the wrong column is read."""
         return labels > MOST_LABELS
 
-    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+    def loss(
+        self, task: TaskRecord, split: Labelled | None, lm_weight: float, balanced: bool
+    ) -> HeadLoss:
         weights = tuple(self.balanced(split).tolist()) if balanced and split else ()
         return self.loss_type(len(task.labels), lm_weight, weights)
 
-    def assumed(self, config: Config) -> Task:
+    def assumed(self, config: Config) -> TaskRecord:
         return dataclasses.replace(super().assumed(config), labels=(0, 1))
 
     def learned(
-        self, task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
-    ) -> Task:
+        self,
+        task: TaskRecord,
+        train: list[Item],
+        held: list[Item],
+        corpus: Corpus,
+        known: TaskRecord | None,
+    ) -> TaskRecord:
         found: dict[str, Value] = {}
         for label in (label for item in train for label in self.classes(item)):
             found.setdefault(key(label), label)
@@ -103,7 +110,7 @@ class WithClasses(HeadKind):
             shown = quoted(close)
             notice(f"These labels are spelled nearly alike, and count as different: {shown}.")
 
-    def by_class(self, task: Task, results: Results) -> list[ClassRow]:
+    def by_class(self, task: TaskRecord, results: ItemResults) -> list[ClassRow]:
         from sklearn.metrics import precision_recall_fscore_support
 
         # Each class's cases: whether it is true there, and whether it is predicted.
@@ -124,7 +131,7 @@ class WithClasses(HeadKind):
             table.append({"label": names[name], **figures, "support": int(true.sum())})
         return table
 
-    def macro_f1(self, task: Task, results: Results) -> float:
+    def macro_f1(self, task: TaskRecord, results: ItemResults) -> float:
         """Returns the mean of the classes' F1."""
         return float(np.mean([row["f1"] for row in self.by_class(task, results)] or 0.0))
 

@@ -11,14 +11,14 @@ import optax
 from gpt2_jax.data.labelled.items import Item, key
 from gpt2_jax.data.labelled.splits import Labelled
 from gpt2_jax.tasks.classes import WithClasses, inverse_frequencies
-from gpt2_jax.tasks.head_kind import Prediction, Results, aims
-from gpt2_jax.tasks.heads import TRUTH, TextHead, softmax
+from gpt2_jax.tasks.head_kind import ItemResults, Prediction, aims
+from gpt2_jax.tasks.head_loss import TRUTH, TextLoss, softmax
 from gpt2_jax.tasks.objective import Labels
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.weights.task import TaskRecord, Value
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassLoss(TextHead):
+class ClassLoss(TextLoss):
     """The loss is the cross-entropy of the right class."""
 
     def target(self, split: Labelled, label: Any) -> tuple[int, float]:
@@ -49,7 +49,7 @@ class Classify(WithClasses):
         truths = [split.outputs[key(item.label)] for item in split.items]
         return inverse_frequencies(np.bincount(truths, minlength=len(split.outputs)))
 
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         hits = [key(item.label) == key(found.value) for item, found in results]
         return {"accuracy": float(np.mean(hits)), "macro_f1": self.macro_f1(task, results)}
 

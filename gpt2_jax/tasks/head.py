@@ -12,13 +12,12 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tasks import head_kind
 from gpt2_jax.tasks.base import Task
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import Task as Record
-from gpt2_jax.weights.task import Value
+from gpt2_jax.weights.task import TaskRecord, Value
 
 
 @dataclasses.dataclass(frozen=True)
 class Head(Task[Item]):
-    record: Record
+    record: TaskRecord
 
     @classmethod
     def of(cls, source: Source) -> "Head":

@@ -24,7 +24,7 @@ from gpt2_jax.tasks.objective import Objective
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.formats.huggingface_heads import padding
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.weights.task import TaskRecord, Value
 
 
 class Prediction(NamedTuple):
@@ -33,7 +33,7 @@ class Prediction(NamedTuple):
     probabilities: np.ndarray | None = None  # of the labels, the candidates or the spans
 
 
-Results = Sequence[tuple[Item, Prediction]]
+ItemResults = Sequence[tuple[Item, Prediction]]
 ClassRow = dict[str, Any]  # `label`, `precision`, `recall`, `f1` and `support`
 
 
@@ -51,15 +51,15 @@ class HeadKind(kinds.Kind, reading.ItemReader):
 
     @abc.abstractmethod
     def loss(
-        self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool
+        self, task: TaskRecord, split: Labelled | None, lm_weight: float, balanced: bool
     ) -> Objective:
         """Returns the objective. Without a `split`, as in a plan, there are no class weights."""
 
     @abc.abstractmethod
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         """Returns how well the predictions match their items' labels."""
 
-    def by_class(self, task: Task, results: Results) -> list[ClassRow]:
+    def by_class(self, task: TaskRecord, results: ItemResults) -> list[ClassRow]:
         """Returns the figures of each class that is true or predicted."""
         return []
 
@@ -79,19 +79,24 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         """Returns whether rows like this one are for the head, if the model also writes."""
         return True
 
-    def assumed(self, config: Config) -> Task:
+    def assumed(self, config: Config) -> TaskRecord:
         """Returns the task's record, as far as it is known without the data."""
         data = config.data
-        return Task(config.task.kind, label_column=data.label_column, columns=data.columns)
+        return TaskRecord(config.task.kind, label_column=data.label_column, columns=data.columns)
 
     def learned(
-        self, task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
-    ) -> Task:
+        self,
+        task: TaskRecord,
+        train: list[Item],
+        held: list[Item],
+        corpus: Corpus,
+        known: TaskRecord | None,
+    ) -> TaskRecord:
         """Completes the record from the data. The outputs of `known` are kept if they serve."""
         return task
 
     def split(
-        self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, seq_len: int
+        self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer, seq_len: int
     ) -> Labelled:
         """Returns items as the examples to predict on."""
         return self.split_type(items, task, tokenizer).with_seq_len(seq_len)
@@ -100,7 +105,7 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         self,
         train: list[Item],
         held: list[Item],
-        task: Task,
+        task: TaskRecord,
         tokenizer: Tokenizer,
         data: DataConfig,
     ) -> tuple[Labelled, Labelled | None]:
@@ -170,7 +175,7 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         )
 
 
-def of(task: Task) -> HeadKind:
+def of(task: TaskRecord) -> HeadKind:
     """Returns the kind of the task that a model was trained for."""
     kind = kinds.named(task.kind)
     assert isinstance(kind, HeadKind)

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gpt2_jax import reading
 from gpt2_jax.config.keys import Config
 from gpt2_jax.data import chat, dialogue, encode, records, rows, tables, templates
@@ -17,10 +19,22 @@ from gpt2_jax.data.layouts.base import Question
 from gpt2_jax.data.options import reading_options
 from gpt2_jax.data.parts import Part, Then
 from gpt2_jax.data.rows import BadRow, Cells
+from gpt2_jax.data.split import Split
 from gpt2_jax.errors import UserError
-from gpt2_jax.tasks import next_token
+from gpt2_jax.model.config import ComputeConfig
+from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tasks.base import Task
 from gpt2_jax.tasks.kinds import Aims, Kind
+from gpt2_jax.tasks.objective import (
+    LEARNED,
+    TARGETS,
+    Label,
+    Labels,
+    Outputs,
+    Sequences,
+    Terms,
+    TokenSequence,
+)
 from gpt2_jax.tokenizer import Tokenizer, chat_template, row_template
 from gpt2_jax.weights.source import Source
 
@@ -36,7 +50,7 @@ class Prompt(NamedTuple):
 class Language(Task[Prompt]):
     name: str
     tokenizer: Tokenizer  # it adds the start token where the examples had one
-    template: templates.Record | None
+    template: templates.TemplateRecord | None
     room: int  # a longer dialogue loses its oldest turns; other prompts are not cut
 
     @classmethod
@@ -153,14 +167,47 @@ def _asked(layout: tuned.Layout, labelled: bool, cells: Cells, where: str) -> Qu
     return question
 
 
+def next_tokens(ids: np.ndarray, learned: np.ndarray) -> TokenSequence:
+    """`learned` says of each id after the first whether predicting it counts."""
+    return TokenSequence(ids[:-1], {TARGETS: ids[1:], LEARNED: learned})
+
+
+@dataclasses.dataclass(frozen=True)
+class NextToken:
+    labels = {TARGETS: Label(np.int32), LEARNED: Label(np.float32)}
+    sequences = 1
+
+    def encode(self, split: Split, index: int, training: bool) -> Sequences:
+        ids, learned = split.sequence(index, fill=training)
+        return (next_tokens(ids, learned[1:]),)
+
+    def counts(self, labels: Labels) -> Terms:
+        return {"language": labels[LEARNED].sum()}
+
+    def losses(
+        self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> Terms:
+        return {"language": (outputs.token_losses * labels[LEARNED]).sum()}
+
+    def predict(
+        self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
+    ) -> None:
+        return None
+
+    def metrics(
+        self, predictions: list[list[np.ndarray]], split: Split, indices: list[int]
+    ) -> dict[str, float]:
+        return {}
+
+
 class Writing(Kind):
     aims = Aims("adafactor", 3, 50, 1.0)
 
     def open(self, config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:
         return open_dataset(config.data, tokenizer)
 
-    def objective(self, config: Config, dataset: Dataset | None) -> next_token.Language:
-        return next_token.Language()
+    def objective(self, config: Config, dataset: Dataset | None) -> NextToken:
+        return NextToken()
 
 
 KIND = Writing()

@@ -12,14 +12,14 @@ import numpy as np
 from gpt2_jax.data.labelled.items import Item, is_empty, key, listed, value
 from gpt2_jax.data.labelled.splits import Labelled
 from gpt2_jax.tasks.classes import WithClasses
-from gpt2_jax.tasks.head_kind import Prediction, Results, aims
-from gpt2_jax.tasks.heads import TRUTH, TextHead
+from gpt2_jax.tasks.head_kind import ItemResults, Prediction, aims
+from gpt2_jax.tasks.head_loss import TRUTH, TextLoss
 from gpt2_jax.tasks.objective import Label, Labels
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.weights.task import TaskRecord, Value
 
 
 @dataclasses.dataclass(frozen=True)
-class LabelsLoss(TextHead):
+class LabelsLoss(TextLoss):
     """`class_weights` are on the rows that have a label, against those that lack it."""
 
     @property
@@ -59,7 +59,7 @@ class Multilabel(WithClasses):
         counts = sum((_marked(split, item.label) for item in split.items), np.zeros(1))
         return np.maximum(len(split.items) - counts, 1) / np.maximum(counts, 1)
 
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         return {"macro_f1": self.macro_f1(task, results)}
 
 

@@ -27,12 +27,12 @@ class Label(NamedTuple):
     dims: tuple[int, ...] = ()  # at one token
 
 
-class Sequence(NamedTuple):
+class TokenSequence(NamedTuple):
     ids: np.ndarray  # [length]
     labels: dict[str, np.ndarray]  # each [length, ...]
 
 
-Example = tuple[Sequence, ...]  # such as the two of a pair; they stay in one pass
+Sequences = tuple[TokenSequence, ...]  # such as the two of a pair; they stay in one pass
 
 
 class Outputs(NamedTuple):
@@ -54,7 +54,7 @@ class Objective(Protocol):
     def sequences(self) -> int:
         """The most in one example."""
 
-    def encode(self, split: Any, index: int, training: bool) -> Example:
+    def encode(self, split: Any, index: int, training: bool) -> Sequences:
         """One example of the objective's own kind of data."""
 
     def counts(self, labels: Labels) -> Terms:

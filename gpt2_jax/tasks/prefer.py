@@ -17,15 +17,15 @@ from gpt2_jax.data.preferences.pairs import Pairs
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.tasks.kinds import Aims, Kind
-from gpt2_jax.tasks.next_token import next_tokens
+from gpt2_jax.tasks.language import next_tokens
 from gpt2_jax.tasks.objective import (
     EXAMPLE,
     LEARNED,
     TARGETS,
-    Example,
     Label,
     Labels,
     Outputs,
+    Sequences,
     Terms,
 )
 from gpt2_jax.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class Prefer:
     )
     sequences = 2
 
-    def encode(self, split: Pairs, index: int, training: bool) -> Example:
+    def encode(self, split: Pairs, index: int, training: bool) -> Sequences:
         found = []
         for (ids, learned), sign, reference in zip(
             split.sides(index), (1, -1), split.reference[index], strict=True

@@ -12,14 +12,14 @@ from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.data.labelled.splits import Labelled
 from gpt2_jax.data.rows import BadRow
 from gpt2_jax.errors import UserError
-from gpt2_jax.tasks.head_kind import HeadKind, Prediction, Results, aims
-from gpt2_jax.tasks.heads import TRUTH, Head, TextHead
+from gpt2_jax.tasks.head_kind import HeadKind, ItemResults, Prediction, aims
+from gpt2_jax.tasks.head_loss import TRUTH, HeadLoss, TextLoss
 from gpt2_jax.tasks.objective import Label, Labels
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 
 @dataclasses.dataclass(frozen=True)
-class SquaredError(TextHead):
+class SquaredError(TextLoss):
     """The loss is the squared error of the one output."""
 
     @property
@@ -51,8 +51,13 @@ class Regress(HeadKind):
         )
 
     def learned(
-        self, task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
-    ) -> Task:
+        self,
+        task: TaskRecord,
+        train: list[Item],
+        held: list[Item],
+        corpus: Corpus,
+        known: TaskRecord | None,
+    ) -> TaskRecord:
         targets = np.array([item.label for item in train])
         if targets.min() == targets.max():
             raise UserError(
@@ -62,10 +67,12 @@ class Regress(HeadKind):
         mean, scale = (known.mean, known.scale) if known else (targets.mean(), targets.std())
         return dataclasses.replace(task, mean=float(mean), scale=float(scale))
 
-    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+    def loss(
+        self, task: TaskRecord, split: Labelled | None, lm_weight: float, balanced: bool
+    ) -> HeadLoss:
         return SquaredError(lm_weight=lm_weight)
 
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         from scipy.stats import rankdata  # comes with JAX
 
         both = np.array([(item.label, found.value) for item, found in results], np.float64).T

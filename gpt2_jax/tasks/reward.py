@@ -20,11 +20,11 @@ from gpt2_jax.data.preferences.layout import PROMPTS, SIDES, prompt_end
 from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.errors import UserError
 from gpt2_jax.tasks.choose import ChoiceLoss
-from gpt2_jax.tasks.head_kind import HeadKind, Prediction, Results, aims
-from gpt2_jax.tasks.heads import Head, Predicted
-from gpt2_jax.tasks.objective import Example
+from gpt2_jax.tasks.head_kind import HeadKind, ItemResults, Prediction, aims
+from gpt2_jax.tasks.head_loss import HeadLoss, Predicted
+from gpt2_jax.tasks.objective import Sequences
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _ANSWERS = ("response", "completion", "answer", "output", "text")
 _FIELD = "response"  # of a template; each answer fills it in turn
@@ -35,7 +35,7 @@ class Answers(Labelled):
 
     masked = False
 
-    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+    def __init__(self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer) -> None:
         super().__init__(items, task, tokenizer)
         whole = [Item(item.text + answer) for item in items for answer in item.candidates]
         ids = (x.ids for x in encoding.of_texts(whole, tokenizer, task.padding))
@@ -68,7 +68,7 @@ class Answers(Labelled):
 class PairLoss(ChoiceLoss):
     """The cross-entropy of a choice between two is the loss of a pair."""
 
-    def encode(self, split: Labelled, index: int, training: bool) -> Example:
+    def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Answers)
         chosen, *others = split.sides(index)
         return self.at_end(chosen, 1, 1), *(self.at_end(x, 1, 0, len(x)) for x in others)
@@ -84,7 +84,7 @@ class Reward(HeadKind):
         return False
 
     def items(
-        self, task: Task, template: str, labelled: bool, cells: Cells, where: str
+        self, task: TaskRecord, template: str, labelled: bool, cells: Cells, where: str
     ) -> list[Item]:
         names = [rows.first_of(cells, [side]) for side in SIDES]
         if not (labelled or all(names)):
@@ -107,10 +107,12 @@ class Reward(HeadKind):
         answers = tuple(text[len(prompt) :] for text in whole)
         return [Item(prompt, 0 if labelled else None, answers, where=where, cells=cells)]
 
-    def loss(self, task: Task, split: Labelled | None, lm_weight: float, balanced: bool) -> Head:
+    def loss(
+        self, task: TaskRecord, split: Labelled | None, lm_weight: float, balanced: bool
+    ) -> HeadLoss:
         return PairLoss(lm_weight=lm_weight, sequences=2)
 
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         margins = np.array([found.value[0] - found.value[1] for _, found in results])
         return {"accuracy": float((margins > 0).mean()), "margin": float(margins.mean())}
 

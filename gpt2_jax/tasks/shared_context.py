@@ -6,10 +6,10 @@ it would have alone, so its outputs are those of its own sequence.
 
 import numpy as np
 
-from gpt2_jax.tasks.objective import BRANCH, Example, Sequence
+from gpt2_jax.tasks.objective import BRANCH, Sequences, TokenSequence
 
 
-def joined(sequences: Example, trunk: int) -> Sequence:
+def joined(sequences: Sequences, trunk: int) -> TokenSequence:
     """Their first `trunk` ids are the same. The labels there are the first sequence's."""
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:
@@ -18,10 +18,10 @@ def joined(sequences: Example, trunk: int) -> Sequence:
     labels = {name: join([x.labels[name] for x in sequences]) for name in sequences[0].labels}
     sizes = [trunk, *(len(x.ids) - trunk for x in sequences)]
     branches = np.repeat(np.arange(len(sizes)), sizes)
-    return Sequence(join([x.ids for x in sequences]), labels | {BRANCH: branches})
+    return TokenSequence(join([x.ids for x in sequences]), labels | {BRANCH: branches})
 
 
-def positions(sequence: Sequence) -> np.ndarray:
+def positions(sequence: TokenSequence) -> np.ndarray:
     """Of any sequence's tokens. Each branch counts on from the trunk."""
     places = np.arange(len(sequence.ids))
     if (branches := sequence.labels.get(BRANCH)) is None:

@@ -18,14 +18,14 @@ from gpt2_jax.data.labelled.items import Item, Span, is_empty, key, listed, valu
 from gpt2_jax.data.labelled.reading import filled
 from gpt2_jax.data.labelled.splits import Labelled, Words
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.readers.source import Reader, Source
+from gpt2_jax.data.readers.source import OpenFile, Reader
 from gpt2_jax.data.readers.table import READERS
 from gpt2_jax.data.rows import BadRow, Cells, Row
 from gpt2_jax.tasks.classes import WithClasses, in_order, inverse_frequencies
-from gpt2_jax.tasks.head_kind import ClassRow, Prediction, Results, aims
-from gpt2_jax.tasks.heads import TRUTH, Head, Predicted, softmax
-from gpt2_jax.tasks.objective import Example, Labels
-from gpt2_jax.weights.task import Task, Value
+from gpt2_jax.tasks.head_kind import ClassRow, ItemResults, Prediction, aims
+from gpt2_jax.tasks.head_loss import TRUTH, HeadLoss, Predicted, softmax
+from gpt2_jax.tasks.objective import Labels, Sequences
+from gpt2_jax.weights.task import TaskRecord, Value
 
 LOOKAHEAD = 4  # tokens
 _OFFSET = re.compile(r"-?[0-9]{1,18}")
@@ -34,10 +34,10 @@ _CONLL = re.compile(r"\.conll(\.\w+)?$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
-class TagLoss(Head):
+class TagLoss(HeadLoss):
     """The loss is the cross-entropy of the right tag at each token of a word."""
 
-    def encode(self, split: Labelled, index: int, training: bool) -> Example:
+    def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Words)
         ids, (item, _, _, own) = split.sequence(index), split.windows[index]
         tags = np.full(len(ids), -1)
@@ -73,7 +73,7 @@ class Tag(WithClasses):
     aims, metric, loss_type, split_type = aims(most_epochs=5), "span_f1", TagLoss, Words
     label_names, has_label_probabilities = ("spans", "label"), False
 
-    def file_rows(self, source: Source, reader: Reader) -> Iterator[Row]:
+    def file_rows(self, source: OpenFile, reader: Reader) -> Iterator[Row]:
         may_be = reader in (READERS["text"], READERS["tsv"])
         if may_be and conll.recognises(source, lax=bool(_CONLL.search(source.name))):
             return conll.read(source)
@@ -83,7 +83,7 @@ class Tag(WithClasses):
         return _listed_words(cells) is None
 
     def items(
-        self, task: Task, template: str, labelled: bool, cells: Cells, where: str
+        self, task: TaskRecord, template: str, labelled: bool, cells: Cells, where: str
     ) -> list[Item]:
         if not template:
             return [_from_words(task, labelled, cells, where)]
@@ -107,13 +107,18 @@ class Tag(WithClasses):
     def labels(self, outputs: Sequence[Value]) -> Sequence[Value]:
         return words.span_labels(outputs)
 
-    def assumed(self, config: Config) -> Task:
+    def assumed(self, config: Config) -> TaskRecord:
         task, lookahead = super().assumed(config), LOOKAHEAD * config.task.lookahead
         return dataclasses.replace(task, labels=words.tag_names("x"), lookahead=lookahead)
 
     def learned(
-        self, task: Task, train: list[Item], held: list[Item], corpus: Corpus, known: Task | None
-    ) -> Task:
+        self,
+        task: TaskRecord,
+        train: list[Item],
+        held: list[Item],
+        corpus: Corpus,
+        known: TaskRecord | None,
+    ) -> TaskRecord:
         task = super().learned(task, train, held, corpus, known)
         _announce_widened(train)
         return task
@@ -123,12 +128,12 @@ class Tag(WithClasses):
         tags = np.concatenate([split.tags(item) for item in range(len(split.items))])
         return inverse_frequencies(np.bincount(tags[tags >= 0], minlength=len(split.outputs)))
 
-    def metrics(self, task: Task, results: Results) -> dict[str, float]:
+    def metrics(self, task: TaskRecord, results: ItemResults) -> dict[str, float]:
         pairs = [(item.label, found.value) for item, found in results]
         right = sum(len(set(truth) & set(found)) for truth, found in pairs)
         return {"span_f1": 2 * right / max(1, sum(len(a) + len(b) for a, b in pairs))}
 
-    def by_class(self, task: Task, results: Results) -> list[ClassRow]:
+    def by_class(self, task: TaskRecord, results: ItemResults) -> list[ClassRow]:
         return sorted(super().by_class(task, results), key=lambda row: row["label"])
 
     def value(self, item: Item, found: Prediction) -> list[dict[str, object]]:
@@ -145,7 +150,7 @@ def _listed_words(cells: Cells) -> list[Any] | None:
     return listed(cells.get(rows.first_of(cells, _WORDS)))
 
 
-def _from_words(task: Task, needed: bool, cells: Cells, where: str) -> Item:
+def _from_words(task: TaskRecord, needed: bool, cells: Cells, where: str) -> Item:
     """A list of words and one of their tags."""
     given = _listed_words(cells)
     named = rows.first_of(cells, [task.label_column, *_TAGS])

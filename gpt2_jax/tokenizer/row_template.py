@@ -22,7 +22,7 @@ class Field(NamedTuple):
     name: str
 
 
-class Span(NamedTuple):
+class TemplateSpan(NamedTuple):
     learned: bool
     pieces: tuple[str | Field, ...]
 
@@ -31,7 +31,7 @@ class Span(NamedTuple):
         return [piece.name for piece in self.pieces if isinstance(piece, Field)]
 
 
-def spans(text: str, name: str) -> tuple[Span, ...]:
+def spans(text: str, name: str) -> tuple[TemplateSpan, ...]:
     """Returns the template's learned and given stretches. `name` is what a message calls it."""
 
     def refuse(fault: str) -> UserError:
@@ -57,7 +57,7 @@ def spans(text: str, name: str) -> tuple[Span, ...]:
             pieces.append(_ESCAPES.get(token, token))
     if not found[-1][0]:
         raise refuse("opens [[ and does not close it")
-    whole = tuple(Span(learned, tuple(pieces)) for learned, pieces in found if pieces)
+    whole = tuple(TemplateSpan(learned, tuple(pieces)) for learned, pieces in found if pieces)
     if not any(span.fields for span in whole):
         raise refuse("names no field")
     return whole

@@ -9,7 +9,7 @@ from gpt2_jax.checkpoint import atomic
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import Damaged, notice
 from gpt2_jax.training import restoring
-from gpt2_jax.training.history import Row, read_rows
+from gpt2_jax.training.history import MetricsRow, read_rows
 from gpt2_jax.training.spec import Metrics, RunSpec
 
 
@@ -22,7 +22,7 @@ class BestScore:
     stale: int = 0  # validations since
 
     @classmethod
-    def of(cls, scores: dict[int, float], rows: Iterable[Row]) -> "BestScore":
+    def of(cls, scores: dict[int, float], rows: Iterable[MetricsRow]) -> "BestScore":
         """Returns the best of the checkpoints' scores, which are given by step."""
         if not scores:
             return cls()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.model.tensors import Weights
-from gpt2_jax.training.history import Row
+from gpt2_jax.training.history import MetricsRow
 from gpt2_jax.weights import placement
 from gpt2_jax.weights.source import Source
 
@@ -27,7 +27,7 @@ class Event:
         metrics: this step's row of `metrics.jsonl`, with what callbacks have logged so far.
     """
 
-    def __init__(self, step: int, metrics: Row, model: Callable[[], Any]) -> None:
+    def __init__(self, step: int, metrics: MetricsRow, model: Callable[[], Any]) -> None:
         self.step, self.metrics = step, dict(metrics)
         self.logged: dict[str, float | None] = {}
         self.stopped = False
@@ -73,20 +73,20 @@ class Hooks:
     One that raises stops the run, and its error waits until that is saved.
     """
 
-    on_update: Callable[[Row], object] | None = None
+    on_update: Callable[[MetricsRow], object] | None = None
     callbacks: Sequence[Callback] = ()
     make_model: MakeModel | None = None
     stopping: bool = False
     has_updated: bool = False
     _failure: BaseException | None = None
 
-    def updated(self, row: Row) -> None:
+    def updated(self, row: MetricsRow) -> None:
         """Passes an update's row to `on_update`."""
         self.has_updated = True
         if self.on_update:
             self._call(self.on_update, dict(row))
 
-    def validated(self, source: Source, weights: Weights, row: Row) -> Row:
+    def validated(self, source: Source, weights: Weights, row: MetricsRow) -> MetricsRow:
         """Calls the callbacks after a validation, and returns what they logged."""
 
         @functools.cache

@@ -30,10 +30,10 @@ from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import starting_point
 from gpt2_jax.runtime import GIB
 from gpt2_jax.training import benchmark, trainer
-from gpt2_jax.training.history import Row
+from gpt2_jax.training.history import MetricsRow
 
 Status = Literal["ok", "warning", "broken", "skipped"]
-Report = dict[str, Any]
+CheckupReport = dict[str, Any]
 
 PACKAGES: tuple[str, ...] = ("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 PACKAGES += ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -54,7 +54,7 @@ def _silence() -> Iterator[None]:
 class Outcome(NamedTuple):
     """An outcome is what a trial run leaves: its metrics and its folder."""
 
-    rows: list[Row]  # of `metrics.jsonl`
+    rows: list[MetricsRow]  # of `metrics.jsonl`
     run: RunFolder
 
     @property
@@ -159,7 +159,7 @@ class Finding(NamedTuple):
 Check = tuple[str, Callable[[], Finding], bool]  # the last says whether a run needs it
 
 
-def examine() -> Report:
+def examine() -> CheckupReport:
     """Runs every check.
 
     Returns:
@@ -178,7 +178,7 @@ def examine() -> Report:
     }
 
 
-def text(report: Report) -> str:
+def text(report: CheckupReport) -> str:
     """Returns the report as lines for people."""
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     lines = ["{status:8} {name:20} {detail}".format(**check) for check in report["checks"]]

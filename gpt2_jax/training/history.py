@@ -14,7 +14,7 @@ import google_crc32c
 import numpy as np
 
 from gpt2_jax.checkpoint import atomic, files, records
-from gpt2_jax.checkpoint.metrics import Row as Row
+from gpt2_jax.checkpoint.metrics import MetricsRow
 from gpt2_jax.checkpoint.metrics import read_rows as read_rows
 from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.errors import UserError
@@ -25,7 +25,7 @@ _EVENT_FILE = re.compile(r"events\.out\.tfevents\.[0-9]+\.run")
 _MOST_POINTS = 2000  # more would show nothing more, and take longer
 
 
-def _lines(rows: list[Row]) -> bytes:
+def _lines(rows: list[MetricsRow]) -> bytes:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
 
 
@@ -71,13 +71,13 @@ class History:
                     files.discard(run.events / name)
         self._stale_plot = files.exists(run.plot)
 
-    def _write_all(self, rows: list[Row]) -> None:
+    def _write_all(self, rows: list[MetricsRow]) -> None:
         with atomic.writing(self._run.path):
             records.write_bytes(self._run.metrics, _lines(rows))
             content = _event_header() + b"".join(map(_events, rows))
             records.write_bytes(self._event_file, content)
 
-    def _append(self, rows: list[Row], durable: bool) -> None:
+    def _append(self, rows: list[MetricsRow], durable: bool) -> None:
         with atomic.writing(self._run.path):
             with open(self._run.metrics, "ab") as file:
                 file.write(_lines(rows))
@@ -95,7 +95,7 @@ class History:
         elif durable:  # a bucket cannot append
             self._logs.add(self._write_all, list(self.rows))
 
-    def _plot(self, rows: list[Row]) -> None:
+    def _plot(self, rows: list[MetricsRow]) -> None:
         with atomic.writing(self._run.plot):
             records.write_bytes(self._run.plot, plot_png(rows))
 
@@ -104,7 +104,7 @@ class History:
             self._plotted_at, self._stale_plot = time.monotonic(), False
             self._plots.add(self._plot, list(self.rows))
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricsRow) -> None:
         """Adds an update's row, which is written soon after."""
         self.rows.append(row)
         if time.monotonic() > self._written_at + _WRITE_SECONDS:
@@ -112,7 +112,7 @@ class History:
         if "val_loss" in row:
             self._replot(now=False)
 
-    def amend(self, row: Row) -> None:
+    def amend(self, row: MetricsRow) -> None:
         """Replaces the row of the step that the run resumes from."""
         self.rows = [old for old in self.rows if old["step"] != row["step"]] + [row]
         self._written = len(self.rows)
@@ -152,7 +152,7 @@ def _event_header() -> bytes:
     return _event(file_version="brain.Event:2")
 
 
-def _events(row: Row) -> bytes:
+def _events(row: MetricsRow) -> bytes:
     """Returns a row's numbers as TensorBoard events. Those from before training are at step 0."""
     numbers = {tag: x for tag, x in row.items() if tag != "step" and x is not None}
     start = {"val_loss": numbers.pop("start_val_loss")} if "start_val_loss" in numbers else {}
@@ -180,7 +180,7 @@ def _checksum(content: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
 
-def plot_png(rows: Sequence[Row]) -> bytes:
+def plot_png(rows: Sequence[MetricsRow]) -> bytes:
     """Returns a PNG that plots the losses in the rows of `metrics.jsonl`."""
     from matplotlib.figure import Figure  # slow to import
 
@@ -195,7 +195,7 @@ def plot_png(rows: Sequence[Row]) -> bytes:
     return image.getvalue()
 
 
-def curves(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+def curves(rows: Sequence[MetricsRow]) -> dict[str, np.ndarray]:
     """Returns each curve as [points, 2] of step and loss.
 
     A long curve is averaged over neighbouring steps.

@@ -21,7 +21,7 @@ from gpt2_jax.step.optimizers import Schedule
 from gpt2_jax.step.state import State
 from gpt2_jax.training import best_score, reporting, signals
 from gpt2_jax.training.callbacks import Hooks
-from gpt2_jax.training.history import History, Row
+from gpt2_jax.training.history import History, MetricsRow
 from gpt2_jax.training.reporting import Reporter
 from gpt2_jax.training.saving import Saver
 from gpt2_jax.training.spec import Metrics, RunSpec
@@ -70,7 +70,7 @@ class Loop:
         self._time = TimeLeft(self._train, spec.validates, self._deadline)
         self._skips = Skips(spec, self._start)
         self._pending: collections.deque[tuple[int, jax.Array]] = collections.deque()
-        self._start_metrics: Row = {}  # these go into the first update's row
+        self._start_metrics: MetricsRow = {}  # these go into the first update's row
         self._save_owed = self._best_owed = False
 
     def run(self) -> None:
@@ -191,7 +191,7 @@ class Loop:
         with self._watchdog.watching(self.step):
             return Requests(*map(bool, hosts.largest(stop, late, out_of_time)))
 
-    def _oldest_row(self) -> Row:
+    def _oldest_row(self) -> MetricsRow:
         step, loss = self._pending.popleft()
         value, now = float(loss), time.monotonic()
         seconds, self._finished_at = max(now - self._finished_at, 1e-6), now
@@ -205,7 +205,7 @@ class Loop:
             **(self._start_metrics if step == 1 else {}),
         }
 
-    def _record(self, row: Row) -> None:
+    def _record(self, row: MetricsRow) -> None:
         self._reporter.update(row, self._time.after(row["step"], not self._best.stale))
         self._skips.add(row["loss"] is None)
         self._hooks.updated(row)

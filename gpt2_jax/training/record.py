@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpt2_jax.checkpoint.records import Record
 from gpt2_jax.config.keys import Config
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 # Resolved, these are absolute paths, so that a run resumes from any working directory.
 PLACES = ("data.train", "data.validation", "data.cache_dir", "train.backup_dir")
@@ -39,6 +39,6 @@ def stored(record: Record, which: str) -> Config:
     return Config().changed(values)
 
 
-def task_of(record: Record) -> Task | None:
+def task_of(record: Record) -> TaskRecord | None:
     """Returns the task of the run's head, or None if it has no head."""
-    return Task.from_record(record["task"], "the run") if record.get("task") else None
+    return TaskRecord.from_record(record["task"], "the run") if record.get("task") else None

@@ -16,10 +16,10 @@ from gpt2_jax.planning import auto, fit
 from gpt2_jax.planning.report import report_of
 from gpt2_jax.planning.workload import Workload
 from gpt2_jax.training.best_score import BestScore
-from gpt2_jax.training.history import History, Row
+from gpt2_jax.training.history import History, MetricsRow
 from gpt2_jax.training.samples import Sample
 from gpt2_jax.training.spec import Metrics, RunSpec
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _LINE_SECONDS = 10  # between two lines, where there is no terminal
 _BAR_SECONDS = 0.1
@@ -57,7 +57,7 @@ class Reporter:
                 total=self._steps, initial=start, bar_format=layout, dynamic_ncols=True
             )
 
-    def update(self, row: Row, seconds_left: float) -> None:
+    def update(self, row: MetricsRow, seconds_left: float) -> None:
         """Logs an update, and shows it if the last one shown is old enough."""
         if not self._history:
             return
@@ -74,7 +74,7 @@ class Reporter:
                 self._bar.n = row["step"]
                 self._bar.set_description_str(self._status(row, seconds_left))
 
-    def _status(self, row: Row, seconds_left: float) -> str:
+    def _status(self, row: MetricsRow, seconds_left: float) -> str:
         rate = max(statistics.median(self._rates), 1e-3)
         left = tqdm.format_interval(seconds_left)
         loss = "skipped" if row["loss"] is None else f"{row['loss']:.4f}"
@@ -109,12 +109,12 @@ class Reporter:
                 tqdm.write(sample.text + "\n", file=sys.stdout)
                 sys.stdout.flush()
 
-    def last_row(self, step: int) -> Row:
+    def last_row(self, step: int) -> MetricsRow:
         """Returns the row of the checkpoint `step`, as far as this host has it."""
         rows = self._history.rows[-1:] if self._history else []
         return next((row for row in rows if row["step"] == step), {"step": step, "loss": None})
 
-    def amend(self, row: Row) -> None:
+    def amend(self, row: MetricsRow) -> None:
         """Replaces the row of the step that the run resumes from."""
         if self._history:
             self._history.amend(row)
@@ -156,7 +156,7 @@ def announce(spec: RunSpec) -> None:
         notice(warning)
 
 
-def _task(task: Task) -> str:
+def _task(task: TaskRecord) -> str:
     labels = ", ".join(str(label)[:30] for label in task.labels[:8]) + ", ..." * (
         len(task.labels) > 8
     )

@@ -106,7 +106,7 @@ def with_optimizer_settings(config: Config, record: Record | None) -> Config:
     return config.changed(changes | {"train.embeddings": step_configs.trains_embeddings(config)})
 
 
-def earlier_choices(config: Config, record: Record, devices: str) -> candidates.Choices:
+def earlier_choices(config: Config, record: Record, devices: str) -> candidates.Changes:
     """Returns the earlier plan's choices.
 
     They stay while the devices do, since they decide the rounding.

@@ -48,7 +48,7 @@ from gpt2_jax.step.state import State, first_state
 from gpt2_jax.training import best_score, reporting, restoring, resuming, settings, signals
 from gpt2_jax.training.callbacks import Callback, Hooks, MakeModel
 from gpt2_jax.training.folders import RunFolders
-from gpt2_jax.training.history import History, Row
+from gpt2_jax.training.history import History, MetricsRow
 from gpt2_jax.training.loop import Loop
 from gpt2_jax.training.record import Identity, task_of
 from gpt2_jax.training.saving import Saver
@@ -57,7 +57,7 @@ from gpt2_jax.weights import fingerprint, placement
 from gpt2_jax.weights.formats import native
 from gpt2_jax.weights.resolve import resolve
 from gpt2_jax.weights.source import Source
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _MOST_TRIES = 5  # at the first update
 _SHORT_ROW = 128
@@ -67,7 +67,7 @@ def train(
     config: Config,
     workdir: str | os.PathLike[str] | None,
     allow_changes: bool = False,
-    on_update: Callable[[Row], object] | None = None,
+    on_update: Callable[[MetricsRow], object] | None = None,
     abort: signals.Abort | None = None,
     *,
     restart: bool = False,
@@ -184,7 +184,7 @@ def open_inputs(
     return RunInputs(asked, config, folders, record, changes, target, source, dataset)
 
 
-def _with_head(start: Source, task: Task | None, seed: int) -> Source:
+def _with_head(start: Source, task: TaskRecord | None, seed: int) -> Source:
     if (own := start.task) and not task:
         notice(
             f"The head of {start.name} is left out. To train it further, set task.kind={own.kind}."

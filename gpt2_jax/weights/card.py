@@ -8,7 +8,7 @@ from gpt2_jax.checkpoint import files, layout
 from gpt2_jax.model.config import SIZES, weight_count
 from gpt2_jax.weights import format, hub, releases
 from gpt2_jax.weights.source import Source, Training
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _CAUTION = (
     "A language model repeats the errors and the biases of its training text, and can quote "
@@ -108,7 +108,7 @@ def _example(source: Source) -> list[str]:
     return [*([advice] if row else []), "\n".join(code)]
 
 
-def _head_example(task: Task) -> list[str]:
+def _head_example(task: TaskRecord) -> list[str]:
     folder, (head, problem, _) = '"."', task.declared
     if head == "choice":
         said = ["Its second head scores a context, a space, a candidate and the end-of-text token."]

@@ -12,7 +12,7 @@ import numpy as np
 from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.base import Base
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 # Takes a name of `tensor_shapes` and returns that tensor in its stored dtype; kernels are
 # [in, out]. Ask in the order of `tensor_shapes`: our own format holds one stack at a time.
@@ -53,7 +53,7 @@ class Source:
     inputs: tuple[Path, ...] = ()
     training: Callable[[], Training | None] = lambda: None
     # What its head was trained for, if it has one.
-    task: Task | None = None
+    task: TaskRecord | None = None
     # Where `shape` has adapters: the frozen model under them.
     base: Base | None = None
     # Where a run's adapters are merged into the weights: the same model with them apart.

@@ -27,7 +27,7 @@ class Parts(NamedTuple):
     transposed: bool = False
 
 
-Layout = Callable[[str], Parts]
+TensorNames = Callable[[str], Parts]
 
 
 def tensor_name(name: str) -> str:
@@ -53,7 +53,7 @@ def neo_layout(name: str) -> Parts:
     return Parts((theirs.replace("attn.c_proj", "attn.attention.out_proj"),), transposed)
 
 
-def stored_shapes(shape: ModelConfig, layout: Layout) -> dict[str, tuple[int, ...]]:
+def stored_shapes(shape: ModelConfig, layout: TensorNames) -> dict[str, tuple[int, ...]]:
     """Returns the stored tensors' shapes by their names without BODY, in `tensor_shapes`' order."""
     shapes: dict[str, tuple[int, ...]] = {}
     for name, dims in tensor_shapes(shape).items():
@@ -84,7 +84,11 @@ def weights_among(tensors: Iterable[tuple[str, Stored]], head: str = "") -> dict
 
 
 def reader(
-    where: str, weights: Mapping[str, Stored], shape: ModelConfig, layout: Layout, settings: str
+    where: str,
+    weights: Mapping[str, Stored],
+    shape: ModelConfig,
+    layout: TensorNames,
+    settings: str,
 ) -> ReadTensor:
     """Checks `weights_among`'s result against `shape`, which comes from `settings`."""
     found = dict(weights)
@@ -113,7 +117,7 @@ def reader(
     return read
 
 
-def writer(read: ReadTensor, shape: ModelConfig, layout: Layout) -> ReadTensor:
+def writer(read: ReadTensor, shape: ModelConfig, layout: TensorNames) -> ReadTensor:
     """Returns the inverse of `reader`, which takes the names of `stored_shapes`."""
     ours = {part: name for name in tensor_shapes(shape) for part in layout(name).names}
     read = functools.lru_cache(1)(read)

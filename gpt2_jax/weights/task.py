@@ -12,7 +12,7 @@ Value = str | int | float | bool  # a label, as the user gave it
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class TaskRecord:
     kind: str
     labels: tuple[Value, ...] = ()  # one for each output; a tagger's are "O", "B-x" and "I-x"
     # A regressor's value is its output times `scale`, plus `mean`.
@@ -35,7 +35,7 @@ class Task:
             shape, head=self.declared.head, head_outputs=outputs, lookahead=self.lookahead
         )
 
-    def has_head_of(self, other: "Task") -> bool:
+    def has_head_of(self, other: "TaskRecord") -> bool:
         """Whether each output means the same in both."""
         fields = ("kind", "labels", "mean", "scale", "lookahead")
         return all(getattr(self, name) == getattr(other, name) for name in fields)
@@ -44,7 +44,7 @@ class Task:
         return dataclasses.asdict(self) | {"labels": list(self.labels)}
 
     @classmethod
-    def from_record(cls, record: object, where: str) -> "Task":
+    def from_record(cls, record: object, where: str) -> "TaskRecord":
         """`where` names the model, for the message about a damaged record."""
         kinds = {field.name: type(field.default) for field in dataclasses.fields(cls)}
         kinds |= {"kind": str, "labels": list, "mean": int | float, "scale": int | float}  # type: ignore[dict-item]

@@ -8,7 +8,7 @@ import pytest
 from sklearn import base, exceptions, model_selection, pipeline, preprocessing
 
 import gpt2_jax
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import heads, runs, support
 
 ENDS = np.random.default_rng(0).permutation(["cat", "dog"] * 30).tolist()
@@ -93,7 +93,9 @@ def test_a_matrix_of_labels(small, one_device):
 
 @pytest.mark.slow
 def test_columns_follow_the_sorted_classes(one_device, tmp_path):
-    fitted = gpt2_jax.Classifier.load(heads.saved(tmp_path, Task("classify", ("b", "c", "a"))))
+    fitted = gpt2_jax.Classifier.load(
+        heads.saved(tmp_path, TaskRecord("classify", ("b", "c", "a")))
+    )
     assert fitted.classes_.tolist() == ["a", "b", "c"]
     own = fitted.model_.predict_proba(TEXTS)
     np.testing.assert_array_equal(fitted.predict_proba(TEXTS), own[:, [2, 0, 1]])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import gpt2_jax
 from gpt2_jax import reading
 from gpt2_jax.generation.options import Options
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import heads
 
 NUMBERS = [-1, 0.5, float("nan"), float("inf"), 10**30, 10**400, -(10**5000), 1j]
@@ -63,7 +63,7 @@ def calls(small, tmp_path_factory):
     model = gpt2_jax.load(small.model)
     found = {name: getattr(gpt2_jax, name) for name in gpt2_jax.__all__ if name != "UserError"}
     found |= {name: getattr(model, name) for name in dir(model) if not name.startswith("_")}
-    saved = heads.saved(tmp_path_factory.mktemp("head"), Task("classify", ("a", "b")))
+    saved = heads.saved(tmp_path_factory.mktemp("head"), TaskRecord("classify", ("a", "b")))
     head, fitted = gpt2_jax.load(saved), gpt2_jax.Classifier.load(saved)
     found |= {"predict": head.predict, "predict_proba": head.predict_proba}
     found |= {f"Classifier.{x}": getattr(fitted, x) for x in ("load", "save", "predict", "fit")}

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2_jax.data.decoding import Text
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.errors import UserError
 from tests.data.helpers import documents_of, saved, write
 
@@ -73,5 +73,5 @@ def test_bad_characters_in_cells_are_replaced(tmp_path):
 def test_replacing_is_the_decoders_own(content, encoding):
     expected = io.TextIOWrapper(io.BytesIO(content), encoding, "replace").read()
     if "\0" not in expected:
-        text = Text("a", io.BytesIO(content), Options(encoding, encoding_errors="replace"))
+        text = Text("a", io.BytesIO(content), ReadOptions(encoding, encoding_errors="replace"))
         assert "".join(iter(lambda: text.read(5), "")) == expected.removeprefix("\ufeff")

@@ -18,9 +18,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.readers import json_rows
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.errors import UserError
 from tests.data.helpers import (
     EOT,
@@ -292,7 +292,7 @@ values = st.recursive(
 @given(st.lists(values), st.integers(1, 30), st.sampled_from([None, 1]))
 def test_where_blocks_end_changes_no_item_of_a_json_list(items, block, indent):
     content = json.dumps([{"v": item} for item in items], indent=indent)
-    source = Source("a.json", io.BytesIO(content.encode()), Options())
+    source = OpenFile("a.json", io.BytesIO(content.encode()), ReadOptions())
     with mock.patch.object(json_rows, "_BLOCK", block):
         found = [cells for _, cells in json_rows.read_json(source)]
     assert found == json.loads(content, parse_float=str)

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2_jax.data.dataset import check_paths
-from gpt2_jax.data.parts import Options, Then
+from gpt2_jax.data.parts import ReadOptions, Then
 from gpt2_jax.data.readers import delimited, json_rows, text
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.errors import UserError
 from tests.data.helpers import EOT, data_config, documents_of, json_lines, saved, tokens_of, write
 
@@ -125,7 +125,7 @@ def test_csv_as_people_save_it(tmp_path, content):
 def test_whatever_the_csv_module_writes_reads_back(cells, delimiter, names, quoting):
     rows = [[cell if name == "text" else "1" for name in names] for cell in cells]
     content = table([names, *rows], delimiter=delimiter, quoting=quoting).encode()
-    source = Source("a.csv", io.BytesIO(content), Options())
+    source = OpenFile("a.csv", io.BytesIO(content), ReadOptions())
     assert [row["text"] for _, row in delimited.read_csv(source)] == cells
 
 

@@ -11,7 +11,7 @@ from gpt2_jax.model.config import tensor_shapes, weight_count
 from gpt2_jax.step import steps
 from gpt2_jax.step.optimizers import Optimizer
 from gpt2_jax.step.state import first_state
-from gpt2_jax.tasks.next_token import next_tokens
+from gpt2_jax.tasks.language import next_tokens
 from gpt2_jax.weights.placement import place
 from gpt2_jax.weights.resolve import resolve
 from tests import tiny

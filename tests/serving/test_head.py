@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import heads
 from tests.serving.servers import serving
 
@@ -13,7 +13,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(heads.saved(tmp_path_factory.mktemp("head"), Task("classify", (3, 7)))) as server:
+    with serving(
+        heads.saved(tmp_path_factory.mktemp("head"), TaskRecord("classify", (3, 7)))
+    ) as server:
         server.served.compile()
         yield server
 

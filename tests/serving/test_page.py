@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import heads, support
 from tests.serving.servers import serving, slowed, wait_for
 
@@ -149,7 +149,7 @@ def predicted(page, server, **row):
 
 
 def test_labels_with_their_probabilities(page, tmp_path):
-    task = Task("classify", (MARKUP, "other", "third"), template="{premise} / {claim}")
+    task = TaskRecord("classify", (MARKUP, "other", "third"), template="{premise} / {claim}")
     with serving(heads.saved(tmp_path, task)) as server:
         row = {"premise": MARKUP, "claim": "A cat."}
         assert predicted(page, server, **row) == page.text_content(".verdict")
@@ -159,7 +159,10 @@ def test_labels_with_their_probabilities(page, tmp_path):
 
 
 def test_spans_are_marked_in_the_text(page, tmp_path):
-    task, text = Task("tag", ("O", f"B-{MARKUP}", f"I-{MARKUP}")), "🌍 é <script> the cat sat on it"
+    task, text = (
+        TaskRecord("tag", ("O", f"B-{MARKUP}", f"I-{MARKUP}")),
+        "🌍 é <script> the cat sat on it",
+    )
     with serving(heads.saved(tmp_path, task)) as server:
         spans = predicted(page, server, text=text)
     marked = page.locator("mark").all_text_contents()
@@ -168,20 +171,20 @@ def test_spans_are_marked_in_the_text(page, tmp_path):
 
 
 def test_several_labels(page, tmp_path):
-    with serving(heads.saved(tmp_path, Task("multilabel", (MARKUP, "b", "c")))) as server:
+    with serving(heads.saved(tmp_path, TaskRecord("multilabel", (MARKUP, "b", "c")))) as server:
         found = predicted(page, server, text=MARKUP)
     assert page.text_content(".verdict") == (", ".join(found) or "No label")
     assert sorted(page.locator(".label").all_text_contents()) == [MARKUP, "b", "c"]
 
 
 def test_a_score(page, tmp_path):
-    with serving(heads.saved(tmp_path, Task("regress", mean=3.0))) as server:
+    with serving(heads.saved(tmp_path, TaskRecord("regress", mean=3.0))) as server:
         found = predicted(page, server, text=MARKUP)
     assert float(page.text_content(".verdict")) == pytest.approx(found, rel=1e-3)
 
 
 def test_a_choice(page, tmp_path):
-    with serving(heads.saved(tmp_path, Task("choose"))) as server:
+    with serving(heads.saved(tmp_path, TaskRecord("choose"))) as server:
         found = predicted(page, server, text="Hi", candidates=["Yes.", MARKUP])
     ranked = page.locator(".label").all_text_contents()
     assert page.text_content(".verdict") == ["Yes.", MARKUP][found] == ranked[0] != ranked[1]

@@ -11,7 +11,7 @@ from gpt2_jax.model.gpt2 import GPT2, as_params
 from gpt2_jax.step import steps, update
 from gpt2_jax.step.microbatches import Microbatches
 from gpt2_jax.step.optimizers import Optimizer
-from gpt2_jax.tasks.next_token import next_tokens
+from gpt2_jax.tasks.language import next_tokens
 from tests import tiny
 from tests.support import oracle
 

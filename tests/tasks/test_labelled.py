@@ -13,9 +13,9 @@ from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.planning import starting_point
 from gpt2_jax.tasks import head_kind
 from gpt2_jax.tasks.head_kind import Prediction
-from gpt2_jax.tasks.heads import TRUTH, WEIGHT
+from gpt2_jax.tasks.head_loss import TRUTH, WEIGHT
 from gpt2_jax.weights import placement
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import runs
 from tests.tasks import rows
 from tests.tasks.rows import objective_for, read_items, split_of
@@ -92,7 +92,7 @@ def test_conll_spans_and_lists_of_words_give_the_same_items(opened):
         {"tokens": ["New", "York", "#"], "tags": ["B-loc", "I-loc", "O"]},
         {"tokens": ["@al", "Bo"], "tags": ["B-who", "B-who"]},
     ]
-    listed = read_items(given, Task("tag"), labels_needed=True)
+    listed = read_items(given, TaskRecord("tag"), labels_needed=True)
     expected = [("New York #", ((0, 8, "loc"),)), ("@al Bo", ((0, 3, "who"), (4, 6, "who")))]
     assert [item[:2] for item in conll] == [item[:2] for item in listed] == expected
 
@@ -124,13 +124,15 @@ def test_the_hold_out_goes_by_class_and_keeps_duplicates_together(opened):
 
 def test_predicting_reads_no_label_and_caches_nothing(tmp_path):
     data = reading.data_config({"cache_dir": str(tmp_path)})
-    found = read_items([{"text": "a", "label": "?"}, "b"], Task("regress", template="{s}"), data)
+    found = read_items(
+        [{"text": "a", "label": "?"}, "b"], TaskRecord("regress", template="{s}"), data
+    )
     assert [item[:2] for item in found] == [("a", None), ("b", None)]
     assert not list(tmp_path.iterdir())
 
 
 def test_spans_come_back_exactly_through_tokens_and_windows(tokenizer):
-    rng, task = random.Random(0), Task("tag", words.tag_names("pq"), lookahead=4)
+    rng, task = random.Random(0), TaskRecord("tag", words.tag_names("pq"), lookahead=4)
     alphabet = ["ab", "c", " ", " ", "\r\n", "é", "世", "🌍", "'s", "1", "_", "\u0301", "\t", "²"]
     for _ in range(200):
         text = "".join(rng.choices(alphabet, k=rng.randint(0, 40)))
@@ -148,7 +150,7 @@ def test_spans_come_back_exactly_through_tokens_and_windows(tokenizer):
 
 
 def test_a_long_text_is_read_whole_and_counts_once(tokenizer):
-    text, task = "".join(map(chr, range(48, 120))), Task("classify", ("a", "b"))
+    text, task = "".join(map(chr, range(48, 120))), TaskRecord("classify", ("a", "b"))
     split = split_of([Item(text, "b"), Item("x", "a"), Item("y", "a")], task, tokenizer, 16)
     objective, own = objective_for(task, split, balanced=True), split.examples_of(0)
     assert set(tokenizer.decode(np.concatenate([split.sequence(i) for i in own]))) == set(text)
@@ -163,7 +165,7 @@ def test_a_head_stays_only_for_labels_that_it_has(opened, tokenizer):
             return read("head/w")
 
     base = placement.random_source(ModelConfig(1, 1, 8, 8, 257), tokenizer, 0)
-    start = starting_point.with_task(base, Task("classify", ("z", "y", "x")), seed=1)
+    start = starting_point.with_task(base, TaskRecord("classify", ("z", "y", "x")), seed=1)
     some, other = (opened("a.csv", f"text,label\na,x\nb,{x}\n", start=start).task for x in "yw")
     assert (some.labels, other.labels) == (("z", "y", "x"), ("w", "x"))
     np.testing.assert_equal(head(starting_point.with_task(start, some, 2)), head(start))
@@ -172,11 +174,11 @@ def test_a_head_stays_only_for_labels_that_it_has(opened, tokenizer):
 
 
 def test_the_record_is_read_back_or_refused():
-    task = Task("classify", (1, "1", True), template="{a}")
-    assert repr(Task.from_record(task.to_record(), "m")) == repr(task)
+    task = TaskRecord("classify", (1, "1", True), template="{a}")
+    assert repr(TaskRecord.from_record(task.to_record(), "m")) == repr(task)
     for change in ({"kind": "other"}, {"labels": [[]]}, {"scale": float("nan")}, {"more": 1}):
         with pytest.raises(UserError, match="damaged"):
-            Task.from_record(dataclasses.asdict(task) | {"labels": []} | change, "m")
+            TaskRecord.from_record(dataclasses.asdict(task) | {"labels": []} | change, "m")
 
 
 @pytest.mark.slow
@@ -192,21 +194,21 @@ def test_metrics_are_those_of_scikit_learn_and_scipy():
     rng = np.random.default_rng(0)
     a, b = rng.integers(4, size=50).tolist(), rng.integers(3, size=50).tolist()
     expected = {"accuracy": sk.accuracy_score(a, b), "macro_f1": sk.f1_score(a, b, average="macro")}
-    assert ours(Task("classify", (0, 1, 2)), map(str, a), b) == pytest.approx(expected)
+    assert ours(TaskRecord("classify", (0, 1, 2)), map(str, a), b) == pytest.approx(expected)
     expected = {"pearson": stats.pearsonr(a, b)[0], "spearman": stats.spearmanr(a, b)[0]}
-    assert ours(Task("regress"), a, b) == pytest.approx(expected)
+    assert ours(TaskRecord("regress"), a, b) == pytest.approx(expected)
     marks = rng.random((2, 50, 3)) < 0.4
     lists = ([np.flatnonzero(row).tolist() for row in part] for part in marks)
-    found = ours(Task("multilabel", (0, 1, 2)), *lists)
+    found = ours(TaskRecord("multilabel", (0, 1, 2)), *lists)
     assert found == pytest.approx({"macro_f1": sk.f1_score(*marks, average="macro")})
     right, wrong = Span(0, 2, "p"), Span(3, 5, "p")
-    assert ours(Task("tag"), [(right, Span(3, 6, "p")), (right,)], [[right, wrong], []]) == {
+    assert ours(TaskRecord("tag"), [(right, Span(3, 6, "p")), (right,)], [[right, wrong], []]) == {
         "span_f1": pytest.approx(2 / 5)
     }
 
 
 def test_spans_count_in_the_users_text_and_a_templates_words_get_no_tag(tokenizer):
-    task = Task("tag", words.tag_names("p"), template="Names in ({text})!", lookahead=4)
+    task = TaskRecord("tag", words.tag_names("p"), template="Names in ({text})!", lookahead=4)
     row = {"text": "Ann met Bob.", "spans": [[0, 3, "p"], [8, 12, "p"]]}
     split = split_of(read_items([row], task, labels_needed=True), task, tokenizer, 64)
     objective = objective_for(task, split)

@@ -19,7 +19,7 @@ from gpt2_jax.generation import batching
 from gpt2_jax.generation.requests import Piece
 from gpt2_jax.serving import head
 from gpt2_jax.serving.served import Served
-from gpt2_jax.tasks.batches import Layout
+from gpt2_jax.tasks.batches import BatchLayout
 from tests import runs
 from tests.support import oracle
 from tests.tasks import rows
@@ -72,7 +72,7 @@ class Seen:
 
     def __init__(self, monkeypatch, tokenizer):
         self._found, self._tokenizer = [], tokenizer
-        on_devices, scores = Layout.on_devices, scoring.scores
+        on_devices, scores = BatchLayout.on_devices, scoring.scores
 
         def in_batches(layout, read, places, passes):
             for place in (place for own in places for place in own):
@@ -90,7 +90,7 @@ class Seen:
             self.options = options
             return iter([Piece(i, "", "end") for i in range(len(prompts))])
 
-        monkeypatch.setattr(Layout, "on_devices", in_batches)
+        monkeypatch.setattr(BatchLayout, "on_devices", in_batches)
         monkeypatch.setattr(scoring, "scores", scored)
         monkeypatch.setattr(batching.Generator, "pieces", pieces)
 

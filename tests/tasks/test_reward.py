@@ -5,7 +5,7 @@ import pytest
 import gpt2_jax
 from gpt2_jax.errors import UserError
 from gpt2_jax.tasks.head import Head
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import runs
 from tests.data.helpers import json_lines, write
 from tests.support import oracle
@@ -33,15 +33,15 @@ CHAT = ["User: Hi\nBot: Yes", "User: Hi\nBot: No"]
     ],
 )
 def test_a_row_gives_these_texts(row, template, texts):
-    (item,) = Head(Task("reward", template=template)).read([row], {}, labelled=False)
+    (item,) = Head(TaskRecord("reward", template=template)).read([row], {}, labelled=False)
     assert [item.text + answer for answer in item.candidates] == texts
 
 
 def test_a_row_without_a_pair_and_a_template_without_the_answer_are_refused():
     with pytest.raises(UserError, match="needs the columns 'chosen' and 'rejected'"):
-        list(Head(Task("reward")).read([{"text": "a", "label": 1}], {}, labelled=True))
+        list(Head(TaskRecord("reward")).read([{"text": "a", "label": 1}], {}, labelled=True))
     with pytest.raises(UserError, match="each answer fills {response}"):
-        list(Head(Task("reward")).read(PAIRS, {"template": "{prompt}"}, labelled=True))
+        list(Head(TaskRecord("reward")).read(PAIRS, {"template": "{prompt}"}, labelled=True))
 
 
 @pytest.mark.slow

@@ -15,14 +15,14 @@ from gpt2_jax.model.hardware import Hardware
 from gpt2_jax.planning import kernels
 from gpt2_jax.planning.targets import Target
 from gpt2_jax.tasks import shared_context
-from gpt2_jax.tasks.objective import BRANCH, Sequence
+from gpt2_jax.tasks.objective import BRANCH, TokenSequence
 from gpt2_jax.weights.releases import SIZES
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import runs, tiny
 from tests.tasks import rows
 from tests.tasks.rows import objective_for, split_of
 
-TASK = Task("choose")
+TASK = TaskRecord("choose")
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def tokenizer(tmp_path_factory):
 def test_each_branch_counts_on_from_the_trunk():
     apart = [[7, 8, 1, 2], [7, 8, 3], [7, 8, 4, 5, 6]]
     fork = shared_context.joined(
-        tuple(Sequence(np.array(x), {"x": np.array(x) + 1}) for x in apart), 2
+        tuple(TokenSequence(np.array(x), {"x": np.array(x) + 1}) for x in apart), 2
     )
     assert fork.ids.tolist() == (fork.labels["x"] - 1).tolist() == [7, 8, 1, 2, 3, 4, 5, 6]
     assert fork.labels[BRANCH].tolist() == [0, 0, 1, 1, 2, 3, 3, 3]

@@ -13,7 +13,7 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.evaluation import labelling
 from gpt2_jax.model import heads
 from gpt2_jax.model.config import ComputeConfig, ModelConfig, is_head
-from gpt2_jax.tasks.heads import TRUTH, WEIGHT
+from gpt2_jax.tasks.head_loss import TRUTH, WEIGHT
 from gpt2_jax.tasks.objective import BRANCH, LEARNED
 from gpt2_jax.training import trainer
 from gpt2_jax.weights import placement

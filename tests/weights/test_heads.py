@@ -10,17 +10,17 @@ import pytest
 import gpt2_jax
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests import heads, tiny
 from tests.support import oracle
 from tests.weights.models import assert_identical, assert_refused, edit_json, tensors_of
 
 TASKS = {
-    "classify": Task("classify", (3, -1, 10), template="{review}", label_column="stars"),
-    "multilabel": Task("multilabel", ("news", "sport", "`é`")),
-    "regress": Task("regress", mean=250.0, scale=40.0),
-    "tag": Task("tag", ("O", "B-x", "I-x")),
-    "choose": Task("choose"),
+    "classify": TaskRecord("classify", (3, -1, 10), template="{review}", label_column="stars"),
+    "multilabel": TaskRecord("multilabel", ("news", "sport", "`é`")),
+    "regress": TaskRecord("regress", mean=250.0, scale=40.0),
+    "tag": TaskRecord("tag", ("O", "B-x", "I-x")),
+    "choose": TaskRecord("choose"),
 }
 NEO = dataclasses.replace(heads.SHAPE, scale_by_head=False, qkv_bias=False, windows=(0, 8))
 TEXTS = ["the cat sat", "a", "Ünï 🌍 =1+1", "on a mat, the end."]
@@ -80,10 +80,14 @@ def test_the_card_s_example_works(tmp_path, monkeypatch, kind):
 @pytest.mark.parametrize(
     ("name", "options", "task"),
     [
-        ("GPT2ForSequenceClassification", {}, Task("classify", ("LABEL_0", "LABEL_1"))),
-        ("GPT2ForSequenceClassification", {"num_labels": 1}, Task("regress")),
-        ("GPT2ForTokenClassification", {"id2label": {0: "O", 1: "B-x"}}, Task("tag", ("O", "B-x"))),
-        ("GPT2DoubleHeadsModel", {}, Task("choose")),
+        ("GPT2ForSequenceClassification", {}, TaskRecord("classify", ("LABEL_0", "LABEL_1"))),
+        ("GPT2ForSequenceClassification", {"num_labels": 1}, TaskRecord("regress")),
+        (
+            "GPT2ForTokenClassification",
+            {"id2label": {0: "O", 1: "B-x"}},
+            TaskRecord("tag", ("O", "B-x")),
+        ),
+        ("GPT2DoubleHeadsModel", {}, TaskRecord("choose")),
     ],
 )
 def test_their_head_goes_through_ours_and_back(tmp_path, name, options, task):
@@ -127,7 +131,7 @@ def test_a_chooser_s_language_model_goes_where_no_head_can(tmp_path, capsys):
 def test_labels_that_were_changed_there_win_over_our_record(tmp_path):
     config = heads.saved(tmp_path, TASKS["classify"]) / "config.json"
     edit_json(config, id2label={"2": "c", "0": "a", "1": "b"})
-    assert resolve(tmp_path).task == Task("classify", ("a", "b", "c"), padding=258)
+    assert resolve(tmp_path).task == TaskRecord("classify", ("a", "b", "c"), padding=258)
     for wrong in ({"0": "a", "2": "b"}, {"0": "a", "1": "a"}, {"0": [], "1": "a"}, [], {}):
         edit_json(config, id2label=wrong)
         assert_refused(tmp_path, "id2label")
@@ -138,5 +142,5 @@ def test_labels_that_were_changed_there_win_over_our_record(tmp_path):
 
 
 def test_a_text_that_ends_in_the_end_token_is_not_taken_for_padded(tmp_path):
-    heads.saved(tmp_path, Task("classify", (0, 1), template="{text}<|endoftext|>"))
+    heads.saved(tmp_path, TaskRecord("classify", (0, 1), template="{text}<|endoftext|>"))
     assert "pad_token_id" not in json.loads((tmp_path / "config.json").read_text())

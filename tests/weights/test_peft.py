@@ -12,7 +12,7 @@ from gpt2_jax.model.config import ModelConfig, is_adapter
 from gpt2_jax.weights import frozen, lora, placement
 from gpt2_jax.weights.export import export
 from gpt2_jax.weights.resolve import resolve
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 from tests.support import oracle
 from tests.weights import models
 from tests.weights.models import assert_refused, edit_json, tensors_of
@@ -69,9 +69,9 @@ def merged_logits(source, folder):
         (GPT2, None, ("<a>", "<b>")),
         (dataclasses.replace(GPT2, tied=False), None, ("<a>",)),
         (NEO, None, ()),
-        (GPT2, Task("classify", ("bad", "so-so", "good")), ("<a>",)),
-        (GPT2, Task("regress", mean=3.0, scale=2.0), ()),
-        (NEO, Task("tag", ("O", "B-x", "I-x")), ()),
+        (GPT2, TaskRecord("classify", ("bad", "so-so", "good")), ("<a>",)),
+        (GPT2, TaskRecord("regress", mean=3.0, scale=2.0), ()),
+        (NEO, TaskRecord("tag", ("O", "B-x", "I-x")), ()),
     ],
 )
 def test_peft_loads_our_adapter_and_so_do_we(tmp_path, shape, task, added):

@@ -27,7 +27,7 @@ def agrees(size: str, text: str) -> bool:
     for compute, tolerance in TOLERANCES.items():
         setup = ComputeConfig(source.shape, mesh, compute, jax.default_backend())
         ((total, tokens, _),) = scoring.scores(
-            setup, weights, [scoring.Example(ids, np.ones(1023))]
+            setup, weights, [scoring.Passage(ids, np.ones(1023))]
         )
         loss = total / tokens
         verdicts.append(abs(loss - EXPECTED[size]) <= tolerance)

@@ -119,9 +119,9 @@ def hits_by_loss(model: str, file: Path) -> dict[str, float]:
     from gpt2_jax.evaluation.continuations import Choice, log_probabilities
     from gpt2_jax.tasks.head import Head
     from gpt2_jax.weights.resolve import resolve
-    from gpt2_jax.weights.task import Task
+    from gpt2_jax.weights.task import TaskRecord
 
-    source, items = resolve(model), list(Head(Task("choose")).read(file, {}, labelled=True))
+    source, items = resolve(model), list(Head(TaskRecord("choose")).read(file, {}, labelled=True))
     resident, tokenizer = DeviceWeights(source, "float32"), source.tokenizer()
     room, (newline,) = source.shape.n_ctx // 2, tokenizer.encode("\n")
     chats = [dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, x.turns, room) for x in items]

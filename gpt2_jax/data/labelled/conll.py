@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpt2_jax.data.decoding import Text
 from gpt2_jax.data.labelled import words
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import MAX_ROW, Row, Unreadable
 
 _SAMPLE = 200  # lines
@@ -20,7 +20,7 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(" ") for cell in cells if cell.strip(" ")]
 
 
-def recognises(source: Source, lax: bool) -> bool:
+def recognises(source: OpenFile, lax: bool) -> bool:
     """Whether most first lines end in a tag such as O or B-x. With `lax`, any tag counts."""
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         lines = list(itertools.islice(text.lines(MAX_ROW), _SAMPLE))
@@ -34,7 +34,7 @@ def _is_tag(cell: str) -> bool:
     return cell == words.OUTSIDE or bool(words.parse(cell)[0])
 
 
-def read(source: Source) -> Iterator[Row]:
+def read(source: OpenFile) -> Iterator[Row]:
     """A row of `text` and `spans` for each sentence."""
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         lines = enumerate(text.lines(MAX_ROW), 1)

@@ -16,12 +16,12 @@ from gpt2_jax.data.labelled import items
 from gpt2_jax.data.labelled.items import Item
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.options import reading_options
-from gpt2_jax.data.parts import Options
-from gpt2_jax.data.readers.source import Reader, Source
+from gpt2_jax.data.parts import ReadOptions
+from gpt2_jax.data.readers.source import OpenFile, Reader
 from gpt2_jax.data.rows import MISSING, BadRow, Cells, Row, UnderHeader, Unreadable
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import row_template
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _TEXTS = ("text", "sentence", "context", "prompt", "question", "content", "review")
 _ID = re.compile(r"(?i:(?:^|[ _-])(?:id|idx|index|uuid|guid))$|[a-z]I[dD]$")
@@ -33,7 +33,7 @@ class ItemReader:
 
     label_names: tuple[str, ...] = ("label",)  # the usual columns, the likeliest first
 
-    def file_rows(self, source: Source, reader: Reader) -> Iterator[Row]:
+    def file_rows(self, source: OpenFile, reader: Reader) -> Iterator[Row]:
         """Returns the rows of one file."""
         return contents.rows(source, reader)
 
@@ -42,7 +42,7 @@ class ItemReader:
         return True
 
     def items(
-        self, task: Task, template: str, labelled: bool, cells: Cells, where: str
+        self, task: TaskRecord, template: str, labelled: bool, cells: Cells, where: str
     ) -> list[Item]:
         """Returns the items of one row."""
         item = self.unlabelled(template or "{text}", cells, where)
@@ -61,7 +61,7 @@ class ItemReader:
 
 
 def each_item(
-    kind: ItemReader, source: object, task: Task, data: DataConfig | None, labels_needed: bool
+    kind: ItemReader, source: object, task: TaskRecord, data: DataConfig | None, labels_needed: bool
 ) -> Iterator[Item]:
     """Yields every row of a path or of data in memory, in order. Nothing is written to the cache.
 
@@ -74,14 +74,14 @@ def each_item(
     """
     data = reading.data_config({}) if data is None else data
     options = reading_options(data, held_out=True)
-    if data.label_column != Task.label_column:
+    if data.label_column != TaskRecord.label_column:
         task = dataclasses.replace(task, label_column=data.label_column)
     for corpus in records.corpora(source, options):
         found = _read(kind, _with_columns(kind, corpus, task), task, labels_needed, is_first=False)
         yield from (item for item, _ in found)
 
 
-def _with_columns(kind: ItemReader, corpus: Corpus, task: Task) -> Corpus:
+def _with_columns(kind: ItemReader, corpus: Corpus, task: TaskRecord) -> Corpus:
     """A file without a header, like the one that the model learned from, gets that one's names."""
     given = corpus.options
     if (
@@ -101,7 +101,7 @@ def _with_columns(kind: ItemReader, corpus: Corpus, task: Task) -> Corpus:
 
 
 def labelled_items(
-    kind: ItemReader, corpus: Corpus, task: Task, is_first: bool = True
+    kind: ItemReader, corpus: Corpus, task: TaskRecord, is_first: bool = True
 ) -> tuple[list[Item], str]:
     """Returns the items without their cells, and the template that made the first into text.
 
@@ -112,7 +112,7 @@ def labelled_items(
 
 
 def _read(
-    kind: ItemReader, corpus: Corpus, task: Task, needed: bool, is_first: bool
+    kind: ItemReader, corpus: Corpus, task: TaskRecord, needed: bool, is_first: bool
 ) -> Iterator[tuple[Item, str]]:
     count = 0
     for table in _tables(kind, corpus):
@@ -141,7 +141,7 @@ def _tables(kind: ItemReader, corpus: Corpus) -> Iterator[Iterator[Row]]:
 
 
 def _template(
-    kind: ItemReader, sample: list[Row], task: Task, options: Options, is_first: bool
+    kind: ItemReader, sample: list[Row], task: TaskRecord, options: ReadOptions, is_first: bool
 ) -> str:
     """The user's, or else the model's with the names that these rows have for its fields."""
     cells, own = sample[0][1], task.template or "{text}"
@@ -194,8 +194,8 @@ def _is_prose(cell: Any) -> bool:
     return type(cell) is str and _LETTER.search(cell) is not None
 
 
-def _label_name(kind: ItemReader, cells: Cells, task: Task) -> str:
-    if task.label_column != Task.label_column:
+def _label_name(kind: ItemReader, cells: Cells, task: TaskRecord) -> str:
+    if task.label_column != TaskRecord.label_column:
         return rows.first_of(cells, [task.label_column]) or task.label_column
     return rows.first_of(cells, kind.label_names) or kind.label_names[0]
 

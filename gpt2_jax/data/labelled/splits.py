@@ -16,7 +16,7 @@ from gpt2_jax.data.labelled import encoding, words
 from gpt2_jax.data.labelled.items import Item, key
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 MOST_CANDIDATES = 5  # in one example of a run, since they share a pass
 MOST_SHARING = 512  # tokens of the candidates after one context; attention pays for their square
@@ -28,7 +28,7 @@ class Labelled(Examples):
 
     _first: np.ndarray  # [items + 1]: the index of each item's first example
 
-    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+    def __init__(self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer) -> None:
         self.items, self.task, self.tokenizer = items, task, tokenizer
         self._first_items = [0, len(items)]  # of each source
         self.outputs = {key(label): i for i, label in enumerate(task.labels)}
@@ -78,7 +78,7 @@ class Texts(Labelled):
 
     masked = False
 
-    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+    def __init__(self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer) -> None:
         super().__init__(items, task, tokenizer)
         self.prefix = np.array(tokenizer.prefix, np.int32)
         self.encoded = list(self._encode())
@@ -110,7 +110,7 @@ class Texts(Labelled):
 class Words(Texts):
     """Texts whose tokens are known by their words."""
 
-    def __init__(self, items: Sequence[Item], task: Task, tokenizer: Tokenizer) -> None:
+    def __init__(self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer) -> None:
         super().__init__(items, task, tokenizer)
         if task.lookahead and not len(self.prefix):
             # GPT-2 uses its first position as a sink for attention, and says little there.
@@ -144,7 +144,7 @@ class Choices(Labelled):
     """
 
     def __init__(
-        self, items: Sequence[Item], task: Task, tokenizer: Tokenizer, training: bool = False
+        self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer, training: bool = False
     ) -> None:
         """In `training`, an item is one example, and leaves out the candidates beyond it."""
         super().__init__(items, task, tokenizer)

@@ -4,12 +4,12 @@ import dataclasses
 
 from gpt2_jax.data import dialogue, templates
 from gpt2_jax.data.layouts import templated
-from gpt2_jax.data.layouts.base import Layout, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout
 from gpt2_jax.data.rows import first_of
 from gpt2_jax.data.templates import field
 
 
-def recognise(sample: Sample) -> Layout | None:
+def recognise(sample: FirstRows) -> Layout | None:
     cells = sample.cells
     instruction = first_of(cells, ["instruction"])
     output = first_of(cells, ["output", "response", "answer", "completion"])

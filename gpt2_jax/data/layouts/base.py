@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpt2_jax.data.dialogue import Turn
-from gpt2_jax.data.parts import Options, Part
+from gpt2_jax.data.parts import Part, ReadOptions
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.data.templates import Template
 from gpt2_jax.tokenizer import Tokenizer
 
 
-class Sample(NamedTuple):
+class FirstRows(NamedTuple):
     """One of a table's first rows."""
 
     where: str
     cells: Cells
-    options: Options
+    options: ReadOptions
     tokenizer: Tokenizer | None = None  # only ids need one
     by_name: bool = False  # whether even the only field needs a name that shows it to be text
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gpt2_jax.data import dialogue, rows
 from gpt2_jax.data.dialogue import Turn
-from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout, Question
 from gpt2_jax.data.parts import Part
 from gpt2_jax.data.rows import Cells
 
@@ -12,7 +12,7 @@ Talks = Callable[[Cells, str], list[list[Turn]]]  # a row's dialogues
 _PERSONACHAT = ("personality", "utterances")
 
 
-def recognise_personachat(sample: Sample) -> Layout | None:
+def recognise_personachat(sample: FirstRows) -> Layout | None:
     if not all(name in sample.cells for name in _PERSONACHAT):
         return None
     return layout(_PERSONACHAT, lambda cells, where: list(dialogue.from_personachat(cells, where)))

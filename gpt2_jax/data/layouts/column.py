@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from gpt2_jax.data import dialogue, rows
 from gpt2_jax.data.dialogue import Turn
 from gpt2_jax.data.layouts import chats
-from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout, Question
 from gpt2_jax.data.parts import Part
 from gpt2_jax.data.readers import text
 from gpt2_jax.data.rows import BadRow, Cells
@@ -20,7 +20,7 @@ _DIALOGUES = ("messages", "conversations", "conversation")
 _OTHER_TEXTS = ("full_text", "content", "contents", "message")
 
 
-def recognise(sample: Sample) -> Layout | None:
+def recognise(sample: FirstRows) -> Layout | None:
     """`data.column`, else the only field, else `text`, else `messages`."""
     name = chosen(sample, list(sample.cells))
     if not name or sample.options.column:
@@ -35,7 +35,7 @@ def recognise(sample: Sample) -> Layout | None:
     return _layout(sample, name)
 
 
-def recognise_others(sample: Sample) -> Layout | None:
+def recognise_others(sample: FirstRows) -> Layout | None:
     """ShareGPT's field, or a usual name for a text, at any depth."""
     leaves = rows.leaves(sample.cells)
     talks = [name for name, value in leaves.items() if messages_of(value, name)]
@@ -49,7 +49,7 @@ def recognise_others(sample: Sample) -> Layout | None:
     return None
 
 
-def chosen(sample: Sample, names: Sequence[str], usual: Sequence[str] = _USUAL) -> str:
+def chosen(sample: FirstRows, names: Sequence[str], usual: Sequence[str] = _USUAL) -> str:
     """The one of `names` to read, or nothing."""
     where, cells, options = sample[:3]
     if options.column:
@@ -61,7 +61,7 @@ def chosen(sample: Sample, names: Sequence[str], usual: Sequence[str] = _USUAL) 
     return rows.first_of(dict.fromkeys(names), usual)
 
 
-def refuse(sample: Sample, names: Sequence[str]) -> NoReturn:
+def refuse(sample: FirstRows, names: Sequence[str]) -> NoReturn:
     cells = sample.cells
     offered = type(cells)({name: cells[name] for name in names})  # type: ignore[call-arg]
     pair = ""
@@ -73,14 +73,14 @@ def refuse(sample: Sample, names: Sequence[str]) -> NoReturn:
     )
 
 
-def _layout(sample: Sample, name: str) -> Layout:
+def _layout(sample: FirstRows, name: str) -> Layout:
     first = sample.cells.keys()
     is_only = len(first) == 1 and not sample.options.column
 
     def read(cells: Cells, where: str) -> str | list[Turn]:
         value = rows.cell(cells, name, where)
         if is_only and cells.keys() != first and name in first:
-            _check_later_row(Sample(where, cells, sample.options), name)
+            _check_later_row(FirstRows(where, cells, sample.options), name)
         if messages := messages_of(value, name):
             system = rows.text(cells.get("system"), where)
             turns = dialogue.from_messages(messages, where)
@@ -101,7 +101,7 @@ def _layout(sample: Sample, name: str) -> Layout:
     return Layout((name, "system") if is_talk else (name,), parts, question, announced)
 
 
-def _check_later_row(sample: Sample, name: str) -> None:
+def _check_later_row(sample: FirstRows, name: str) -> None:
     """JSON may omit an empty cell, so the first row's only column need not be the text."""
     names = list(sample.cells)
     own = chosen(sample, names) or refuse(sample, names)

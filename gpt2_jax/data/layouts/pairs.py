@@ -3,7 +3,7 @@
 from gpt2_jax.data import dialogue, rows
 from gpt2_jax.data.dialogue import Turn
 from gpt2_jax.data.layouts import chats, templated
-from gpt2_jax.data.layouts.base import Layout, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout
 from gpt2_jax.data.rows import Cells
 
 # The two fields, and what goes between them. A "completion" goes on where its prompt ends.
@@ -17,13 +17,13 @@ _PAIRS = (
 )
 
 
-def recognise_named(sample: Sample) -> Layout | None:
+def recognise_named(sample: FirstRows) -> Layout | None:
     if not sample.options.prompt_column:
         return None
     return _layout(sample, *templated.prompt_and_answer(sample), between="", announced="")
 
 
-def recognise(sample: Sample) -> Layout | None:
+def recognise(sample: FirstRows) -> Layout | None:
     for *names, between in _PAIRS:
         prompt, answer = (rows.first_of(sample.cells, [name]) for name in names)
         if prompt and answer:
@@ -32,7 +32,7 @@ def recognise(sample: Sample) -> Layout | None:
     return None
 
 
-def _layout(sample: Sample, prompt: str, answer: str, between: str, announced: str) -> Layout:
+def _layout(sample: FirstRows, prompt: str, answer: str, between: str, announced: str) -> Layout:
     values = (rows.find(sample.cells, name) for name in (prompt, answer))
     if not any(map(dialogue.is_messages, values)):
         return templated.layout(templated.of_pair(prompt, answer, between), announced)

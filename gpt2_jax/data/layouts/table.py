@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpt2_jax.data import nested
 from gpt2_jax.data.layouts import alpaca, chats, column, pairs, templated, token_ids
-from gpt2_jax.data.layouts.base import Layout, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.rows import BadRow, Row, Unreadable
 from gpt2_jax.tokenizer import Tokenizer
 
-Recognise = Callable[[Sample], Layout | None]
-Choose = Callable[[Sample], Layout]  # raises BadRow
+Recognise = Callable[[FirstRows], Layout | None]
+ChooseLayout = Callable[[FirstRows], Layout]  # raises BadRow
 
 # In the order in which they are asked, each with whether it applies where data.column is set.
 LAYOUTS: tuple[tuple[Recognise, bool], ...] = (
@@ -29,7 +29,7 @@ LAYOUTS: tuple[tuple[Recognise, bool], ...] = (
 _FIRST_ROWS = 50
 
 
-def choose(sample: Sample) -> Layout:
+def choose(sample: FirstRows) -> Layout:
     for recognise, takes_column in LAYOUTS:
         if (takes_column or not sample.options.column) and (layout := recognise(sample)):
             return layout
@@ -37,7 +37,10 @@ def choose(sample: Sample) -> Layout:
 
 
 def laid_out(
-    rows: Iterable[Row], options: Options, tokenizer: Tokenizer | None = None, by: Choose = choose
+    rows: Iterable[Row],
+    options: ReadOptions,
+    tokenizer: Tokenizer | None = None,
+    by: ChooseLayout = choose,
 ) -> tuple[Layout | BadRow | None, Iterator[Row]]:
     """A table's layout and its rows, taken out of whatever wraps them.
 
@@ -45,13 +48,13 @@ def laid_out(
     """
     rows = iter(rows)
     first: list[Row] = []
-    samples: list[Sample] = []
+    samples: list[FirstRows] = []
     refusal = None
     for where, cells in itertools.islice(rows, _FIRST_ROWS):
         first.append((where, cells))
         if isinstance(cells, Unreadable):
             continue
-        samples.append(Sample(where, cells, options, tokenizer))
+        samples.append(FirstRows(where, cells, options, tokenizer))
         try:
             return by(samples[-1]), itertools.chain(first, rows)
         except BadRow as error:
@@ -65,9 +68,9 @@ def laid_out(
     return refusal, rows
 
 
-def _inside(samples: list[Sample], by: Choose) -> tuple[Layout, nested.Path, bool] | None:
+def _inside(samples: list[FirstRows], by: ChooseLayout) -> tuple[Layout, nested.Path, bool] | None:
     """The longest list inside the rows that has a layout, and whether that names it by its path."""
-    tables: dict[nested.Path, list[Sample]] = {}
+    tables: dict[nested.Path, list[FirstRows]] = {}
     for sample in samples:
         for path, items in nested.tables(sample.cells).items():
             by_name = len(sample.cells) > 1

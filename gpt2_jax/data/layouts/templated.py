@@ -4,14 +4,14 @@ import numpy as np
 
 from gpt2_jax.data import rows, templates
 from gpt2_jax.data.layouts import column
-from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout, Question
 from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Part, Then
 from gpt2_jax.data.rows import Cells
 from gpt2_jax.data.templates import Template, field
 from gpt2_jax.errors import UserError
 
 
-def recognise(sample: Sample) -> Layout | None:
+def recognise(sample: FirstRows) -> Layout | None:
     if not sample.options.template:
         return None
     template = templates.parse(sample.options.template)
@@ -20,7 +20,7 @@ def recognise(sample: Sample) -> Layout | None:
     return layout(template)
 
 
-def prompt_and_answer(sample: Sample) -> tuple[str, str]:
+def prompt_and_answer(sample: FirstRows) -> tuple[str, str]:
     """The row's names for `data.prompt_column` and the column that answers it."""
     where, cells, options = sample[:3]
     rows.cell(cells, options.prompt_column, where, "data.prompt_column")

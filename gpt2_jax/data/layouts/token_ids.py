@@ -9,7 +9,7 @@ import numpy as np
 
 from gpt2_jax.data import rows
 from gpt2_jax.data.layouts import column
-from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout, Question
 from gpt2_jax.data.parts import DOCUMENT_START, LEARNED, Part, Then
 from gpt2_jax.data.readers import token_files
 from gpt2_jax.data.rows import BadRow, Cells, Number
@@ -20,7 +20,7 @@ _SPELLED = re.compile(r"\[\d+(, ?\d+)*\]")  # in a CSV file
 _IGNORED = -100
 
 
-def recognise(sample: Sample) -> Layout | None:
+def recognise(sample: FirstRows) -> Layout | None:
     first, tokenizer = sample.cells, sample.tokenizer
     name = column.chosen(sample, list(first), usual=("text", "messages", *_NAMES))
     if not name or not _is_ids(rows.find(first, name), bool(rows.matching(_NAMES, name))):

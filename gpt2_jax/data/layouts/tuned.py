@@ -8,17 +8,17 @@ import contextlib
 from gpt2_jax.data import dialogue, rows, templates
 from gpt2_jax.data.dialogue import Turn
 from gpt2_jax.data.layouts import chats, table, templated
-from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout, Question
 from gpt2_jax.data.rows import MISSING, BadRow, Cells
-from gpt2_jax.data.templates import Record, Template
+from gpt2_jax.data.templates import Template, TemplateRecord
 from gpt2_jax.tokenizer import chat_template
 
 
-def row_template(record: Record | None) -> Template | None:
+def row_template(record: TemplateRecord | None) -> Template | None:
     return templates.from_record(record) if record and templates.ROW in record else None
 
 
-def for_scoring(record: Record | None, sample: Sample) -> Layout:
+def for_scoring(record: TemplateRecord | None, sample: FirstRows) -> Layout:
     """Returns the layout for rows that have their answers. Plain texts stay as they are."""
     template = row_template(record)
     if template and _fills(sample, template, (template.short or template).fields):
@@ -29,7 +29,7 @@ def for_scoring(record: Record | None, sample: Sample) -> Layout:
     return (_adapted(record, own) if is_pair or is_talk else None) or own
 
 
-def for_prompts(record: Record | None, sample: Sample) -> Layout:
+def for_prompts(record: TemplateRecord | None, sample: FirstRows) -> Layout:
     """Returns the layout for rows that need not have their answers."""
     cells, options, template = sample.cells, sample.options, row_template(record)
     if options.template:
@@ -55,7 +55,7 @@ def for_prompts(record: Record | None, sample: Sample) -> Layout:
     return templated.layout(template)
 
 
-def _fills(sample: Sample, template: Template, needed: list[str]) -> bool:
+def _fills(sample: FirstRows, template: Template, needed: list[str]) -> bool:
     """Whether the row has these fields, and the user names no others."""
     options = sample.options
     if options.template or not set(templates.named_fields(options)) <= set(template.fields):
@@ -64,11 +64,11 @@ def _fills(sample: Sample, template: Template, needed: list[str]) -> bool:
     return not is_text and all(rows.find(sample.cells, name) is not MISSING for name in needed)
 
 
-def _is_talk(layout: Layout, sample: Sample) -> bool:
+def _is_talk(layout: Layout, sample: FirstRows) -> bool:
     return any(dialogue.is_messages(rows.find(sample.cells, name)) for name in layout.fields)
 
 
-def _adapted(record: Record | None, own: Layout) -> Layout | None:
+def _adapted(record: TemplateRecord | None, own: Layout) -> Layout | None:
     """Puts what `own` reads into the model's template. It is None if one text cannot fill that."""
     if (slot := chat_template.slot(record)) is None:
         return None
@@ -105,7 +105,7 @@ def _adapted(record: Record | None, own: Layout) -> Layout | None:
     return Layout(own.fields, lambda *row: inner.parts(filled(*row), row[1]), question)
 
 
-def _own(sample: Sample) -> Layout:
+def _own(sample: FirstRows) -> Layout:
     """The layout that training would choose, if the rows had their answers."""
     options = sample.options
     try:

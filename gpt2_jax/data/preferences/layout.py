@@ -8,7 +8,7 @@ from typing import Any
 from gpt2_jax.data import dialogue, rows, templates
 from gpt2_jax.data.dialogue import Turn
 from gpt2_jax.data.layouts import alpaca, chats, column, templated
-from gpt2_jax.data.layouts.base import Layout, Question, Sample
+from gpt2_jax.data.layouts.base import FirstRows, Layout, Question
 from gpt2_jax.data.parts import Part
 from gpt2_jax.data.rows import MISSING, BadRow, Cells
 from gpt2_jax.data.templates import Template
@@ -24,7 +24,7 @@ _AS_DIALOGUES = "each side as a dialogue"
 Documents = Callable[[Cells, str], list[list[Part]]]  # of a row's sides; empty if it has no answer
 
 
-def choose(tuned: templates.Record | None, sample: Sample) -> Layout:
+def choose(tuned: templates.TemplateRecord | None, sample: FirstRows) -> Layout:
     """`tuned` is the starting model's template. It is used wherever the rows can fill it."""
     where, cells, options = sample[:3]
     if options.column:
@@ -94,7 +94,7 @@ def _has_one_answer(template: Template) -> bool:
     return template.masked and len(template.answers) == 1
 
 
-def _by_users_template(sample: Sample, template: Template) -> Layout:
+def _by_users_template(sample: FirstRows, template: Template) -> Layout:
     if not _has_one_answer(template):
         raise UserError(
             "For task.kind=prefer, data.template needs the prompt inside [[ ]], and one field "

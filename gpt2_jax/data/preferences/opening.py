@@ -24,7 +24,9 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
 
-def open_pairs(data: DataConfig, tokenizer: Tokenizer, tuned: templates.Record | None) -> Dataset:
+def open_pairs(
+    data: DataConfig, tokenizer: Tokenizer, tuned: templates.TemplateRecord | None
+) -> Dataset:
     """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
 
     Args:
@@ -76,7 +78,9 @@ def open_pairs(data: DataConfig, tokenizer: Tokenizer, tuned: templates.Record |
     return Dataset(train, validation, fingerprint, files, pairs, template, examples=True)
 
 
-def _first_template(corpus: Corpus, tuned: templates.Record | None) -> templates.Record | None:
+def _first_template(
+    corpus: Corpus, tuned: templates.TemplateRecord | None
+) -> templates.TemplateRecord | None:
     """That of the first table. It also refuses any file that is no table of pairs."""
     with notices.kept(shown=False):
         choose, options = functools.partial(layout.choose, tuned), corpus.options
@@ -88,7 +92,10 @@ def _first_template(corpus: Corpus, tuned: templates.Record | None) -> templates
 
 
 def _tokenized(
-    corpus: Corpus, template: templates.Record | None, tokenizer: Tokenizer, data: DataConfig
+    corpus: Corpus,
+    template: templates.TemplateRecord | None,
+    tokenizer: Tokenizer,
+    data: DataConfig,
 ) -> Cached:
     """Its documents are each pair's chosen and rejected side in turn."""
     corpus = dataclasses.replace(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpt2_jax.data import streams, templates
 from gpt2_jax.data.readers import headers
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import Row, matching
 
 if TYPE_CHECKING:  # slow to import, and most corpora do not need it
@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # slow to import, and most corpora do not need it
 BATCH = 256
 
 
-def read(source: Source) -> Iterator[Row]:
+def read(source: OpenFile) -> Iterator[Row]:
     import pyarrow.ipc
 
     with reported(source.name):
@@ -44,7 +44,7 @@ def reported(name: str) -> Iterator[None]:
         raise streams.damaged(name, error) from error
 
 
-def useful_columns(schema: "pyarrow.Schema", source: Source) -> list[str]:
+def useful_columns(schema: "pyarrow.Schema", source: OpenFile) -> list[str]:
     """Not pandas' index, nor images, sounds and embeddings that nobody has asked for."""
     headers.check_repeats(schema.names, source.options, source.name)
     asked = [name.split(".")[0] for name in templates.named_fields(source.options)]

@@ -8,10 +8,10 @@ from typing import Any
 
 from gpt2_jax.data.decoding import Text
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.readers import headers
-from gpt2_jax.data.readers.headers import Record
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.headers import CellList
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import MAX_ROW, Row
 from gpt2_jax.errors import UserError
 
@@ -19,18 +19,18 @@ _SAMPLE_CHARACTERS = 1 << 20
 # A table of one column has no delimiter, and writers differ in what they quote there.
 _NO_DELIMITER = "\x1f"
 
-Samples = dict[str, list[Record]]  # the first rows, as each delimiter would part them
+Samples = dict[str, list[CellList]]  # the first rows, as each delimiter would part them
 
 
-def read_csv(source: Source) -> Iterator[Row]:
+def read_csv(source: OpenFile) -> Iterator[Row]:
     return _read(source, ",")
 
 
-def read_tsv(source: Source) -> Iterator[Row]:
+def read_tsv(source: OpenFile) -> Iterator[Row]:
     return _read(source, "\t")
 
 
-def _read(source: Source, usual: str) -> Iterator[Row]:
+def _read(source: OpenFile, usual: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     options, place, header = source.options, f"{source.name}, line", None
     with Text(source.name, source.stream, options, in_rows=True) as text:
@@ -56,12 +56,14 @@ def _read(source: Source, usual: str) -> Iterator[Row]:
         yield from headers.rows(_records_from(text, start, style), header, options, place, advice)
 
 
-def _records_from(text: Text, line: int, style: dict[str, Any]) -> Iterator[Record]:
+def _records_from(text: Text, line: int, style: dict[str, Any]) -> Iterator[CellList]:
     text.rewind()
     return _records(itertools.islice(text.lines(MAX_ROW), line - 1, None), line, text.file, style)
 
 
-def _records(lines: Iterable[str], line: int, name: str, style: dict[str, Any]) -> Iterator[Record]:
+def _records(
+    lines: Iterable[str], line: int, name: str, style: dict[str, Any]
+) -> Iterator[CellList]:
     """The rows that are not blank. A stray quotation mark spoils only its own line."""
     fresh, again, taken, repeated = iter(lines), collections.deque[str](), list[str](), 0
 
@@ -74,7 +76,7 @@ def _records(lines: Iterable[str], line: int, name: str, style: dict[str, Any]) 
         try:
             for cells in csv.reader(feed(), **style):
                 if any(map(str.strip, cells)):
-                    yield Record(line, cells)
+                    yield CellList(line, cells)
                 line += len(taken)
                 taken.clear()
             return
@@ -85,7 +87,7 @@ def _records(lines: Iterable[str], line: int, name: str, style: dict[str, Any]) 
                 f'with one, spell those inside it as "", and hold at most {MAX_ROW:,} characters. '
                 "If each line is a text, rename the file to .txt and set data.documents=lines."
             )
-        yield Record(line, [], fault)
+        yield CellList(line, [], fault)
         repeated += len(taken) - 1
         if repeated > 20 * (line + len(taken)):  # or the time would grow with the file's square
             raise UserError(f"{fault} Too many lines are like it to be skipped.")
@@ -109,7 +111,7 @@ def _samples(text: Text, usual: str) -> Samples:
     return samples
 
 
-def _find_header(samples: Samples, options: Options, usual: str) -> tuple[Record, str] | None:
+def _find_header(samples: Samples, options: ReadOptions, usual: str) -> tuple[CellList, str] | None:
     """The header, and the delimiter."""
     named = [(row, d) for d, rows in samples.items() if (row := headers.by_name(rows, options))]
     shaped = [(row, d) for d, rows in samples.items() if (row := headers.by_shape(rows))]
@@ -122,7 +124,7 @@ def _find_header(samples: Samples, options: Options, usual: str) -> tuple[Record
     return header, delimiter if len(header.cells) > 1 else _NO_DELIMITER
 
 
-def _delimiter_without_header(samples: Samples, options: Options, name: str) -> str:
+def _delimiter_without_header(samples: Samples, options: ReadOptions, name: str) -> str:
     """The one that gives the most rows as many cells as `data.columns` has names."""
     count = len(options.names)
     if count > 1:
@@ -142,13 +144,13 @@ def _delimiter_without_header(samples: Samples, options: Options, name: str) -> 
     return _NO_DELIMITER
 
 
-def _fitting(rows: list[Record], count: int) -> int:
+def _fitting(rows: list[CellList], count: int) -> int:
     """A row of `count` cells counts twice, unless a space shows that its commas are prose."""
     whole = [r.cells for r in rows if len(r.cells) >= count and not headers.filled(r.cells[count:])]
     return sum(1 if cells[1].startswith(" ") else 2 for cells in whole)
 
 
-def _other_count(name: str, found: int, options: Options) -> UserError:
+def _other_count(name: str, found: int, options: ReadOptions) -> UserError:
     return UserError(
         f"{name} has {found} column(s), and data.columns={options.columns} names "
         f"{len(options.names)}. Give one name for each."

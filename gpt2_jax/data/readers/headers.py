@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpt2_jax.data import templates
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.rows import Row, UnderHeader, Unreadable, matching
 from gpt2_jax.errors import UserError
 
@@ -17,7 +17,7 @@ TITLE_ROWS = 20
 _LIKE_DATA = re.compile(r".*[.!?…。\"”]|(\S+\s+){3}\S.*|-?\d+([.,]\d+)?|.{40,}", re.DOTALL)
 
 
-class Record(NamedTuple):
+class CellList(NamedTuple):
     line: int  # its first
     cells: list[str]
     fault: str = ""
@@ -27,7 +27,7 @@ def filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def by_name(records: Sequence[Record], options: Options) -> Record | None:
+def by_name(records: Sequence[CellList], options: ReadOptions) -> CellList | None:
     """The first row that names the wanted column, if only a title comes before it."""
     asked = templates.named_fields(options)
     widest, after = 0, 1
@@ -41,7 +41,7 @@ def by_name(records: Sequence[Record], options: Options) -> Record | None:
     return None
 
 
-def by_shape(records: Sequence[Record]) -> Record | None:
+def by_shape(records: Sequence[CellList]) -> CellList | None:
     """The first row of several cells, if all the rows after it have as many."""
     for i, record in enumerate(records[: min(TITLE_ROWS, len(records) - 1)]):
         if filled(record.cells) > 1 or not record.cells[0].strip():  # pandas' index has no name
@@ -50,7 +50,7 @@ def by_shape(records: Sequence[Record]) -> Record | None:
     return None
 
 
-def after_title(records: Sequence[Record]) -> Record:
+def after_title(records: Sequence[CellList]) -> CellList:
     """The header where no name or shape shows it, as in a table of one column."""
     plain = [row for row in records if not row.cells[0].startswith(("#", "sep="))] or records
     first, *rest = plain
@@ -60,7 +60,7 @@ def after_title(records: Sequence[Record]) -> Record:
     return first
 
 
-def first_without_header(records: Sequence[Record], options: Options, place: str) -> int:
+def first_without_header(records: Sequence[CellList], options: ReadOptions, place: str) -> int:
     """The line at which the rows of `data.columns` begin. `place` is as for `rows`."""
     names = options.names
     for record in records[:TITLE_ROWS]:
@@ -79,7 +79,7 @@ def _is_header(cells: Sequence[str], names: Sequence[str]) -> bool:
     return [c.strip().casefold() for c in cells if c.strip()] == [n.casefold() for n in names]
 
 
-def check_repeats(names: Sequence[str], options: Options, where: str) -> None:
+def check_repeats(names: Sequence[str], options: ReadOptions, where: str) -> None:
     """Two columns of one name are a fault only where that name is wanted."""
     for wanted in templates.named_fields(options) or ["text"]:
         if (count := len(matching(names, wanted))) > 1:
@@ -90,7 +90,11 @@ def check_repeats(names: Sequence[str], options: Options, where: str) -> None:
 
 
 def rows(
-    records: Iterable[Record], header: Record | None, options: Options, place: str, advice: str
+    records: Iterable[CellList],
+    header: CellList | None,
+    options: ReadOptions,
+    place: str,
+    advice: str,
 ) -> Iterator[Row]:
     """The records after `header`, or all of them by the names of `data.columns`.
 
@@ -123,7 +127,7 @@ def rows(
             yield where, row
 
 
-def _announce(names: list[str], line: int, options: Options, where: str) -> None:
+def _announce(names: list[str], line: int, options: ReadOptions, where: str) -> None:
     asked = templates.named_fields(options)
     is_known = bool(matching(names, asked[0] if asked else "text"))
     counts_up = [name for name in names if name] == list(map(str, range(filled(names))))

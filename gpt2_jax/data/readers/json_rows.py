@@ -7,7 +7,7 @@ from typing import Any
 
 from gpt2_jax.data.decoding import Text
 from gpt2_jax.data.readers import json_shapes
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import MAX_ROW, Number, Row, Unreadable
 from gpt2_jax.errors import UserError
 
@@ -20,15 +20,15 @@ _SPACE = re.compile(r"[ \t\n]*")
 _ASSIGNMENT = re.compile(r'\s*(?:(?:var|let|const) +)?[\w$.]+ *=\s*(?=\[\s*(?:\{\s*"|\]))')
 
 
-def read_json(source: Source) -> Iterator[Row]:
+def read_json(source: OpenFile) -> Iterator[Row]:
     return _read(source, named_lines=False)
 
 
-def read_lines(source: Source) -> Iterator[Row]:
+def read_lines(source: OpenFile) -> Iterator[Row]:
     return _read(source, named_lines=True)
 
 
-def is_assignment(source: Source) -> bool:
+def is_assignment(source: OpenFile) -> bool:
     """Whether a script is nothing but one list of JSON objects, given to a variable."""
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         block = text.read(_BLOCK)
@@ -39,12 +39,12 @@ def is_assignment(source: Source) -> bool:
     return fits and end.removesuffix(";").endswith("]")
 
 
-def read_assignment(source: Source) -> Iterator[Row]:
+def read_assignment(source: OpenFile) -> Iterator[Row]:
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         yield from _rows(_numbered(_List(text, after=_ASSIGNMENT).items(), text), source)
 
 
-def _read(source: Source, named_lines: bool) -> Iterator[Row]:
+def _read(source: OpenFile, named_lines: bool) -> Iterator[Row]:
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         start, by_lines = _shape(text, named_lines)
         text.rewind()
@@ -57,7 +57,7 @@ def _read(source: Source, named_lines: bool) -> Iterator[Row]:
         yield from _rows(values, source)
 
 
-def _rows(values: Iterator[tuple[str, Any]], source: Source) -> Iterator[Row]:
+def _rows(values: Iterator[tuple[str, Any]], source: OpenFile) -> Iterator[Row]:
     for where, value in values:
         if isinstance(value, Unreadable) or isinstance(value, dict) and value:
             yield where, value

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpt2_jax.data import dialogue, nested, templates
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import Cells, Number, Unreadable, first_of, matching
 
 _HELD_OUT = ("valid", "validation", "dev", "test")
@@ -14,7 +14,7 @@ _MESSAGE_FIELDS = {"role", "content", "from", "value", "weight", "name"}
 _USUAL_FIELDS = ("text", "instruction", "prompt", "question", "messages", "conversations")
 
 
-def named(value: Any, where: str, source: Source) -> Cells:
+def named(value: Any, where: str, source: OpenFile) -> Cells:
     """A row that is no object: a text, a dialogue, ids, or the cells of a table without names."""
     options = source.options
     is_cells = isinstance(value, list) and not any(isinstance(item, dict) for item in value)
@@ -38,7 +38,7 @@ def named(value: Any, where: str, source: Source) -> Cells:
     return {options.column or "text": value}
 
 
-def rows_of_list(items: Iterator[Any], source: Source) -> Iterator[Any]:
+def rows_of_list(items: Iterator[Any], source: OpenFile) -> Iterator[Any]:
     """Its items, unless they are bare messages, which together are one dialogue."""
     first = list(itertools.islice(items, 1))
     is_talk = dialogue.is_messages(first) and first[0].keys() <= _MESSAGE_FIELDS
@@ -51,7 +51,7 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(v) is Number for v in value)
 
 
-def rows_inside(value: Any, source: Source) -> list[Any]:
+def rows_inside(value: Any, source: OpenFile) -> list[Any]:
     """The rows of an object that holds splits or columns, wraps its rows, or is itself a row."""
     options = source.options
     if not isinstance(value, dict):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from gpt2_jax.data.readers import arrow
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import Row
 
 
-def read(source: Source) -> Iterator[Row]:
+def read(source: OpenFile) -> Iterator[Row]:
     import pyarrow.parquet  # slow to import, and most corpora do not need it
 
     with arrow.reported(source.name):

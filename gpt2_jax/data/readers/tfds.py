@@ -12,9 +12,9 @@ import numpy as np
 
 from gpt2_jax.data import streams
 from gpt2_jax.data.notices import notice
-from gpt2_jax.data.parts import Options
+from gpt2_jax.data.parts import ReadOptions
 from gpt2_jax.data.readers import parquet, tfrecord
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import Row
 from gpt2_jax.errors import UserError
 
@@ -23,13 +23,13 @@ PREFIX = "tfds:"
 _HUGGING_FACE = f"{PREFIX}huggingface:"
 
 
-class Found(NamedTuple):
+class FoundDataset(NamedTuple):
     files: list[Path]
     identity: str  # which examples of those files
     rows: Callable[[], Iterator[Row]]
 
 
-def locate(path: str, options: Options) -> Found:
+def locate(path: str, options: ReadOptions) -> FoundDataset:
     if path.lower().startswith(_HUGGING_FACE):
         raise _not_from_the_hub(path)
     # A version, as in NAME:1.0.0, starts with a digit. A split starts with a letter.
@@ -45,7 +45,7 @@ def locate(path: str, options: Options) -> Found:
             for number, example in enumerate(_examples(builder, split, shards), 1):
                 yield f"{path}, row {number}", _plain(example)
 
-    return Found([Path(shard.filename) for shard in shards], identity, rows)
+    return FoundDataset([Path(shard.filename) for shard in shards], identity, rows)
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def _prepared(name: str) -> Any:
     return builder
 
 
-def _usual_split(path: str, splits: list[str], options: Options) -> str:
+def _usual_split(path: str, splits: list[str], options: ReadOptions) -> str:
     usual = ("validation", "test", "train") if options.held_out else ("train",)
     for name in usual:
         if name in splits:
@@ -151,7 +151,8 @@ def _examples(builder: Any, split: str, shards: list[Any]) -> Iterator[dict[str,
                 records = (record for _, record in tfrecord.records(file, stream))
             else:
                 records = (
-                    row["data"] for _, row in parquet.read(Source(str(file), stream, Options()))
+                    row["data"]
+                    for _, row in parquet.read(OpenFile(str(file), stream, ReadOptions()))
                 )
             for record in itertools.islice(records, shard.skip, shard.skip + shard.take):
                 yield builder.info.features.deserialize_example_np(record)

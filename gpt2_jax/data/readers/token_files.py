@@ -15,7 +15,7 @@ from gpt2_jax.data import streams
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.parts import Part, Then
 from gpt2_jax.data.readers import tfrecord
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.streams import damaged
 from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
@@ -26,10 +26,10 @@ _LLMC_TYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 202408
 _LLAMA3_TOKENS = 128_256
 _MOST_TOKENS = 1 << 18  # of any vocabulary in use
 
-Block = tuple[str, np.ndarray]  # where it is, and its ids
+IdBlock = tuple[str, np.ndarray]  # where it is, and its ids
 
 
-def read_npz(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+def read_npz(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
     """Each array ends a document."""
     spelling, spelled = np.array(tokenizer.encode("|endoftext"), np.uint32).tobytes(), False
     try:
@@ -49,7 +49,7 @@ def read_npz(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
         )
 
 
-def read_npy(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+def read_npy(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
     """One stream of ids, or a record in each row."""
     try:
         yield from _array(source.stream, source.name, tokenizer, most_axes=2)
@@ -76,7 +76,7 @@ def _array(stream: IO[bytes], where: str, tokenizer: Tokenizer, most_axes: int) 
     return _records(_blocks(stream, dtype, where, math.prod(shape), size), tokenizer, padded=True)
 
 
-def read_bin(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+def read_bin(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
     stream, options = source.stream, source.options
     first = streams.head(stream, 1 << 16)
     dtype, count = np.dtype(options.token_dtype or "uint16").newbyteorder("<"), None
@@ -129,7 +129,7 @@ def _other_vocabulary(name: str, which: str, tokenizer: Tokenizer) -> UserError:
     )
 
 
-def read_tfrecord(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
+def read_tfrecord(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
     stream = source.stream
     # TensorFlow's writer compresses without a sign in the name
     first = streams.head(stream)
@@ -141,7 +141,7 @@ def read_tfrecord(source: Source, tokenizer: Tokenizer) -> Iterator[Part]:
 
 
 def _records(
-    records: Iterator[Block], tokenizer: Tokenizer, padded: bool = False
+    records: Iterator[IdBlock], tokenizer: Tokenizer, padded: bool = False
 ) -> Iterator[Part]:
     """gpt-neo cuts one stream with separators into equal records. Others are a document each."""
     first = list(itertools.islice(records, 16))
@@ -161,7 +161,7 @@ def _records(
 
 def _blocks(
     stream: IO[bytes], dtype: np.dtype, where: str, count: int | None, size: int = _BLOCK_BYTES
-) -> Iterator[Block]:
+) -> Iterator[IdBlock]:
     seen = 0
     while data := stream.read(size):
         if len(data) % dtype.itemsize:
@@ -172,7 +172,7 @@ def _blocks(
         raise damaged(where, f"its header counts {count:,} tokens and it holds {seen:,}")
 
 
-def documents(blocks: Iterable[Block], tokenizer: Tokenizer) -> Iterator[Part]:
+def documents(blocks: Iterable[IdBlock], tokenizer: Tokenizer) -> Iterator[Part]:
     """One stream of ids, such that exactly one end-of-text id follows each document."""
     ended = True
     for where, ids in blocks:

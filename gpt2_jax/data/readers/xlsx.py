@@ -11,15 +11,15 @@ from typing import Any
 from gpt2_jax.data import streams
 from gpt2_jax.data.notices import notice
 from gpt2_jax.data.readers import headers
-from gpt2_jax.data.readers.headers import Record
-from gpt2_jax.data.readers.source import Source
+from gpt2_jax.data.readers.headers import CellList
+from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import Row
 from gpt2_jax.errors import UserError
 
 MAX_PART_BYTES = 1 << 30  # all but the sheets is held in memory
 
 
-def read(source: Source) -> Iterator[Row]:
+def read(source: OpenFile) -> Iterator[Row]:
     """The first sheet that names the wanted column, or else the one that begins with most cells."""
     options = source.options
     with contextlib.closing(_workbook(source)) as book:
@@ -47,7 +47,7 @@ def read(source: Source) -> Iterator[Row]:
         yield from headers.rows(records, header, options, place, advice)
 
 
-def _first_full_row(sample: list[Record]) -> Record:
+def _first_full_row(sample: list[CellList]) -> CellList:
     wide = [record for record in sample if headers.filled(record.cells) > 1]
     if 2 * len(wide) < len(sample):
         return headers.after_title(sample)
@@ -65,7 +65,7 @@ def _reported(name: str) -> Iterator[None]:
         raise streams.damaged(name, error) from error
 
 
-def _workbook(source: Source) -> Any:
+def _workbook(source: OpenFile) -> Any:
     import openpyxl  # slow to import, and most corpora do not need it
 
     with _reported(source.name), warnings.catch_warnings(action="ignore"):  # about styles
@@ -78,11 +78,11 @@ def _workbook(source: Source) -> Any:
         return openpyxl.load_workbook(source.stream, read_only=True, data_only=True)
 
 
-def _sample(sheet: Any, name: str) -> list[Record]:
+def _sample(sheet: Any, name: str) -> list[CellList]:
     return list(itertools.islice(_records(sheet, name), headers.SAMPLE_ROWS))
 
 
-def _records(sheet: Any, name: str) -> Iterator[Record]:
+def _records(sheet: Any, name: str) -> Iterator[CellList]:
     from openpyxl.utils.escape import unescape
 
     with _reported(name):
@@ -90,7 +90,7 @@ def _records(sheet: Any, name: str) -> Iterator[Record]:
         for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
             cells = [unescape(_text(value)) for value in values]
             if headers.filled(cells):
-                yield Record(line, cells)
+                yield CellList(line, cells)
 
 
 def _text(value: object) -> str:

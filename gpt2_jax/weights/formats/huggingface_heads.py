@@ -13,8 +13,8 @@ from gpt2_jax.model.config import ModelConfig
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights import checks
 from gpt2_jax.weights.source import ReadTensor, Source
-from gpt2_jax.weights.state_dict import Layout, Parts
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.state_dict import Parts, TensorNames
+from gpt2_jax.weights.task import TaskRecord
 
 RECORD = "gpt2_jax_task"
 NAMES = {"sequence": "score", "token": "classifier", "choice": "multiple_choice_head.summary"}
@@ -39,7 +39,7 @@ _SUMMARY = {
 _MOST_LABELS = 1 << 20
 
 
-def layout(body: Layout, head: str) -> Layout:
+def layout(body: TensorNames, head: str) -> TensorNames:
     """`body`, and the tensors of `head`, which is that of a ModelConfig."""
 
     def parts(name: str) -> Parts:
@@ -55,7 +55,7 @@ def as_held(shape: ModelConfig) -> ModelConfig:
     return dataclasses.replace(shape, tied=True) if shape.head in ("sequence", "token") else shape
 
 
-def read(where: str, config: Mapping[str, Any]) -> Task | None:
+def read(where: str, config: Mapping[str, Any]) -> TaskRecord | None:
     """The task of the head that a config.json describes, if it has one that we compute."""
     named = config.get("architectures")
     head = next((h for own in CLASSES.values() for h, x in own.items() if named == [x]), None)
@@ -65,18 +65,18 @@ def read(where: str, config: Mapping[str, Any]) -> Task | None:
         return None
     task, pad = _task(where, config, head), config.get("pad_token_id")
     if RECORD in config:
-        task = _recorded(Task.from_record(config[RECORD], where), task)
+        task = _recorded(TaskRecord.from_record(config[RECORD], where), task)
     return dataclasses.replace(task, padding=pad if head == "sequence" and type(pad) is int else -1)
 
 
-def _recorded(ours: Task, task: Task) -> Task:
+def _recorded(ours: TaskRecord, task: TaskRecord) -> TaskRecord:
     """transformers keeps our record when it gives the model another head."""
     outputs = ours.declared, tuple(map(str, ours.labels)), ours.lookahead
     same = outputs == (task.declared, task.labels, 0)
     return ours if same and ours.scale else task
 
 
-def _task(where: str, config: Mapping[str, Any], head: str) -> Task:
+def _task(where: str, config: Mapping[str, Any], head: str) -> TaskRecord:
     """Returns the first task that declares this head, by transformers' rules for `problem_type`."""
     labels, problem = () if head == "choice" else _labels(where, config), ""
     if head == "sequence":
@@ -85,7 +85,7 @@ def _task(where: str, config: Mapping[str, Any], head: str) -> Task:
         problem = given if given in (by_count, "multi_label_classification") else ""
     for kind, declared in TASKS.items():
         if (declared.head, declared.problem) == (head, problem):
-            return Task(kind, () if problem == "regression" else labels)
+            return TaskRecord(kind, () if problem == "regression" else labels)
     raise UserError(
         f"{where} sets problem_type to {given!r:.60} with {len(labels):,} output(s), which "
         "gpt2_jax does not compute. Use transformers for this model."
@@ -133,7 +133,7 @@ def build(source: Source, model_type: str) -> dict[str, Any]:
     return config | (_SUMMARY if task.declared.head == "choice" else {})
 
 
-def padding(task: Task, tokenizer: Tokenizer) -> int | None:
+def padding(task: TaskRecord, tokenizer: Tokenizer) -> int | None:
     """A classifier there reads the last token that is no padding, so no text may end in it."""
     return None if task.template.endswith(tokenizer.token(tokenizer.pad_id)) else tokenizer.pad_id
 

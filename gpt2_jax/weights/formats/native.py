@@ -20,7 +20,7 @@ from gpt2_jax.weights import card, casting, checks, frozen, lora
 from gpt2_jax.weights.containers.stored import DTYPES
 from gpt2_jax.weights.format import Format
 from gpt2_jax.weights.source import ReadTensor, Resolve, Source, Training
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 TRAINING_RECORD = "training.json"
 # The keys that decide the result and name no file, by their beginnings.
@@ -70,7 +70,7 @@ def read(path: Path | str, resolve: Resolve, base: str = "") -> Source:
         template=checks.checked_template(str(home), record["template"]),
         start_token=record.get("start_token", False),
         training=training,
-        task=Task.from_record(record["task"], str(home)) if "task" in record else None,
+        task=TaskRecord.from_record(record["task"], str(home)) if "task" in record else None,
     )
     if not source.shape.lora_rank:
         return source

@@ -22,7 +22,7 @@ from gpt2_jax.weights.formats import (
     peft_tensors,
 )
 from gpt2_jax.weights.source import Resolve, Source
-from gpt2_jax.weights.task import Task
+from gpt2_jax.weights.task import TaskRecord
 
 _CONTAINERS = {peft_config.WEIGHTS: safetensors_file.index, "adapter_model.bin": torch_file.index}
 
@@ -118,11 +118,11 @@ def _as_peft_sees(base: Source, is_language: bool) -> Source:
 
 def _task(
     name: str, shape: ModelConfig, base: Source, record: object, optional: huggingface.Fetch
-) -> Task | None:
+) -> TaskRecord | None:
     """peft records no labels. Some people save the model's config beside the adapter."""
-    task: Task | None
+    task: TaskRecord | None
     if record:
-        task = Task.from_record(record, name)
+        task = TaskRecord.from_record(record, name)
     elif not shape.head or (base.task and base.task.shaped(shape) == shape):
         return base.task
     else:

@@ -38,7 +38,7 @@ def named(where: str, stored: Tensors) -> dict[str, Stored]:
     return found
 
 
-def layout_of(shape: ModelConfig) -> state_dict.Layout:
+def layout_of(shape: ModelConfig) -> state_dict.TensorNames:
     """Returns the names of this model's tensors in transformers, as a GPT-2 or a GPT-Neo."""
     is_neo = not (shape.qkv_bias or shape.scale_by_head)
     body = state_dict.neo_layout if is_neo else state_dict.gpt2_layout

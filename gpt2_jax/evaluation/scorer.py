@@ -43,7 +43,7 @@ def _scores(
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class Scorer:
     setup: ComputeConfig
     weights: AnyWeights
     vocabulary: int  # the tokenizer's; an embedding may have more rows

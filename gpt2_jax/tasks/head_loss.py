@@ -18,12 +18,12 @@ from gpt2_jax.tasks.objective import (
     EXAMPLE,
     LEARNED,
     TARGETS,
-    Example,
     Label,
     Labels,
     Outputs,
-    Sequence,
+    Sequences,
     Terms,
+    TokenSequence,
 )
 
 # What is right at a token, and how much the head's loss counts there.
@@ -33,7 +33,7 @@ Predicted = list[list[np.ndarray]]  # for each example's sequences, [length, out
 
 
 @dataclasses.dataclass(frozen=True)
-class Head(abc.ABC):
+class HeadLoss(abc.ABC):
     """The head's mean loss, plus `lm_weight` times the language loss."""
 
     outputs: int = 1
@@ -51,7 +51,7 @@ class Head(abc.ABC):
         return {TRUTH: self.truth, WEIGHT: Label(np.float32)} | language
 
     @abc.abstractmethod
-    def encode(self, split: Labelled, index: int, training: bool) -> Example: ...
+    def encode(self, split: Labelled, index: int, training: bool) -> Sequences: ...
 
     @abc.abstractmethod
     def head_losses(self, outputs: jax.Array, labels: Labels) -> jax.Array:
@@ -96,18 +96,18 @@ class Head(abc.ABC):
 
     def sequence(
         self, ids: np.ndarray, truth: np.ndarray, weight: np.ndarray, learned_from: int = 1
-    ) -> Sequence:
+    ) -> TokenSequence:
         """The language loss is taken on the ids from `learned_from` on."""
         labels = {TRUTH: truth, WEIGHT: weight}
         if self.lm_weight:
             following = np.arange(1, len(ids) + 1)
             learned = (learned_from <= following) & (following < len(ids))
             labels |= {TARGETS: np.roll(ids, -1), LEARNED: learned}
-        return Sequence(ids, labels)
+        return TokenSequence(ids, labels)
 
     def at_end(
         self, ids: np.ndarray, truth: object, weight: float, learned_from: int = 1
-    ) -> Sequence:
+    ) -> TokenSequence:
         """A sequence whose label stands at its last token."""
         truths: np.ndarray = np.zeros((len(ids), *self.truth.dims), self.truth.dtype)
         weights = np.zeros(len(ids), np.float32)
@@ -116,7 +116,7 @@ class Head(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class TextHead(Head):
+class TextLoss(HeadLoss):
     """One result for a text. Each of its windows learns it, and their outputs are averaged."""
 
     @abc.abstractmethod
@@ -126,7 +126,7 @@ class TextHead(Head):
     @abc.abstractmethod
     def result(self, split: Labelled, outputs: np.ndarray) -> Prediction: ...
 
-    def encode(self, split: Labelled, index: int, training: bool) -> Example:
+    def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Texts)
         item = split.windows[index].item
         label = split.encoded[item].labels
