@@ -27,7 +27,7 @@ Reading = dict[str, Any]  # options of `reading.OPTIONS`
 
 
 def evaluate(
-    resident: DeviceWeights,
+    on_devices: DeviceWeights,
     data: object,
     /,
     task: str | None = None,
@@ -36,7 +36,7 @@ def evaluate(
     output: PathLike | None = None,
     **how: Any,
 ) -> Figures:
-    source = resident.source
+    source = on_devices.source
     runners = {"hellaswag": _hellaswag, "exact_match": _exact_match}
     runners |= {source.task.kind: _head} if source.task else {}
     if task is not None:
@@ -51,9 +51,9 @@ def evaluate(
     writer = row_files.writer(file, inputs(source, data)) if file else contextlib.nullcontext()
     with writer as write, memory_advice():
         if task in runners:
-            return runners[task](resident, data, how, limit, write)
+            return runners[task](on_devices, data, how, limit, write)
         ready = protocols.prepare(data, source, task, stride, limit, **how)
-        return protocols.run(resident.setup("float32"), resident.weights(), ready, write)
+        return protocols.run(on_devices.setup("float32"), on_devices.weights(), ready, write)
 
 
 def inputs(source: Source, data: object) -> list[str | Path]:
@@ -75,29 +75,29 @@ def _own_task(source: Source, data: object, how: Reading) -> str:
 
 
 def _head(
-    resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
+    on_devices: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Figures:
-    head = Head.of(resident.source)
+    head = Head.of(on_devices.source)
     task, items = head.record, itertools.islice(head.read(data, how, labelled=True), limit)
-    figures = results.scored(task, labels.with_progress(labels.predicted(resident, items)), write)
-    return figures | {"compute": resident.setup("float32").compute, "task": task.kind}
+    figures = results.scored(task, labels.with_progress(labels.predicted(on_devices, items)), write)
+    return figures | {"compute": on_devices.setup("float32").compute, "task": task.kind}
 
 
 def _hellaswag(
-    resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
+    on_devices: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Figures:
-    source, config = resident.source, reading.data_config(how | {"documents": "lines"})
+    source, config = on_devices.source, reading.data_config(how | {"documents": "lines"})
     items = _some(hellaswag.read(data, config), limit)
     choices = [hellaswag.encode(x, source.tokenizer(), source.shape.n_ctx) for x in items]
-    return hellaswag.run(resident.setup("float32"), resident.weights(), items, choices, write)
+    return hellaswag.run(on_devices.setup("float32"), on_devices.weights(), items, choices, write)
 
 
 def _exact_match(
-    resident: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
+    on_devices: DeviceWeights, data: object, how: Reading, limit: int | None, write: Write | None
 ) -> Figures:
-    task = Language.of(resident.source)
+    task = Language.of(on_devices.source)
     prompts = _some(task.read(data, how, labelled=True), limit)
-    generator = Generator(resident.setup("float32"), resident.weights(), task.tokenizer)
+    generator = Generator(on_devices.setup("float32"), on_devices.weights(), task.tokenizer)
     return exact_match.run(generator, prompts, write)
 
 

@@ -20,24 +20,24 @@ def task_of(source: Source) -> TaskRecord:
     return Head.of(source).record
 
 
-def predicted(resident: DeviceWeights, items: Iterable[Item]) -> Iterator[results.ItemResult]:
+def predicted(on_devices: DeviceWeights, items: Iterable[Item]) -> Iterator[results.ItemResult]:
     """The weights are loaded when the first rows have been read."""
-    task, tokenizer = task_of(resident.source), resident.source.tokenizer()
+    task, tokenizer = task_of(on_devices.source), on_devices.source.tokenizer()
 
     def predict(some: Sequence[Item]) -> list[Prediction]:
         with memory_advice():
-            setup, weights = resident.setup("float32"), resident.weights()
+            setup, weights = on_devices.setup("float32"), on_devices.weights()
             return labelling.predictions(setup, weights, tokenizer, task, some)
 
     return results.in_order(predict, items)
 
 
-def for_inputs(resident: DeviceWeights, name: str, given: Inputs) -> Iterator[results.ItemResult]:
+def for_inputs(on_devices: DeviceWeights, name: str, given: Inputs) -> Iterator[results.ItemResult]:
     """As `predicted`, for the argument `name`. Only a `pathlib.Path` names a file."""
-    head = Head.of(resident.source)
+    head = Head.of(on_devices.source)
     is_path = isinstance(given, os.PathLike)
     data = arguments.path(name, given) if is_path else as_rows(name, given, head.fields)
-    return predicted(resident, head.read(data, {}, labelled=False) if data else [])
+    return predicted(on_devices, head.read(data, {}, labelled=False) if data else [])
 
 
 def with_progress(found: Iterator[results.ItemResult]) -> Iterable[results.ItemResult]:

@@ -51,17 +51,17 @@ class Model:
         self._source = source = dataclasses.replace(source, tokenizer=lambda: plain)
         self._language = Language.of(source)
         self._tokenizer = self._language.tokenizer
-        self._resident = DeviceWeights(source, compute)
+        self._on_devices = DeviceWeights(source, compute)
 
     @classmethod
     def _in_training(cls, source: Source, weights: Weights) -> "Model":
         model = cls(_without_history(source))
-        model._resident = DeviceWeights(source, None, weights, borrowed=True)
+        model._on_devices = DeviceWeights(source, None, weights, borrowed=True)
         return model
 
     def _loaded(self) -> "Model":
         """Reads the weights now, while the source is as it was found."""
-        self._resident.weights()
+        self._on_devices.weights()
         return self
 
     @classmethod
@@ -77,7 +77,7 @@ class Model:
     def __reduce__(self) -> tuple[object, ...]:
         """A pickled model is the files of its export, which later versions can read."""
         name = card.public_name(self._source.name)
-        return Model._from_files, (self._as_files(), self._resident.compute, name)
+        return Model._from_files, (self._as_files(), self._on_devices.compute, name)
 
     def _as_files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
@@ -101,17 +101,17 @@ class Model:
     @property
     def module(self) -> gpt2.GPT2:
         """The Flax module: `module.apply({"params": params}, ids)` gives logits."""
-        return gpt2.GPT2.of(self._resident.setup("float32"))
+        return gpt2.GPT2.of(self._on_devices.setup("float32"))
 
     @property
     def params(self) -> dict[str, Any]:
         """The module's tree of weights, on the devices and in their stored precision."""
-        return gpt2.as_params(self._resident.weights())
+        return gpt2.as_params(self._on_devices.weights())
 
     def with_params(self, params: Mapping[str, Any]) -> "Model":
         """Another model, with this one's tokenizer and template, around a tree like `params`."""
         other = Model(_without_history(self._source))
-        other._resident = self._resident.with_params(params)
+        other._on_devices = self._on_devices.with_params(params)
         return other
 
     def encode(self, text: str) -> list[int]:
@@ -125,7 +125,7 @@ class Model:
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [len(ids), vocabulary]: the prediction after each id."""
         tokens = arguments.ids("ids", ids, self._source.shape.n_vocab)
-        setup = self._resident.setup("float32")
+        setup = self._on_devices.setup("float32")
         if not 1 <= len(tokens) <= setup.shape.n_ctx:
             raise UserError(
                 f"Give 1 to {setup.shape.n_ctx} ids, the model's context, not {len(tokens)}."
@@ -135,7 +135,7 @@ class Model:
         rows[0, : len(tokens)] = tokens
         with memory_advice():
             placed = placement.to_devices(rows, sharding.by_rows(setup.mesh))
-            found = scoring.all_logits(setup, self._resident.weights(), placed)
+            found = scoring.all_logits(setup, self._on_devices.weights(), placed)
             return np.array(found)[: len(tokens)]
 
     def score(self, texts: TextsArgument, context: TextsArgument = "") -> np.ndarray:
@@ -149,7 +149,7 @@ class Model:
         if len(given) != len(scored):
             raise UserError(f"context has {len(given)} strings for {len(scored)} texts.")
         with memory_advice():
-            setup, weights = self._resident.setup("float32"), self._resident.weights()
+            setup, weights = self._on_devices.setup("float32"), self._on_devices.weights()
             return text_scores.log_probabilities(setup, weights, self._tokenizer, scored, given)
 
     def embed(self, texts: TextsArgument, pooling: str = "last") -> np.ndarray:
@@ -157,7 +157,7 @@ class Model:
         given = arguments.texts("texts", texts)
         arguments.choice("pooling", pooling, ("last", "mean"))
         with memory_advice():
-            setup, weights = self._resident.setup("float32"), self._resident.weights()
+            setup, weights = self._on_devices.setup("float32"), self._on_devices.weights()
             return text_scores.embeddings(setup, weights, self._tokenizer, given, pooling)
 
     def generate(self, prompt: TextsArgument = "", **options: Any) -> list[str]:
@@ -195,8 +195,8 @@ class Model:
 
     @property
     def _generator(self) -> Generator:
-        resident = self._resident
-        return Generator(resident.setup("auto"), resident.for_generating(), self._tokenizer)
+        on_devices = self._on_devices
+        return Generator(on_devices.setup("auto"), on_devices.for_generating(), self._tokenizer)
 
     def _pieces(self, prompts: list[list[int]], options: Options, steps: int) -> Iterator[Piece]:
         if len(prompts) * options.num_samples > MOST_SAMPLES:
@@ -215,7 +215,7 @@ class Model:
         pieces = self._pieces([prompt.ids for prompt in prompts], options, steps)
 
         def with_prompts() -> Iterator[Piece]:
-            self._resident.for_generating()  # so that a model that cannot load prints no prompt
+            self._on_devices.for_generating()  # so that a model that cannot load prints no prompt
             for sample in range(len(shown) * options.num_samples):
                 yield Piece(sample, shown[sample // options.num_samples])
             yield from pieces
@@ -231,7 +231,7 @@ class Model:
 
     def evaluate(self, data: object, **options: Any) -> dict[str, Any]:
         """What `evaluate` prints, for a path or data in memory. Keywords as its flags."""
-        return evaluation.evaluate(self._resident, data, **options)
+        return evaluation.evaluate(self._on_devices, data, **options)
 
     @property
     def labels(self) -> list[Value]:
@@ -243,24 +243,26 @@ class Model:
 
         `texts` may hold pairs or dicts too, or be a DataFrame, an Arrow table or a `pathlib.Path`.
         """
-        found = labels.for_inputs(self._resident, "texts", texts)
+        found = labels.for_inputs(self._on_devices, "texts", texts)
         return [results.value(labels.task_of(self._source), *result) for result in found]
 
     def predict_proba(self, texts: Inputs) -> np.ndarray | list[np.ndarray]:
         """float64 [len(texts), len(labels)]. For spans or candidates, an array for each text."""
-        found = labels.for_inputs(self._resident, "texts", texts)
+        found = labels.for_inputs(self._on_devices, "texts", texts)
         return results.probabilities(labels.task_of(self._source), found)
 
     def _predicted(self, inputs: Inputs) -> Iterator[dict[str, object]]:
         """`predict`'s rows."""
         task = labels.task_of(self._source)
-        return (results.row(task, *x) for x in labels.for_inputs(self._resident, "inputs", inputs))
+        return (
+            results.row(task, *x) for x in labels.for_inputs(self._on_devices, "inputs", inputs)
+        )
 
     def _write_predicted(self, data: object, output: str, how: Mapping[str, object]) -> None:
         task = labels.task_of(self._source)
         with row_files.writer(output, evaluation.inputs(self._source, data)) as write:
             items = Head.of(self._source).read(data, how, labelled=False)
-            found = labels.predicted(self._resident, items)
+            found = labels.predicted(self._on_devices, items)
             for result in labels.with_progress(found):
                 write(results.row(task, *result))
 
@@ -291,7 +293,7 @@ class Model:
         arguments.choice("format", format, export.FORMATS)
         if dtype is not None:
             arguments.choice("dtype", dtype, export.DTYPES)
-        read = placement.reader(self._resident.weights())
+        read = placement.reader(self._on_devices.weights())
         source = dataclasses.replace(self._source, open=lambda: contextlib.nullcontext(read))
         export.export(source, folder, format, dtype, arguments.switch("overwrite", overwrite))
 

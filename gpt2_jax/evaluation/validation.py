@@ -27,7 +27,7 @@ class PassResults(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def one_pass(
+def one_microbatch(
     setup: ComputeConfig, layout: BatchLayout, weights: Weights, batch: Batch
 ) -> PassResults:
     """`batch` has room for one pass."""
@@ -65,7 +65,7 @@ def results(
     found = Results({}, {}, [[] for _ in examples])
     for own in layout.places(examples.__getitem__, len(examples)):
         batch = layout.on_devices(examples.__getitem__, [own], 1)
-        sums, counts, predictions = jax.device_get(one_pass(setup, layout, weights, batch))
+        sums, counts, predictions = jax.device_get(one_microbatch(setup, layout, weights, batch))
         found.add(sums, counts)
         for example, sequence, row, start in own if predictions is not None else ():
             for ids, _ in examples[example][sequence : sequence + 1]:

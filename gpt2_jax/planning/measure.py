@@ -13,7 +13,7 @@ import jax.export
 from jax.stages import Compiled, Wrapped
 
 from gpt2_jax import runtime
-from gpt2_jax.evaluation.validation import one_pass
+from gpt2_jax.evaluation.validation import one_microbatch
 from gpt2_jax.generation import batching
 from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.planning import estimate
@@ -101,7 +101,7 @@ def step(step_config: StepConfig, limit: int) -> Step:
 def validation_program(step_config: StepConfig) -> tuple[Wrapped, Sequence[object]]:
     """Returns validation's function and its abstract arguments, of which the weights come first."""
     setup, weights = inference_setup(step_config), abstract_state(step_config).weights
-    score = jax.jit(functools.partial(one_pass, setup, step_config.layout))
+    score = jax.jit(functools.partial(one_microbatch, setup, step_config.layout))
     return score, (weights, step_config.layout.abstract(1))
 
 

@@ -43,12 +43,12 @@ def items(model: Model, inputs: Sequence[str | Json]) -> list[Item]:
 def rows(model: Model, some: Sequence[Item]) -> list[Json]:
     """As `predict` writes them."""
     task = labels.task_of(model._source)
-    return [results.row(task, *result) for result in labels.predicted(model._resident, some)]
+    return [results.row(task, *result) for result in labels.predicted(model._on_devices, some)]
 
 
 def compile(model: Model) -> None:
     """A pass has a power of two as its length and as its rows. This runs one of each size."""
-    setup, fields = model._resident.setup("auto"), Head.of(model._source).fields
+    setup, fields = model._on_devices.setup("auto"), Head.of(model._source).fields
     most = max(setup.shape.n_ctx, scoring.PASS_TOKENS[setup.platform])
     tokens_a_word = len(model.encode(" a" * 16)) / 16
     for length in sorted({min(128 << power, setup.shape.n_ctx) for power in range(8)}):

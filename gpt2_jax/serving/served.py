@@ -39,9 +39,9 @@ class Served:
         self._task = source.task.kind if source.task else "language"
         self._chats = self._language.can_chat
         writes = not source.task or (source.task.declared.writes and self._chats)
-        weights = model._resident.weights() if self.has_head else model._generator.weights
+        weights = model._on_devices.weights() if self.has_head else model._generator.weights
         self.engine = model._generator.engine(batch_size) if writes else None
-        self.reader = Scorer(model._resident.setup("auto"), weights, self._tokenizer.vocab_size)
+        self.reader = Scorer(model._on_devices.setup("auto"), weights, self._tokenizer.vocab_size)
         self.spelling = Spelling(self._tokenizer)
 
     def compile(self) -> None:

@@ -42,7 +42,9 @@ class Microbatches(NamedTuple):
         keys = None
         if step_config.setup.dropout:
             keys = noise.fold(step_config.seed, update.DROPOUT, state.step, batch.numbers)
-        return cls(Microbatch(Context(batch.tokens, keys), batch.labels), batch.passes, shares)
+        return cls(
+            Microbatch(Context(batch.tokens, keys), batch.labels), batch.microbatches, shares
+        )
 
     @property
     def most(self) -> int:

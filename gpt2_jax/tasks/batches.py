@@ -29,12 +29,12 @@ ReadExample = Callable[[int], Sequences]
 
 
 class Batch(NamedTuple):
-    """Arrays are [passes, rows, length, ...]."""
+    """Arrays are [microbatches, rows, length, ...]."""
 
     tokens: Tokens
     labels: Labels
     numbers: jax.Array  # of each token's sequence in the update, which key its dropout
-    passes: jax.Array | None = None  # those in use, where packing makes that vary
+    microbatches: jax.Array | None = None  # those in use, where packing makes that vary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +61,8 @@ class BatchLayout:
             return None
         return Targets(labels[TARGETS], labels[LEARNED] if self.masked else None)
 
-    def abstract(self, passes: int) -> Batch:
-        where, dims = sharding.by_rows(self.mesh, axis=1), (passes, self.rows, self.length)
+    def abstract(self, microbatches: int) -> Batch:
+        where, dims = sharding.by_rows(self.mesh, axis=1), (microbatches, self.rows, self.length)
 
         def array(label: Label) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(dims + label.dims, label.dtype, sharding=where)
@@ -74,15 +74,15 @@ class BatchLayout:
         tokens = Tokens(whole, whole, whole if self.packed else None, labels.pop(BRANCH, None))  # type: ignore[arg-type]
         return Batch(tokens, labels | {EXAMPLE: whole}, whole, used if self.packed else None)  # type: ignore
 
-    def on_devices(self, read: ReadExample, places: list[list[Place]], passes: int) -> Batch:
-        """With room for `passes`. A host fills only its own rows."""
-        abstract = self.abstract(passes)
-        leaves, tree = jax.tree.flatten(abstract._replace(passes=None))
+    def on_devices(self, read: ReadExample, places: list[list[Place]], microbatches: int) -> Batch:
+        """With room for `microbatches`. A host fills only its own rows."""
+        abstract = self.abstract(microbatches)
+        leaves, tree = jax.tree.flatten(abstract._replace(microbatches=None))
 
         @functools.cache
         def filled(start: int | None, stop: int | None) -> list[np.ndarray]:
             rows = range(self.rows)[start:stop]
-            empty = [np.zeros((passes, len(rows), *x.shape[2:]), x.dtype) for x in leaves]
+            empty = [np.zeros((microbatches, len(rows), *x.shape[2:]), x.dtype) for x in leaves]
             for index, own in enumerate(places):
                 self._fill(jax.tree.unflatten(tree, [x[index] for x in empty]), read, own, rows)
             return empty
@@ -94,11 +94,13 @@ class BatchLayout:
             return jax.make_array_from_callback(x.shape, x.sharding, part)
 
         batch = jax.tree.unflatten(tree, [placed(leaf, x) for leaf, x in enumerate(leaves)])
-        if abstract.passes is None:
+        if abstract.microbatches is None:
             return batch
         used = np.array(len(places), np.int32)
         return batch._replace(
-            passes=jax.make_array_from_callback((), abstract.passes.sharding, lambda _: used)
+            microbatches=jax.make_array_from_callback(
+                (), abstract.microbatches.sharding, lambda _: used
+            )
         )
 
     def _fill(self, one: Batch, read: ReadExample, places: list[Place], rows: range) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import api, config, reading
+from gpt2_jax.config.checks import check_value
 from gpt2_jax.generation.options import Options
 
 FUNCTIONS = {
@@ -172,6 +173,6 @@ def test_keys_and_their_defaults_and_choices():
         for key, released in keys.items():
             name = f"{group}.{key}"
             assert usual[name] == (None if name in config.AUTOMATIC else released)
-            assert config.check_value(name, released) == released
+            assert check_value(name, released) == released
     for name, choices in CHOICES.items():
-        assert [config.check_value(name, x) for x in choices.split()] == choices.split()
+        assert [check_value(name, x) for x in choices.split()] == choices.split()

@@ -119,7 +119,7 @@ def ragged_losses(**options):
 )
 def test_packing_changes_no_loss(options):
     losses, step_config = ragged_losses(seq_len=32, packed=2, masked=True, **options)
-    assert 1 < int(tiny.batch(step_config, 1, RAGGED).passes) < step_config.microbatches
+    assert 1 < int(tiny.batch(step_config, 1, RAGGED).microbatches) < step_config.microbatches
     np.testing.assert_allclose(losses, ragged_losses(micro_batch_size=13)[0], atol=1e-4, rtol=0)
 
 

@@ -64,7 +64,9 @@ def test_little_of_an_update_is_padding(kind, shared, tmp_path, one_device):
         recipe = candidates.candidates(config, source.shape, target, workload)[0]
         batches = [steps.device_batch(recipe, dataset.train, step) for step in range(1, 41)]
         computed = (
-            sum(int(batch.passes) for batch in batches) * recipe.microbatch_rows * recipe.seq_len
+            sum(int(batch.microbatches) for batch in batches)
+            * recipe.microbatch_rows
+            * recipe.seq_len
         )
         real = sum(np.count_nonzero(batch.tokens.segments) for batch in batches)
         assert 0.85 < real / computed <= 1
