@@ -3,10 +3,8 @@
 On a mesh they are whole on every device if they fit. Sharded ones are gathered for every token.
 """
 
-import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -18,7 +16,7 @@ from gpt2_jax.model.config import ComputeConfig, is_matrix, is_stacked, weight_c
 from gpt2_jax.model.products import Pair
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.weights import placement
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.source import Source
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -114,13 +112,8 @@ def beside(setup: ComputeConfig, stored: Weights) -> AnyWeights:
 def load(setup: ComputeConfig, source: Source) -> AnyWeights:
     """Loads a model that only generates. Its stored precision never reaches the devices."""
 
-    @contextlib.contextmanager
-    def opened() -> Iterator[ReadTensor]:
-        with source.open() as read:
-            yield lambda name: _in_compute_type(setup, name, read(name))
-
     whole = setup.mesh.size > 1 and _has_room(setup, copy_bytes(setup))
-    narrowed = dataclasses.replace(source, open=opened)
+    narrowed = source.mapped(lambda read, name: _in_compute_type(setup, name, read(name)))
     return arranged(setup, placement.place(narrowed, setup.mesh, whole=whole))
 
 

@@ -1,9 +1,8 @@
 """Finds or makes the model and the tokenizer that a config starts from."""
 
-import contextlib
 import dataclasses
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -88,12 +87,8 @@ def with_task(start: Source, task: TaskRecord | None, seed: int) -> Source:
         gains = np.abs(read("ln_f/g").astype(np.float32)) + np.float32(1e-6)
         return values * np.minimum(1, np.median(gains) / gains)[:, None] ** 2
 
-    @contextlib.contextmanager
-    def open_with_head() -> Iterator[ReadTensor]:
-        with start.open() as read:
-            yield lambda name: new(read, name) if is_head(name) else read(name)
-
-    return dataclasses.replace(start, shape=shape, task=task, open=open_with_head)
+    with_head = start.mapped(lambda read, name: new(read, name) if is_head(name) else read(name))
+    return dataclasses.replace(with_head, shape=shape, task=task)
 
 
 def _for_scratch(config: Config) -> Tokenizer:

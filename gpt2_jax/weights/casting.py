@@ -1,14 +1,10 @@
 """Rounds tensors to the precision of an export."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator
-
 import numpy as np
 
 from gpt2_jax.errors import UserError
 from gpt2_jax.weights.containers.stored import DTYPES
-from gpt2_jax.weights.source import ReadTensor, Source
+from gpt2_jax.weights.source import Source
 
 
 def cast(source: Source, dtype: str | None) -> Source:
@@ -16,12 +12,7 @@ def cast(source: Source, dtype: str | None) -> Source:
     if dtype is None:
         return source
 
-    @contextlib.contextmanager
-    def opened() -> Iterator[ReadTensor]:
-        with source.open() as read:
-            yield lambda name: rounded(name, read(name), dtype)
-
-    return dataclasses.replace(source, open=opened)
+    return source.mapped(lambda read, name: rounded(name, read(name), dtype))
 
 
 def rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Gives a Source new or trained adapters, and merges them into its weights."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,15 +14,6 @@ def without_adapters(shape: ModelConfig) -> ModelConfig:
     return dataclasses.replace(shape, lora_rank=0, lora_alpha=0.0, lora_targets=())
 
 
-def _reading(source: Source, change: Callable[[ReadTensor, str], np.ndarray]) -> Source:
-    @contextlib.contextmanager
-    def opened() -> Iterator[ReadTensor]:
-        with source.open() as read:
-            yield lambda name: change(read, name)
-
-    return dataclasses.replace(source, open=opened)
-
-
 def with_new_adapters(source: Source, shape: ModelConfig, seed: int) -> Source:
     """Returns the model with the adapters that `shape` names, which change no result yet."""
     shapes = tensor_shapes(shape)
@@ -33,7 +23,7 @@ def with_new_adapters(source: Source, shape: ModelConfig, seed: int) -> Source:
             return read(name)
         return tensors.initializer(name, shapes[name], shape).on_host(name, shapes[name], seed)
 
-    return dataclasses.replace(_reading(source, first), shape=shape)
+    return dataclasses.replace(source.mapped(first), shape=shape)
 
 
 def with_trained(source: Source, trained: Mapping[str, np.ndarray], first_row: int) -> Source:
@@ -49,7 +39,7 @@ def with_trained(source: Source, trained: Mapping[str, np.ndarray], first_row: i
             return with_rows(read(name), first_row + np.arange(len(trained[name])), trained[name])
         return trained[stack] if layer is None else trained[stack][layer]
 
-    return _reading(source, newest)
+    return source.mapped(newest)
 
 
 def with_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -73,7 +63,7 @@ def merged(source: Source) -> Source:
         return plus_product(read(name), down, up, shape.lora_alpha / shape.lora_rank)
 
     return dataclasses.replace(
-        _reading(source, summed), shape=without_adapters(shape), base=None, unmerged=source
+        source.mapped(summed), shape=without_adapters(shape), base=None, unmerged=source
     )
 
 

@@ -119,12 +119,8 @@ def with_new_rows(source: Source, known: int, tokens: int) -> Source:
         wte[known:tokens] = wte[:known].mean(0, dtype=np.float32)
         return wte
 
-    @contextlib.contextmanager
-    def open_grown() -> Iterator[ReadTensor]:
-        with source.open() as read:
-            yield lambda name: grown(read(name)) if name in tables else read(name)
-
     if tokens <= known:
         return source
     shape = dataclasses.replace(source.shape, n_vocab=rows)
-    return dataclasses.replace(source, shape=shape, open=open_grown)
+    padded = source.mapped(lambda read, name: grown(read(name)) if name in tables else read(name))
+    return dataclasses.replace(padded, shape=shape)

@@ -1,8 +1,9 @@
 """Defines the Source, which every format's reader returns and every writer takes."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -58,6 +59,16 @@ class Source:
     base: Base | None = None
     # Where a run's adapters are merged into the weights: the same model with them apart.
     unmerged: "Source | None" = None
+
+    def mapped(self, change: Callable[[ReadTensor, str], np.ndarray]) -> "Source":
+        """Returns the model whose tensors are `change(read, name)`, with this one's `read`."""
+
+        @contextlib.contextmanager
+        def opened() -> Iterator[ReadTensor]:
+            with self.open() as read:
+                yield functools.partial(change, read)
+
+        return dataclasses.replace(self, open=opened)
 
     def prompt_tokenizer(self) -> Tokenizer:
         """Returns the tokenizer that begins a text as the model's examples began."""

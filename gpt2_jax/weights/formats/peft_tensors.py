@@ -1,9 +1,8 @@
 """Checks the tensors of a peft adapter, and applies them to its base."""
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -76,12 +75,7 @@ def applied(where: str, base: Source, tensors: Tensors, options: AdapterConfig) 
         down, up = tensors[module + DOWN].read().T, tensors[module + UP].read().T
         return lora.plus_product(matrix, down, up, options.scale(len(up)))
 
-    @contextlib.contextmanager
-    def opened() -> Iterator[ReadTensor]:
-        with grown.open() as read:
-            yield lambda name: changed(read, name)
-
-    return dataclasses.replace(base, shape=shape, open=opened)
+    return dataclasses.replace(base, shape=shape, open=grown.mapped(changed).open)
 
 
 def _shape(shape: ModelConfig, tensors: Tensors, options: AdapterConfig) -> ModelConfig:
