@@ -1,4 +1,4 @@
-"""Checks of what a caller passes. Each refusal is a `UserError` that names the argument."""
+"""Checks the arguments that callers pass. A bad one raises a `UserError` that names it."""
 
 import numbers
 import os
@@ -15,7 +15,7 @@ MOST_PATH_BYTES, MOST_NAME_BYTES = 4095, 255  # Linux's
 
 
 def shown(value: object) -> str:
-    """A value as a message quotes it: short, however large it is."""
+    """Returns a short repr of a value for an error message, however large the value is."""
     try:
         return " ".join(reprlib.repr(value).splitlines())
     except ValueError:  # Python refuses to print a number of thousands of digits
@@ -27,6 +27,7 @@ def refusal(name: str, value: object, wanted: str) -> UserError:
 
 
 def whole(name: str, value: object, least: int, most: int) -> int:
+    """Returns `value` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(value, numbers.Integral) and least <= int(value) <= most:
         return int(value)
     raise refusal(name, value, f"a whole number from {least:,} to {most:,}")
@@ -39,6 +40,7 @@ def number(name: str, value: object, least: float, most: float) -> float:
 
 
 def switch(name: str, value: object) -> bool:
+    """Returns `value` as a bool, if it is True, False, 0, 1 or None."""
     if value is None or (isinstance(value, numbers.Integral | np.bool_) and value in (0, 1)):
         return bool(value)
     raise refusal(name, value, "True or False")
@@ -67,7 +69,7 @@ def text(name: str, value: object) -> str:
 
 
 def texts(name: str, value: object) -> list[str]:
-    """One string, or several in order: a list, an array, a column of a table, a generator."""
+    """Returns a list of strings from one string, or a list, array, table column or generator."""
     if isinstance(value, str):
         return [text(name, value)]
     if hasattr(value, "to_pylist"):  # Arrow's columns yield scalars of their own
@@ -79,6 +81,7 @@ def texts(name: str, value: object) -> list[str]:
 
 
 def ids(name: str, value: object, vocabulary: int) -> list[int]:
+    """Returns `value` as a flat list of token ids, if each is below `vocabulary`."""
     try:
         array = np.asarray(value if hasattr(value, "ndim") else list(value))  # type: ignore
     except (TypeError, ValueError, OverflowError):
@@ -95,7 +98,7 @@ def ids(name: str, value: object, vocabulary: int) -> list[int]:
 
 
 def data(name: str, value: object) -> object:
-    """A path, or rows in memory, whose reader checks them."""
+    """Returns a checked path, or rows in memory unchanged, since their reader checks them."""
     if isinstance(value, str | os.PathLike):
         return path(name, value)
     is_table = hasattr(value, "column_names") or hasattr(value, "columns")
@@ -112,7 +115,7 @@ def named_data(paths: list[str]) -> object:
 
 
 def path(name: str, value: object) -> str:
-    """A path, glob or model's name, with `~` expanded. Others may then expand it again safely."""
+    """Returns a checked path, glob or model name, with `~` expanded. It is safe to re-expand."""
     given = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(given, str) or "\0" in given:
         raise refusal(name, value, "a path, as a string or a pathlib.Path")

@@ -1,4 +1,4 @@
-"""The keys that say how to read data. Where there is no config, they are flags and keywords."""
+"""Lists the `data` keys that say how to read, which are flags and keywords outside a config."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from gpt2_jax.config import checks as config_checks
 from gpt2_jax.config.keys import DataConfig
 from gpt2_jax.errors import UserError
 
-# Each is the last name of a key in `config.data`.
+# Each names a key of `config.data`, without the "data." prefix.
 OPTIONS = (
     *("documents", "column", "prompt_column", "label_column", "template", "columns"),
     *("encoding", "encoding_errors", "skip_bad_rows", "token_dtype", "cache_dir"),
@@ -23,7 +23,10 @@ _WITHOUT_A_RUN = {
 def data_config(
     options: Mapping[str, object], kind: str = "language", /, **others: object
 ) -> DataConfig:
-    """A checked `config.data` for a task's `kind`, from a user's `options` and our `others`."""
+    """Returns a checked `config.data` for the task `kind`.
+
+    `options` come from the user and must be in OPTIONS. `others` are keys that the caller sets.
+    """
     if unknown := sorted(options.keys() - OPTIONS):
         advice = config_checks.suggestion(unknown[0], OPTIONS)
         raise UserError(f"There is no option {unknown[0]}. {advice}")

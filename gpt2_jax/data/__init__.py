@@ -1,1 +1,1 @@
-"""Readers give documents, a cache holds tokens, batches come from the cache."""
+"""Reads data files into documents, caches their tokens, and draws batches from the cache."""

@@ -1,4 +1,4 @@
-"""What a run needs of the training or the held-out part of its data, whatever the task."""
+"""Defines the interface that every task's training and held-out examples share."""
 
 import abc
 import hashlib
@@ -15,15 +15,15 @@ from gpt2_jax.tokenizer import Tokenizer
 
 
 class Examples(abc.ABC):
-    """Its objective's `encode` makes each into tokens and labels."""
+    """Holds training or held-out examples. The objective's `encode` makes tokens and labels."""
 
     sequences: int  # how many there are; an update takes `train.batch_size` of them
     tokens: int
     seq_len: int
-    examples: bool = True  # each stands alone, so several may share a row
+    examples: bool = True  # whether each stands alone, so several may be packed into a row
     masked: bool = True  # whether some tokens are left out of the language loss
-    shortened: int = 0  # those that lose context to fit
-    # With `data.weights`: each source's weight, and where each begins and the last ends.
+    shortened: int = 0  # how many examples are truncated to fit `seq_len`
+    # With `data.weights`: each source's weight, and where each source starts and the last ends.
     weights: tuple[float, ...] = ()
     starts: Sequence[int] = ()
 
@@ -32,22 +32,25 @@ class Examples(abc.ABC):
 
     @abc.abstractmethod
     def lengths(self) -> np.ndarray:
-        """The positions that each one's longest sequence takes."""
+        """Returns the length of each example's longest sequence, in positions."""
 
     def sizes(self) -> np.ndarray:
-        """The positions that all of each one's sequences take."""
+        """Returns the total length of each example's sequences, in positions."""
         return self.lengths()
 
     @abc.abstractmethod
     def digest(self, indices: list[int]) -> bytes:
-        """Equal only where these give the same tokens and labels."""
+        """Returns a fingerprint that changes with these examples' tokens and labels.
+
+        `Split` and `Mixture` cover only the first 256 of `indices`.
+        """
 
     @abc.abstractmethod
     def shown(self, index: int, tokenizer: Tokenizer) -> str:
-        """One as text, for `--check_dataset`."""
+        """Returns one example as text, for `--check_dataset`."""
 
     def drawn(self, step: int, batch_size: int, seed: int) -> list[int]:
-        """The indices of a step's batch. Steps count from 1."""
+        """Returns the indices of the examples in a step's batch. Steps count from 1."""
         first = (int(step) - 1) * batch_size
         return [self._at(first + row, seed) for row in range(batch_size)]
 
@@ -60,7 +63,7 @@ class Examples(abc.ABC):
         return start + shuffled(place, stop - start, seed, epoch)
 
     def spread(self, most: int) -> list[int]:
-        """The indices to validate on."""
+        """Returns the indices of at most `most` evenly spaced examples to validate on."""
         return spread(self.sequences, most)
 
 
@@ -77,7 +80,7 @@ def checked_weights(
 
 
 def _turn(place: int, weights: Sequence[float]) -> tuple[int, int]:
-    """Returns the source whose turn it is at a place, and how many turns it has had before.
+    """Returns the source to draw from at `place`, and how many draws it has had before.
 
     Each source takes its share of the places that the sources before it leave, evenly spaced.
     """
@@ -91,15 +94,15 @@ def _turn(place: int, weights: Sequence[float]) -> tuple[int, int]:
 
 
 def spread(count: int, most: int) -> list[int]:
-    """At most `most` of `count` indices, evenly."""
+    """Returns at most `most` evenly spaced indices from range(count)."""
     return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
 
 
 def shuffled(place: int, size: int, seed: int, epoch: int) -> int:
-    """The index at a place of a pass: a permutation of range(size) that needs no table.
+    """Returns the index at `place` in an epoch's shuffle of range(size), without storing it.
 
-    It is a Feistel network, applied again until the result is in range. Resumed runs depend on
-    its exact values.
+    The permutation is a Feistel network, applied again until the result is in range. Resumed runs
+    depend on its exact values.
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     low = (1 << half) - 1

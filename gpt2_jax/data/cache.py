@@ -1,4 +1,4 @@
-"""The token cache: a folder for each corpus, written once and then memory-mapped."""
+"""Keeps the token cache, which has a folder per corpus, written once and then memory-mapped."""
 
 import hashlib
 import json
@@ -27,13 +27,15 @@ _ALWAYS_HASHED_CACHE = 1 << 30
 
 
 class Cached(NamedTuple):
+    """Holds a corpus's memory-mapped token ids and flags, and what is known about them."""
+
     folder: Path
     ids: np.ndarray
     flags: np.ndarray | None
     documents: int
     is_dialogue: bool
     digest: str  # of the ids and flags
-    facts: Mapping[str, Any]  # what its writer had to add
+    facts: Mapping[str, Any]  # extra metadata stored by whoever wrote the cache
 
 
 def obtain(
@@ -44,7 +46,7 @@ def obtain(
 ) -> Cached:
     """Opens a cache. If it is missing or damaged, one process writes it while the others wait.
 
-    `facts` are stored with it, as they are once `tokens` has run.
+    `facts` are stored with it after `tokens` has run, so `tokens` may still add to them.
     """
     if found := read(folder):
         return found
@@ -74,7 +76,7 @@ def _locked(folder: Path) -> filelock.AcquireReturnProxy:
 
 
 def read(folder: Path) -> Cached | None:
-    """None unless the folder holds a whole cache."""
+    """Returns the cache in `folder`, or None if it is missing, incomplete or damaged."""
     try:
         info = json.loads((folder / files.CACHE_INFO).read_bytes())
         ids = _mapped(folder / TOKENS, info["dtype"], info)
@@ -133,13 +135,13 @@ def _write(
 
 
 def stamp(file: Path) -> tuple[int, int, int]:
-    """Changes when the file is written, even if its modification time is put back."""
+    """Returns a size and times that change on any write, even if the mtime is put back."""
     status = file.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def content_digest(file: Path, root: Path) -> str:
-    """A file's SHA-256. That of a large file is remembered under `root` until it changes."""
+    """Returns a file's SHA-256. A large file's is remembered under `root` until it changes."""
     with streams.opened(file):
         size, *times = stamp(file)
         # Within a clock tick of its last write, a file could change again and keep its stamp.
@@ -152,7 +154,7 @@ def content_digest(file: Path, root: Path) -> str:
 
 
 def note(root: Path, *about: object) -> Path:
-    """The file in which something small is remembered."""
+    """Returns the path of the small cache file that remembers a value for the key `about`."""
     return root / "digests" / hashlib.sha256(ascii(about).encode()).hexdigest()[:32]
 
 

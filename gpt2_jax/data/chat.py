@@ -1,4 +1,4 @@
-"""The prompt of a chat, by the template that a model was tuned with here or by its own."""
+"""Builds a chat's prompt with the model's fine-tuning template or its tokenizer's template."""
 
 import bisect
 import itertools
@@ -15,7 +15,7 @@ _ROLES = {"persona": "system", "user": "user", "reply": "assistant"}
 
 
 def messages(turns: Sequence[str], persona: Sequence[str] = ()) -> list[Message]:
-    """`turns` alternate, and end with the user's."""
+    """Returns chat messages for a persona and alternating `turns` that end with the user's."""
     roles = ["system"] * len(persona)
     roles += [("assistant", "user")[(len(turns) - i) % 2] for i in range(len(turns))]
     return [{"role": r, "content": t} for r, t in zip(roles, [*persona, *turns], strict=True)]
@@ -27,15 +27,15 @@ def prompt(
     turns: Sequence[dialogue.Turn],
     max_tokens: int,
 ) -> list[int]:
-    """Returns the ids that the assistant's next reply follows.
+    """Returns the token ids of the prompt for the assistant's next reply.
 
     Args:
-        template: what the model was tuned with here, if anything. A dialogue's template counts
-            before the tokenizer's `chat_template`, which is older than that tuning. A model with
-            neither gets the dialogue as training would give it.
-        tokenizer: the model's.
-        turns: the chat so far.
-        max_tokens: a longer prompt loses its oldest exchanges, and then its start.
+        template: The template that this package fine-tuned the model with, if any. A dialogue
+            template overrides the tokenizer's `chat_template`, which predates that fine-tuning.
+            A model with neither gets the default dialogue format of training.
+        tokenizer: The model's tokenizer.
+        turns: The chat so far.
+        max_tokens: The limit. A longer prompt loses its oldest exchanges, and then its start.
     """
     if template and chat_template.is_dialogue(template):
         return dialogue.prompt(template, tokenizer, turns, max_tokens)
@@ -70,7 +70,7 @@ def _by_chat_template(
 
 
 def _later_exchanges(turns: Sequence[dialogue.Turn]) -> list[int]:
-    """Where the user speaks after a reply."""
+    """Returns the indices of the user's turns that follow a reply."""
     spoken = [(i, turn.speaker) for i, turn in enumerate(turns) if turn.speaker != "persona"]
     pairs = itertools.pairwise(spoken)
     return [i for (_, before), (i, speaker) in pairs if (before, speaker) == ("reply", "user")]

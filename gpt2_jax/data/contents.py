@@ -1,4 +1,4 @@
-"""Opens each file of a corpus and gives what it holds: rows, or the parts of its documents."""
+"""Opens each file of a corpus and yields its rows, or the parts of its documents."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ Opened = tuple[OpenFile, Reader, Callable[[], int]]
 
 
 def opened(entries: Iterable[Entry], options: ReadOptions) -> Iterator[Opened]:
-    """Each entry that is not empty. It stays open until the next is asked for."""
+    """Yields each non-empty entry, opened. It stays open until the next one is requested."""
     done = 0
     for path, group in itertools.groupby(entries, lambda entry: entry.path):
         with streams.opened(path) as stored:
@@ -51,7 +51,7 @@ def _place(stored: IO[bytes], before: int) -> int:
 def _member(archive: zipfile.ZipFile, entry: Entry) -> IO[bytes]:
     try:
         return archive.open(entry.member)
-    except (RuntimeError, KeyError) as error:  # a password, or a method that Python lacks
+    except (RuntimeError, KeyError) as error:  # encrypted, or an unsupported compression
         raise UserError(f"Cannot read {entry.name}: {error}. Unpack the archive.") from None
 
 
@@ -61,8 +61,8 @@ def _unpacked(
     kind = files.format_of(entry.name) or "text"
     suffix = os.path.splitext(entry.name.lower())[1]
     files.refuse_pointer(entry.name, first)
-    # Names mislead: pandas calls a Parquet file with compressed columns .parquet.gzip. But any
-    # bytes may begin a file of ids.
+    # The first bytes outrank the name: pandas calls a Parquet file with compressed columns
+    # .parquet.gzip. Token files are the exception, since they may begin with any bytes.
     shown = "" if kind in ("bin", "tfrecord") else streams.compression_of(first)
     is_parquet = kind == "parquet" and first.startswith(b"PAR1")
     compression = "" if is_parquet else shown or streams.COMPRESSIONS.get(suffix, "")
@@ -79,7 +79,7 @@ def _unpacked(
 
 
 def rows(source: OpenFile, reader: Reader) -> Iterator[Row]:
-    """A text file's rows are its documents."""
+    """Yields the rows of a file. A text file gives one row per document."""
     options = source.options
     with streams.reported(source.name):
         if reader.ids:
@@ -98,7 +98,7 @@ def parts(
     chosen: Callable[[Layout], object],
     by: table.ChooseLayout = table.choose,
 ) -> Iterator[Part]:
-    """`chosen` is told of a table's layout."""
+    """Yields the parts of a file's documents, and calls `chosen` with a table's layout."""
     name, _, options = source
     skips_lines = options.skip_bad_rows and options.documents != "file"
     if not reader.rows:

@@ -1,4 +1,4 @@
-"""The one way in: from what `data.train` names, through readers and layouts, to cached tokens."""
+"""Takes what `data.train` names through readers and layouts to cached tokens."""
 
 import dataclasses
 import hashlib
@@ -26,23 +26,25 @@ from gpt2_jax.tokenizer import Tokenizer
 
 # Part of a cache's key: raise it when the same file and options start to give another cache.
 _CACHE_REVISION = 2
-QUICK_BYTES = 1 << 21  # too quickly read for a progress bar
+QUICK_BYTES = 1 << 21  # a smaller corpus is read too quickly to need a progress bar
 
 Named = tuple[str, Iterator[Part]]  # a file's name and parts
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """Describes a data source: its files, rows or texts, and the options for reading them."""
+
     name: str
     options: ReadOptions
     entries: list[Entry]
-    validation: list[Entry] = dataclasses.field(default_factory=list)  # its own split for that
-    # For a source that is not read file by file: its rows or its texts, and what beside its files
-    # names them.
+    validation: list[Entry] = dataclasses.field(default_factory=list)  # its own validation split
+    # For a source that is not read file by file: its rows or its texts, and a string that
+    # identifies them in the cache key, beside its files.
     rows: Callable[[], Iterator[Row]] | None = None
     texts: list[str] | None = None
     identity: str = ""
-    layout: table.ChooseLayout = table.choose  # another one must show in `identity`
+    layout: table.ChooseLayout = table.choose  # any other value must be reflected in `identity`
 
     @property
     def files(self) -> list[Path]:
@@ -57,7 +59,10 @@ class Corpus:
 
 
 def locate(path: str, options: ReadOptions, ignored: Path | None = None) -> Corpus:
-    """An empty path means Python's reference text. `ignored` is as for `files.find`."""
+    """Returns the corpus at `path`, or Python's reference text for an empty path.
+
+    `ignored` is as for `files.find`.
+    """
     if not path:
         from pydoc_data.topics import topics
 
@@ -84,7 +89,10 @@ def locate(path: str, options: ReadOptions, ignored: Path | None = None) -> Corp
 
 
 def _check_column(corpus: Corpus) -> None:
-    """A text beside a table, or held out from one, gets a notice when it is read."""
+    """Refuses `data.column` for a training corpus in which no file has columns.
+
+    A text file beside a table, or in held-out data, only gets a notice when it is read.
+    """
     options = corpus.options
     if options.held_out or options.names:
         return
@@ -98,7 +106,7 @@ def _check_column(corpus: Corpus) -> None:
 
 
 def key(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> str:
-    """Equal for corpora that give the same tokens because they hold the same bytes."""
+    """Returns a corpus's cache key, which hashes its bytes, read options and tokenizer."""
     digests = {file: cache.content_digest(file, root) for file in corpus.files}
     held = [
         (kind, digests[entry.path], entry.member, files.is_script(entry.name))
@@ -113,7 +121,10 @@ def key(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> str:
 
 
 def tokenized(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> cache.Cached:
-    """Its facts are "template", the record of the first table's, and "notices"."""
+    """Returns the corpus's cached tokens, tokenizing it first if needed.
+
+    The cache's facts are "name", "notices" and "template", the record of the first template used.
+    """
     stamps = {file: cache.stamp(file) for file in corpus.files}
     facts: dict[str, Any] = {}
 
@@ -142,7 +153,7 @@ def tokenized(corpus: Corpus, tokenizer: Tokenizer, root: Path) -> cache.Cached:
 
 
 def _renamed(message: str, old: str, new: str) -> str:
-    """The same bytes may have been cached under another name."""
+    """Puts the current name in a cached notice, since the bytes may have had another name."""
     return message.replace(old, new, 1) if Path(old).suffix else message
 
 
@@ -168,7 +179,7 @@ def _encoded(
 
 
 def _all_alike(named: Iterator[Named]) -> Iterator[Named]:
-    """Running text has no mask and examples have one, so a corpus cannot hold both."""
+    """Refuses a corpus that mixes running text, which has no loss mask, with masked examples."""
     first: dict[bool, str] = {}
 
     def checked(name: str, parts: Iterator[Part]) -> Iterator[Part]:
@@ -191,9 +202,10 @@ def sources(
     chosen: Callable[[Layout], object] = id,
     reached: Callable[[int], object] = int,
 ) -> Iterator[Named]:
-    """Each file's name and parts. Without a tokenizer, there are only the texts.
+    """Yields each file's name and parts. Without a tokenizer, only text can be read.
 
-    `chosen` is told of each table's layout, and `reached` of the bytes read so far.
+    `chosen` is called with each table's layout, and `reached` with the bytes read so far (the count
+    of parts, for a source that is not read file by file).
     """
     for name, parts in _as_read(corpus, tokenizer, chosen, reached):
         if tokenizer and corpus.options.examples:
@@ -232,7 +244,7 @@ def _watched(
 
 
 def tables_of(corpus: Corpus) -> Iterator[Iterator[Row]]:
-    """The rows of each file."""
+    """Yields an iterator over the rows of each file."""
     if corpus.rows:
         yield corpus.rows()
     elif corpus.texts is None:

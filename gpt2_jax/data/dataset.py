@@ -1,4 +1,4 @@
-"""What training and evaluation open: a corpus as training and held-out sequences."""
+"""Opens a corpus as training and held-out sequences, for training and evaluation."""
 
 import dataclasses
 import functools
@@ -50,18 +50,20 @@ _MANY_DOCUMENTS, _SHORT_DOCUMENT = 50, 3000
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """Holds a run's training and held-out examples, and a record of how they were read."""
+
     train: Examples
     validation: Examples | None
     fingerprint: str  # of the tokens, their mask and the hold-out; run folders store it
     files: int
     documents: int
-    template: templates.TemplateRecord | None  # what made the rows into text
-    examples: bool = False  # what data.examples came to
+    template: templates.TemplateRecord | None  # the template that turned rows into text
+    examples: bool = False  # the resolved value of data.examples
     task: TaskRecord | None = None  # what a head is to learn from it
-    start_token: bool = False  # whether its examples begin with one
+    start_token: bool = False  # whether its examples begin with a start token
 
     def teaching(self, source: Source) -> Source:
-        """Returns the model with the record of how this data is read, for every later use."""
+        """Returns the model with a record of how this data is read, for all later uses."""
         template, tokenizer = self.template, source.tokenizer
         if self.task and self.task.declared.writes:
             template = source.template
@@ -78,7 +80,7 @@ class Dataset:
         )
 
     def with_seq_len(self, seq_len: int) -> "Dataset":
-        """The same tokens and hold-out, in sequences of another length."""
+        """Returns the same tokens and held-out split, cut into sequences of `seq_len`."""
         if seq_len == self.train.seq_len:
             return self
         validation = self.validation.with_seq_len(seq_len) if self.validation else None
@@ -87,7 +89,7 @@ class Dataset:
 
 
 def check_paths(data: DataConfig) -> None:
-    """Refuses bad reading keys, and missing and empty files, without reading any."""
+    """Refuses bad read options and missing or empty files, without reading the data."""
     reading_options(data)
     cache_root(data)
     named = [(os.fspath(path), False) for path in data.sources]
@@ -99,11 +101,11 @@ def check_paths(data: DataConfig) -> None:
 
 
 def open_dataset(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
-    """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
+    """Returns the dataset of `data.train` and `data.validation`, tokenized or from the cache.
 
     Args:
       data: `config.data`. If `examples` is None, rows are examples and other text is not.
-      tokenizer: the model's.
+      tokenizer: The model's tokenizer.
     """
     check_paths(data)
     if not data.train:
@@ -112,7 +114,7 @@ def open_dataset(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
     if len(sources) == 1:
         examples = holds_rows(data) if data.examples is None else data.examples
         return _open_source(dataclasses.replace(data, examples=examples), tokenizer)
-    # Beside rows, running text stays running text.
+    # In a mixture, only sources that hold rows become examples; running text stays as it is.
     sources = [
         dataclasses.replace(x, examples=data.examples is not False and holds_rows(x))
         for x in sources
@@ -121,7 +123,7 @@ def open_dataset(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
 
 
 def _mixed(each: list[Dataset], data: DataConfig) -> Dataset:
-    """The model's template is that of the first source that has one."""
+    """Mixes several datasets into one, which takes the first template among them."""
     lead = next((one for one in each if one.template), None)
     held_out = [cast(Split, one.validation) for one in each if one.validation]
     return Dataset(
@@ -175,7 +177,10 @@ def _open_source(data: DataConfig, tokenizer: Tokenizer) -> Dataset:
 def _has_start_token(
     cached: Cached, template: templates.TemplateRecord | None, tokenizer: Tokenizer
 ) -> bool:
-    """Examples without a prompt have one, so that their first token is learned too."""
+    """Returns whether the examples begin with a start token.
+
+    Those without a prompt do, so that their first token is learned too.
+    """
     if cached.flags is None or templates.is_dialogue(template):
         return False
     if template:
@@ -194,10 +199,10 @@ def open_corpus(
     """Returns all of a path, or of data in memory, as sequences.
 
     Args:
-        source, tokenizer, data: what to read, and how.
-        held_out: of a source with splits, whether to take the held-out or the training one.
-        tuned_on: a model's template, which applies wherever the rows can fill it.
-        rows_as_examples: whether rows and short texts each follow a start token.
+        source, tokenizer, data: What to read, and how.
+        held_out: For a source with splits, whether to take the held-out or the training one.
+        tuned_on: A model's template, which applies wherever the rows can fill it.
+        rows_as_examples: Whether rows and short texts each follow a start token.
     """
     data = reading_lib.data_config({}) if data is None else data
     data = dataclasses.replace(data, train=memory.stored(source, data))
@@ -215,7 +220,7 @@ def open_corpus(
 
 
 def holds_rows(data: DataConfig) -> bool:
-    """Whether `data.train` is rows or many short texts, and not running text or a file of ids."""
+    """Returns whether `data.train` is rows or many short texts, not running text or ids."""
     with notices.kept(shown=False):
         corpus = corpora.locate(data.path, reading_options(data))
         if not corpus.is_files:
@@ -234,7 +239,7 @@ def holds_rows(data: DataConfig) -> bool:
 
 
 def training_texts(data: DataConfig) -> Iterator[str]:
-    """An even sample of the corpus, of at most 20 million characters, the same every time."""
+    """Returns a uniform, repeatable sample of the corpus, of at most 20 million characters."""
     each = (corpora.sources(corpora_of(one)[0], None) for one in each_source(data))
     parts = (part for named in each for _, parts in named for part in parts)
     texts = (part.content for part in parts if isinstance(part.content, str))
@@ -259,9 +264,9 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
 
 
 def corpora_of(data: DataConfig) -> list[Corpus]:
-    """The training corpus, and the one for validation if there is one.
+    """Returns the training corpus, followed by the validation corpus if there is one.
 
-    A file that both name stays in one of them.
+    A file that both name is kept in only one of them, unless they name exactly the same files.
     """
     train = corpora.locate(data.path, reading_options(data))
     options = reading_options(data, True)
@@ -282,6 +287,7 @@ def corpora_of(data: DataConfig) -> list[Corpus]:
 
 
 def without(corpus: Corpus, others: list[Entry], owner: str) -> Corpus:
+    """Returns the corpus without the entries `others`, which the setting `owner` names."""
     taken = {(entry.path.resolve(), entry.member) for entry in others}
     rest = [entry for entry in corpus.entries if (entry.path.resolve(), entry.member) not in taken]
     if 0 < len(rest) < len(corpus.entries):

@@ -1,4 +1,4 @@
-"""A file's characters."""
+"""Decodes a file's bytes to text, and reports or replaces bad bytes."""
 
 import codecs
 import io
@@ -16,7 +16,7 @@ codecs.register_error("gpt2_jax.mark", lambda error: (_BAD, error.end))  # type:
 
 
 class Text:
-    """With every line end as \\n, and without a byte-order mark.
+    """Reads a stream as text, with every line end as \\n and without a byte-order mark.
 
     With `in_rows` and `data.skip_bad_rows`, a bad byte is left to spoil only its own row.
     """
@@ -55,7 +55,7 @@ class Text:
         self._begin()
 
     def read(self, size: int, line: bool = False) -> str:
-        """Up to `size` characters, or up to the line's end."""
+        """Returns up to `size` characters. With `line`, it stops at the end of the line."""
         try:
             text = self._stream.readline(size) if line else self._stream.read(size)
         except UnicodeError as error:  # such as UTF-16 without its byte-order mark

@@ -1,4 +1,4 @@
-"""Dialogues as text with a loss mask, the same in training and in a chat."""
+"""Renders dialogues as text with a loss mask, in the same way for training and for chat."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from gpt2_jax.data.parts import DOCUMENT_START, EXCHANGE_START, LEARNED, Part, T
 from gpt2_jax.data.rows import BadRow
 from gpt2_jax.tokenizer import END_OF_TEXT, Tokenizer
 
-# "before_reply" is given, and "reply" is learned with the end-of-text id that follows it.
+# "before_reply" is part of the prompt, and "reply" is learned with the end-of-text id after it.
 DEFAULT_TEMPLATE = {
     "persona": "Persona: {text}\n",
     "user": "User: {text}\n",
@@ -31,11 +31,11 @@ _SILENCES = ("__ SILENCE __", "__SILENCE__")
 class Turn(NamedTuple):
     speaker: str  # "persona", "user" or "reply"
     text: str
-    learned: bool = True  # if it is a reply
+    learned: bool = True  # whether it counts in the loss; applies only to a reply
 
 
 def is_messages(value: Any) -> bool:
-    """Whether a cell is meant as a dialogue. An export of a chat's history has no roles."""
+    """Returns whether a cell is a list of messages with roles, which chat-app exports lack."""
     first = value[0] if isinstance(value, list) and value else None
     if not isinstance(first, dict):
         return False
@@ -43,7 +43,7 @@ def is_messages(value: Any) -> bool:
 
 
 def from_messages(messages: Any, where: str) -> list[Turn]:
-    """The turns of OpenAI's or ShareGPT's messages."""
+    """Returns the turns of a list of messages in OpenAI's or ShareGPT's format."""
     turns = []
     for message in messages if isinstance(messages, list) else [None]:
         fields = message if isinstance(message, dict) else {}
@@ -64,7 +64,10 @@ def from_messages(messages: Any, where: str) -> list[Turn]:
 
 
 def from_personachat(row: Mapping[str, Any], where: str) -> Iterator[list[Turn]]:
-    """An entry repeats its history before every reply, so only the longest is given."""
+    """Yields the dialogues of a PersonaChat entry.
+
+    An entry repeats its history before every reply, so a dialogue that the next extends is skipped.
+    """
     try:
         persona = [Turn("persona", line) for line in _texts(row["personality"])]
         talks = [_texts([*_texts(u["history"]), u["candidates"][-1]]) for u in row["utterances"]]
@@ -114,7 +117,7 @@ def _rendered(template: Mapping[str, str], turns: Sequence[Turn]) -> Iterator[Pa
 
 
 def parts(turns: Sequence[Turn]) -> list[Part]:
-    """A dialogue up to its last learned reply, or nothing if it has none."""
+    """Returns a dialogue's parts up to its last learned reply, or [] if it has none."""
     turns = _spoken(turns)
     while turns and not (turns[-1].speaker == "reply" and turns[-1].learned):
         turns.pop()
@@ -122,7 +125,7 @@ def parts(turns: Sequence[Turn]) -> list[Part]:
 
 
 def kept(flags: np.ndarray, limit: int) -> tuple[int, int]:
-    """What a document keeps to fit `limit` tokens: those before `head`, and those from `start`.
+    """Returns (head, start): a document keeps `[:head]` and `[start:]` to fit `limit` tokens.
 
     The oldest exchanges go first, then the persona's end, then the start of the last prompt. A
     reply is never cut, so a long one still exceeds the limit.
@@ -144,7 +147,7 @@ def kept(flags: np.ndarray, limit: int) -> tuple[int, int]:
 def as_question(turns: Sequence[Turn]) -> str:
     """Returns a chat as one prompt, for a model that has learned to answer single prompts.
 
-    That is the system's messages and the user's last. The model has never seen earlier turns.
+    It holds the system messages and the user's last one. The model never saw earlier turns.
     """
     spoken = _spoken(turns)
     asked = [turn for turn in spoken if turn.speaker == "user"][-1:]
@@ -154,7 +157,7 @@ def as_question(turns: Sequence[Turn]) -> str:
 def prompt(
     template: Mapping[str, str], tokenizer: Tokenizer, turns: Sequence[Turn], max_tokens: int
 ) -> list[int]:
-    """The tokens that training has before the reply to `turns`, cut as training cuts them."""
+    """Returns the tokens before the reply to `turns`, rendered and truncated as in training."""
     *given, _ = _rendered(template, [*_spoken(turns), Turn("reply", "")])
     start_part = Part(np.array(tokenizer.prefix, np.uint32), Then.NEXT, 0)
     ids, flags = at_once([start_part] * bool(tokenizer.prefix) + given, tokenizer)

@@ -18,7 +18,7 @@ MAX_UNBROKEN = 1 << 20
 
 _BATCH = 1 << 19
 _CONTEXT = 96
-_TRIES = 8  # in each chunk's length of text
+_TRIES = 8  # candidate cuts to try in each CHUNK characters
 # Where a word ends: before white space, or before punctuation other than an apostrophe.
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\W_])[^\w\s']")
 
@@ -35,9 +35,9 @@ _Chunk = tuple[Part, int]
 def encode(
     sources: Iterable[tuple[str, Iterable[Part]]], tokenizer: Tokenizer
 ) -> Iterator[Encoded]:
-    """Takes each file's name and parts."""
+    """Yields blocks of tokens, in order, from each file's name and parts."""
     chunks = (chunk for name, parts in sources for chunk in _chunks(name, parts, tokenizer))
-    # The tokenizers release the interpreter, so reading, encoding and writing overlap.
+    # The tokenizers release the GIL, so reading, encoding and writing overlap.
     with ThreadPoolExecutor(2) as pool:
         running: collections.deque[Future[Encoded]] = collections.deque()
         for batch in _batches(chunks):
@@ -53,7 +53,7 @@ def at_once(parts: Iterable[Part], tokenizer: Tokenizer) -> Encoded:
 
 
 def _chunks(name: str, parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[_Chunk]:
-    """Cuts long texts where no token crosses.
+    """Cuts long texts into chunks, at places that no token spans.
 
     Each later chunk is encoded with the text just before it, whose tokens are then dropped. So a
     tokenizer that treats the start of a text specially still gives the tokens of the whole.
@@ -85,7 +85,7 @@ def _chunks(name: str, parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[
 
 
 def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """A cut soon after `start` and the number of tokens in its context, or `start` and 0."""
+    """Returns a safe cut soon after `start` and its context's token count, or (`start`, 0)."""
     for match in itertools.islice(_WORD_END.finditer(text, start, start + CHUNK), _TRIES):
         cut = match.start()
         context = text[max(cut - _CONTEXT, 0) : cut]

@@ -1,4 +1,4 @@
-"""Examples, and how documents begin: on their own, and with the ids that a model starts from."""
+"""Turns documents into separate examples, and adds the tokens that a model starts from."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,15 +10,15 @@ from gpt2_jax.tokenizer import Tokenizer
 
 
 class Example(NamedTuple):
-    """What a row becomes, whatever its file and its task."""
+    """Holds the tokens and labels of one row, for any file format and task."""
 
     ids: np.ndarray
     labels: object = None  # the row's own label or answer, if it has one
-    offsets: np.ndarray | None = None  # [ids, 2]: each token's word in the user's own text
+    offsets: np.ndarray | None = None  # [ids, 2]: the range of each token's word in the user's text
 
 
 def separate(parts: Iterable[Part], eot_id: int) -> Iterator[Part]:
-    """Gives each plain document the mask of an example that is learned whole."""
+    """Makes each plain document a separate example, all of whose tokens count in the loss."""
     start = DOCUMENT_START
     for whole in parts:
         if whole.flags is not None:
@@ -30,7 +30,7 @@ def separate(parts: Iterable[Part], eot_id: int) -> Iterator[Part]:
 
 
 def _by_document(part: Part, eot_id: int) -> Iterator[tuple[str | np.ndarray, Then]]:
-    """A part of ids may hold the ends of many."""
+    """Splits a part at document ends, since a part of token ids may hold many documents."""
     if isinstance(part.content, str):
         yield part.content, part.then
         return
@@ -43,7 +43,7 @@ def _by_document(part: Part, eot_id: int) -> Iterator[tuple[str | np.ndarray, Th
 
 
 def started(parts: Iterable[Part], tokenizer: Tokenizer) -> Iterator[Part]:
-    """Puts the tokenizer's prefix before each text, and its start id before a lone answer."""
+    """Puts the tokenizer's prefix before each text, or a start id if an example has no prompt."""
     prefix = np.array(tokenizer.prefix, np.uint32)
     start = prefix if prefix.size else np.array([tokenizer.start_id], np.uint32)
     at_start = True

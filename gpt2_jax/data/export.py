@@ -1,4 +1,4 @@
-"""Writes a corpus as nanoGPT's token file."""
+"""Writes a corpus as a `.bin` token file in nanoGPT's format."""
 
 import shutil
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ def check_output(output: Path) -> None:
 def write_bin(
     data: DataConfig, tokenizer: Tokenizer, output: Path, inputs: Sequence[str] = ()
 ) -> cache.Cached:
-    """`inputs` are what else the command reads, such as the tokenizer."""
+    """Writes the corpus's tokens to `output`, and returns their cache.
+
+    `inputs` are the other paths that the command reads, such as the tokenizer's.
+    """
     if tokenizer.vocab_size > 1 << 16:
         raise UserError(
             f"A .bin file holds 16-bit ids, so at most 65,536 tokens, and this vocabulary has "
@@ -37,10 +40,10 @@ def write_bin(
     if found.files and not rest.files:
         raise _is_input(output)
     outputs.check_output(output, rest.files)
-    # What this command wrote into its own corpus is no input when it runs again.
+    # An earlier output inside the corpus's folder must not count as input on a rerun.
     written = cache.note(root, "prepared", target, Path(expanduser(data.path)).absolute())
     with atomic.new_file(output) as partial:
-        partial.touch()  # a place that cannot be written shows before the long work
+        partial.touch()  # fail on an unwritable path before the slow tokenizing
         cached = corpus.tokenized(rest, tokenizer, root)
         digest = cache.content_digest(cached.folder / cache.TOKENS, root)
         ours = [digest, *([written.read_text("ascii")] if written.is_file() else [])]

@@ -1,4 +1,4 @@
-"""Finds the files that a path names, and tells their formats."""
+"""Finds the data files that a path names, and detects their formats."""
 
 import glob
 import json
@@ -17,7 +17,7 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer.base import MANIFEST
 
 CACHE_INFO = "token_cache.json"
-PATH_LIST = ".gpt2_jax_paths"  # the extension of a JSON list of paths, which stands for them
+PATH_LIST = ".gpt2_jax_paths"  # the extension of a JSON file that lists the paths to read
 
 _FORMATS = {suffix: kind for kind, reader in READERS.items() for suffix in reader.suffixes}
 _ADVICE = {
@@ -30,7 +30,7 @@ _OUR_FILES = {CACHE_INFO, "metrics.jsonl", MANIFEST}
 
 
 class Entry(NamedTuple):
-    """A file, or a member of a zip archive."""
+    """Names a file, or a member of a zip archive."""
 
     path: Path
     member: str = ""
@@ -41,8 +41,10 @@ class Entry(NamedTuple):
 
 
 class Found(NamedTuple):
+    """Lists the files under a path: those to read, those for validation, and those skipped."""
+
     entries: list[Entry]
-    validation: list[Entry]  # a data set's own split for that
+    validation: list[Entry]  # the data set's own validation split
     passed_over: list[Entry]
 
     @property
@@ -59,12 +61,12 @@ def _suffix(name: str | PurePath) -> str:
 
 
 def format_of(name: str | PurePath) -> str | None:
-    """The key in READERS for a file's name, if its extension is known."""
+    """Returns the key in READERS for a file's name, or None for an unknown extension."""
     return _FORMATS.get(_suffix(name))
 
 
 def names_data(text: str) -> bool:
-    """Whether a string is the path of some data, and not a word that a file happens to bear."""
+    """Returns whether a string is a path to data, not a word that happens to name a file."""
     is_spelled_as_path = os.sep in text.lstrip(os.sep) or format_of(text) or _is_zip(text)
     if not is_spelled_as_path or "\0" in text:
         return False
@@ -73,10 +75,10 @@ def names_data(text: str) -> bool:
 
 
 def find(path: str, held_out: bool = False, ignored: Path | None = None) -> Found:
-    """The data of a file, folder, archive or glob, in an order that no file system changes.
+    """Returns the data files of a file, folder, archive or glob, sorted alike on any system.
 
-    Of a data set with splits it takes the training one, or with `held_out` the validation or test.
-    A folder is read as if the file `ignored` were not in it.
+    Of a data set with splits it takes the training split, or with `held_out` the validation or test
+    split. A folder is read as if the file `ignored` were not in it.
     """
     pattern = os.path.expanduser(path)
     if pattern.endswith(PATH_LIST):
@@ -114,7 +116,7 @@ def _listed(file: Path) -> list[str]:
 
 
 def _joined(found: list[Found]) -> Found:
-    """Each entry once. One that is named for itself is taken, whatever its folder makes of it."""
+    """Merges results without repeats. A file named directly is read even if its folder skips it."""
     taken = dict.fromkeys(entry for one in found for entry in one.entries)
     validation = dict.fromkeys(e for one in found for e in one.validation if e not in taken)
     others = dict.fromkeys(e for one in found for e in one.passed_over if e not in taken)
@@ -122,7 +124,7 @@ def _joined(found: list[Found]) -> Found:
 
 
 def _matches(pattern: str) -> list[str]:
-    """What a glob matches, except inside a run or cache that only its wildcards lead to."""
+    """Returns a glob's matches, except in run or cache folders that only a wildcard reaches."""
     parts = Path(pattern).parts
     fixed = next((i for i, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
     names = glob.glob(pattern, recursive=True)
@@ -192,7 +194,7 @@ def _chosen(entries: dict[PurePath, Entry], visible: list[PurePath], held_out: b
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Every file inside, and whether it may be data."""
+    """Yields every file under `folder`, and whether it may be data."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
@@ -214,6 +216,7 @@ def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
 
 
 def refuse_pointer(name: str, first: bytes) -> None:
+    """Raises UserError if a file's first bytes show it to be a git-lfs pointer."""
     if first.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs.github.com/spec/"):
         raise UserError(
             f"{name} is a git-lfs pointer, and not the data that it stands for. Fetch that with "

@@ -1,4 +1,4 @@
-"""Tells apart the files of a data set's folder or archive: its splits, and what describes it."""
+"""Sorts the files of a data set's folder or archive into splits, and leaves out its metadata."""
 
 import collections
 import re
@@ -11,7 +11,7 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 # A word of a path, as in data/train-00000.parquet, devset.csv or wnut17train.txt. Spaces do not
-# part words here: "night train.txt" is a title.
+# separate words here: "night train.txt" is a title.
 _SPLIT = re.compile(rf"(?<![^\W\d_]| )({'|'.join(SPLITS)})(?:set|data)?(?![^\W\d_]| )")
 _PROSE = re.compile(r"(readme|licen[cs]e|copying|citation|changelog)([._-]\w+)?\.(md|txt)")
 _METADATA = re.compile(r"dataset[_-](infos?|dict|metadata)\.json")
@@ -19,10 +19,10 @@ _SAVED_BY_DATASETS = re.compile(r"state\.json|cache-[0-9a-f_of]+\.arrow")
 
 
 def splits(formats: Mapping[PurePath, str]) -> dict[str, list[PurePath]]:
-    """Takes each data file's path inside the folder, and its format.
+    """Returns the files of each split, under the keys "train", "validation" and "test".
 
-    Gives the files to use as "train", "validation" and "test". All data is "train" unless the names
-    show it to be divided.
+    `formats` maps each data file's path inside the folder to its format. All data is "train" unless
+    the names clearly show splits.
     """
     data = _without_descriptions(formats)
     if any(file.name.lower() == "train.bin" for file in data):  # beside the text it was made from
@@ -38,12 +38,12 @@ def splits(formats: Mapping[PurePath, str]) -> dict[str, list[PurePath]]:
 
 
 def is_prose(file: PurePath) -> bool:
-    """Whether it is a README, a licence or the like."""
+    """Returns whether a file is a README, a licence or the like."""
     return bool(_PROSE.fullmatch(file.name.lower()))
 
 
 def _split_of(file: PurePath) -> str:
-    """A folder that is called just like a split decides; else the last word that is one."""
+    """Returns a file's split, from a folder named for one, or else the path's last split word."""
     parts = [part.lower() for part in file.parts]
     words = [part for part in parts[:-1] if part in SPLITS] or _SPLIT.findall("/".join(parts))
     return SPLITS[words[-1]] if words else ""
@@ -58,6 +58,6 @@ def _without_descriptions(formats: Mapping[PurePath, str]) -> list[PurePath]:
         and not (file.parent in saved and _SAVED_BY_DATASETS.fullmatch(file.name))
     ]
     rest = [file for file in data if not is_prose(file)]
-    # Among pages of Markdown, a README is one more.
+    # If all the other files are Markdown, a README counts as data too.
     is_pages = all(file.suffix.lower() == ".md" for file in rest)
     return (data if is_pages else rest) or list(formats)

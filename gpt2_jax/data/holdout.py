@@ -1,4 +1,4 @@
-"""Which part of a corpus is held out. Resumed runs depend on these exact choices."""
+"""Chooses the held-out part of a corpus. Resumed runs depend on these exact choices."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -14,13 +14,14 @@ from gpt2_jax.data.split import document_ends, document_starts
 from gpt2_jax.tokenizer import Tokenizer
 
 MIN_HELD_OUT = 32  # tokens
-# Prompts are conditions from this many examples each: 2 for up to 20 prompts, 20 for 200 or more.
+# Prompts count as conditions (see `by_prompt`) once they average this many examples each: 2 for
+# up to 20 prompts, rising to 20 for 200 or more.
 _CONDITION_ROWS = (2, 20)
 _BLOCK = 1 << 20
 
 
 def end_start(cached: Cached, fraction: float, eot_id: int) -> int:
-    """Where the held-out end begins, or the corpus's length."""
+    """Returns the index at which the held-out tail begins, or the corpus's length for none."""
     size = len(cached.ids)
     wanted = int(size * fraction)
     cut = size - wanted
@@ -37,7 +38,7 @@ def end_start(cached: Cached, fraction: float, eot_id: int) -> int:
 
 
 def group_keys(contents: Iterable[bytes], seed: int = 0) -> np.ndarray:
-    """uint64 [items]: equal for equal contents, and else in a random order that `seed` fixes."""
+    """Returns a uint64 hash of each item, to group equal items and shuffle them by `seed`."""
     salt = seed.to_bytes(8, "little")
     digests = (hashlib.blake2b(one, digest_size=8, salt=salt).digest() for one in contents)
     return np.fromiter((int.from_bytes(digest, "little") for digest in digests), np.uint64)
@@ -46,10 +47,10 @@ def group_keys(contents: Iterable[bytes], seed: int = 0) -> np.ndarray:
 def draw(
     keys: np.ndarray, sizes: np.ndarray, wanted: float, largest: float = 0
 ) -> np.ndarray | None:
-    """bool [items]: whole groups whose sizes sum to about `wanted`, or None if there are none.
+    """Returns a bool [items] mask of whole groups that total about `wanted`, or None.
 
-    Items of one key are a group. A group much larger than `wanted` is drawn only if the others do
-    not suffice, and only up to the size `largest`.
+    Items with the same key form a group. A group much larger than `wanted` is drawn only if the
+    others do not suffice, and only up to the size `largest`. None means that no groups fit.
     """
     group = np.searchsorted(np.unique(keys), keys)
     weights = np.bincount(group, sizes)
@@ -71,10 +72,10 @@ def by_prompt(
     wanted: float,
     way: str,
 ) -> np.ndarray | None:
-    """Returns bool [examples] as `draw` does, from the keys of their prompts and their contents.
+    """Returns a bool [examples] mask as `draw` does, from keys of the prompts and contents.
 
-    All examples of one prompt stay on one side. But prompts that are few and shared by many
-    examples, such as authors, are conditions: then training keeps some examples of each, unless
+    All examples of one prompt stay on one side. But a few prompts shared by many examples, such as
+    authors' names, are treated as conditions: training then keeps some examples of each, unless
     `way`, which is `data.holdout`, asks for whole prompts.
     """
     if way == "prompts":
@@ -97,9 +98,9 @@ def by_prompt(
 def at_random(
     cached: Cached, fraction: float, tokenizer: Tokenizer, root: Path, way: str
 ) -> tuple[Cached, int] | None:
-    """The corpus with its drawn documents moved to the end, and where those begin.
+    """Returns the corpus with random held-out documents moved to its end, and where they begin.
 
-    Gives None if its documents are too few or too uneven for a draw.
+    Returns None if its documents are too few or too uneven to draw from.
     """
     name = f"{way} 2 {cached.folder.name} {cached.digest} {fraction!r}"
     folder = root / hashlib.sha256(name.encode()).hexdigest()[:32]
@@ -113,7 +114,7 @@ def at_random(
 
 
 def _edges(cached: Cached, eot_id: int) -> np.ndarray:
-    """[documents + 1]: where each begins, and where the last ends."""
+    """Returns [documents + 1] offsets: the start of each document, and the end of the last."""
     ids = cached.ids
     if cached.flags is not None:
         return np.append(document_starts(cached.flags), len(ids))
@@ -125,7 +126,7 @@ def _edges(cached: Cached, eot_id: int) -> np.ndarray:
 def _drawn(
     cached: Cached, edges: np.ndarray, fraction: float, tokenizer: Tokenizer, way: str
 ) -> np.ndarray | None:
-    """bool [documents]: those that are held out."""
+    """Returns a bool [documents] mask of the held-out documents, or None if none can be drawn."""
     size, sizes = len(cached.ids), np.diff(edges)
     wanted = max(size * fraction, MIN_HELD_OUT)
     if size < 4 * MIN_HELD_OUT:
@@ -148,7 +149,7 @@ def _ranges(edges: np.ndarray) -> Iterator[tuple[int, int]]:
 
 
 def _prompts(cached: Cached, edges: np.ndarray, tokenizer: Tokenizer) -> Iterator[bytes]:
-    """What comes before each example's first learned token, or all of one without a prompt."""
+    """Yields each example's tokens before its first learned one, or all if it has no prompt."""
     assert cached.flags is not None
     bare = np.array(tokenizer.prefix or [tokenizer.start_id], cached.ids.dtype).tobytes()
     learned = bytes(value & LEARNED for value in range(256))

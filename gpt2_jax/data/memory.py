@@ -1,4 +1,4 @@
-"""Data from memory: texts, dicts, tables of pandas or Arrow, and lists of paths."""
+"""Reads data held in memory: texts, dicts, pandas or Arrow tables, and lists of paths."""
 
 import filecmp
 import hashlib
@@ -25,7 +25,7 @@ NAME = "The data in memory"
 
 
 def stored(value: object, data: DataConfig) -> str:
-    """A path to give as `data.train` or `data.validation`.
+    """Returns a path for `value` that can be given as `data.train` or `data.validation`.
 
     A path comes back as it is. Anything else is written to the cache, under a name that its content
     decides, so that a run on it resumes like a run on any file.
@@ -41,7 +41,10 @@ def stored(value: object, data: DataConfig) -> str:
 
 
 def as_paths(value: object) -> list[str]:
-    """The paths in a list of paths, and none for other data. A string counts if it names data."""
+    """Returns a list of paths as strings, or [] for other data.
+
+    Strings count as paths only if all of them look like paths and at least one names existing data.
+    """
     if not isinstance(value, list | tuple) or not all(map(_is_path, value)):
         return []
     paths = [os.fsdecode(item) for item in value]
@@ -63,7 +66,7 @@ def _is_path(item: object) -> bool:
 def _written(lines: Iterable[str], folder: Path, suffix: str, encoding: str) -> str:
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / files.CACHE_INFO).touch()  # so that a corpus around it passes over it
+        (folder / files.CACHE_INFO).touch()  # so that a corpus in a parent folder skips this one
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
             partial = Path(scratch, "rows")
             with open(partial, "w", encoding=encoding, newline="\n") as handle:
@@ -79,7 +82,7 @@ def _written(lines: Iterable[str], folder: Path, suffix: str, encoding: str) -> 
 
 
 def rows(value: object, options: ReadOptions) -> Iterator[Row]:
-    """Each item as a row of what JSON can hold. A text is the row's only column."""
+    """Yields each item as a row of JSON values. A text becomes a row of one column."""
     number = 0
     for number, item in enumerate(_items(value), 1):
         where = f"{NAME}, row {number}"

@@ -1,4 +1,4 @@
-"""Several sources of text as one set of sequences, and the keys by which each source is read."""
+"""Combines several sources into one set of sequences, and gives each source its read options."""
 
 import bisect
 import dataclasses
@@ -19,7 +19,7 @@ _FIRST_ROWS = 50
 
 
 def each_source(data: DataConfig) -> list[DataConfig]:
-    """Returns `data` once for each of its sources.
+    """Returns a copy of `data` for each of its sources.
 
     The keys that name fields apply to the sources that have those fields, or to all if none has.
     """
@@ -51,7 +51,7 @@ def _has_fields(data: DataConfig, names: list[str]) -> bool:
 
 
 class Mixture(Examples):
-    """The sequences of each source follow those of the source before it."""
+    """Joins the sequences of several sources, numbered one source after another."""
 
     def __init__(self, splits: Sequence[Split], weights: Sequence[float] = ()) -> None:
         self._splits, self.weights = splits, tuple(weights)

@@ -1,17 +1,17 @@
-"""Rows that lie inside other rows, as the messages of a chat's export do."""
+"""Finds rows that are nested in other rows, such as the messages in a chat export."""
 
 import collections
 from typing import Any
 
 from gpt2_jax.data.rows import Cells
 
-Path = tuple[str, ...]  # the names of the fields on the way; a list on the way stands for its items
+Path = tuple[str, ...]  # field names from the outside in; a list stands for each of its items
 
 _DEEPEST = 6
 
 
 def tables(cells: Cells) -> dict[Path, list[Cells]]:
-    """The objects in every list inside a row, by the path to that list."""
+    """Returns the objects in every list inside a row, keyed by the path to that list."""
     found: dict[Path, list[Cells]] = collections.defaultdict(list)
 
     def visit(value: Cells, path: Path) -> None:
@@ -26,6 +26,7 @@ def tables(cells: Cells) -> dict[Path, list[Cells]]:
 
 
 def at(cells: Cells, path: Path) -> list[Cells]:
+    """Returns the objects that `path` leads to inside a row."""
     found = [cells]
     for name in path:
         found = [inner for value in found for inner in _objects(value.get(name))]
@@ -33,7 +34,7 @@ def at(cells: Cells, path: Path) -> list[Cells]:
 
 
 def under(path: Path, cells: Cells) -> Cells:
-    """The row that holds only `cells`, at `path`."""
+    """Returns a row that holds only `cells`, nested at `path`."""
     return {path[0]: under(path[1:], cells)} if path else cells
 
 

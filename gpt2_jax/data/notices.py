@@ -1,4 +1,4 @@
-"""Notices about data. They are kept with its tokens, so that a cached corpus repeats them."""
+"""Prints notices about data, and collects them so that a cached corpus can repeat them."""
 
 import contextlib
 import contextvars
@@ -11,7 +11,7 @@ _kept: contextvars.ContextVar[tuple[dict[str, str], bool]] = contextvars.Context
 
 
 def notice(message: str, topic: str = "") -> None:
-    """Within `kept`, only the first message of a topic is given."""
+    """Reports a message. Inside `kept`, only the first message of each topic is reported."""
     messages, shown = _kept.get(({}, True))
     if (topic or message) in messages or len(messages) > _MOST:
         return
@@ -24,7 +24,7 @@ def notice(message: str, topic: str = "") -> None:
 
 @contextlib.contextmanager
 def kept(shown: bool) -> Iterator[dict[str, str]]:
-    """Collects the notices of the block, by topic, and prints them or not."""
+    """Collects the notices of a `with` block by topic, and prints them too if `shown`."""
     messages: dict[str, str] = {}
     token = _kept.set((messages, shown))
     try:

@@ -1,4 +1,4 @@
-"""From the keys of `data` to what the readers take."""
+"""Turns the keys of `config.data` into the options that readers take."""
 
 from pathlib import Path
 

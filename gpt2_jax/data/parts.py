@@ -1,4 +1,4 @@
-"""What every reader takes and what it gives."""
+"""Defines the options that every reader takes, and the document parts that reading yields."""
 
 import dataclasses
 import enum
@@ -14,7 +14,7 @@ DOCUMENT_START = 4
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """The keys of `data` that say how to read, and which part of a source that has several."""
+    """Holds the keys of `data` that say how to read, and which split of a source to take."""
 
     encoding: str = "utf-8"
     documents: str = "file"
@@ -30,12 +30,12 @@ class ReadOptions:
 
     @property
     def names(self) -> list[str]:
-        """The names in `columns`."""
+        """Returns the column names listed in `columns`."""
         return [name.strip() for name in self.columns.split(",")] if self.columns else []
 
 
 class Then(enum.Enum):
-    """What follows a part."""
+    """Says what follows a part."""
 
     MORE = enum.auto()  # the rest of the same text, to be encoded as one with it
     NEXT = enum.auto()  # another part, encoded on its own
@@ -43,7 +43,7 @@ class Then(enum.Enum):
 
 
 class Part(NamedTuple):
-    """A document, or a piece of one, as text or as ids."""
+    """Holds a document or a piece of one, as text or as token ids."""
 
     content: str | np.ndarray
     then: Then = Then.END

@@ -1,4 +1,4 @@
-"""What `train --check_dataset` prints."""
+"""Builds the report that `train --check_dataset` prints."""
 
 from gpt2_jax.data.dataset import Dataset, Split
 from gpt2_jax.data.mixture import Mixture
@@ -8,7 +8,7 @@ from gpt2_jax.tokenizer import Tokenizer
 def describe(
     dataset: Dataset, tokenizer: Tokenizer, step: int, batch_size: int, seed: int, steps: int
 ) -> str:
-    """The counts of a run of `steps` updates, and the text of one step's batch."""
+    """Returns the data's counts for a run of `steps` updates, and one step's batch as text."""
     train, held_out = dataset.train, dataset.validation
     passes = batch_size / train.sequences
     lines = [

@@ -1,4 +1,4 @@
-"""The way into any file, frame or list, for work that keeps each row with its result."""
+"""Reads the rows of any file, table or list, for work that keeps each row with its result."""
 
 import os
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def open_tables(data: object, options: ReadOptions) -> Iterator[Iterator[Row]]:
 
 
 def open_rows(data: object, options: ReadOptions) -> Iterator[Row]:
-    """Yields where each row is and its cells, in order, in what JSON can hold.
+    """Yields each row's location and its cells as JSON values, in order.
 
     A text file's rows are its documents, as `text`. See `tables.each` for bad rows.
     """

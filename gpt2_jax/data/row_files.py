@@ -1,4 +1,4 @@
-"""Rows with their results, written as a table or as JSON in memory that does not grow."""
+"""Writes rows with their results as CSV, TSV, JSON or JSON Lines, in constant memory."""
 
 import contextlib
 import csv
@@ -21,7 +21,7 @@ SUFFIXES = (*_DELIMITERS, ".jsonl", ".json")
 _NO_FORMULA = re.compile(
     r" *(?:[+-]?(?:\d[\d,]*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?%?|[-+/]+|[=@]) *"
 )
-MOST_COLUMNS = 16384  # a spreadsheet's
+MOST_COLUMNS = 16384  # a spreadsheet's limit
 
 Write = Callable[[Mapping[str, object]], object]
 
@@ -34,7 +34,7 @@ def check_output(output: str, inputs: Iterable[str | Path]) -> None:
 
 
 def joined(row: Mapping[str, object], results: Mapping[str, object]) -> dict[str, object]:
-    """No cell of the row is replaced: a result of the same name gets `model_` before it."""
+    """Returns the row with its results added. A result whose name is taken gets `model_` first."""
     both = dict(row)
     for name, value in results.items():
         while name in both:
@@ -45,7 +45,10 @@ def joined(row: Mapping[str, object], results: Mapping[str, object]) -> dict[str
 
 @contextlib.contextmanager
 def opened(output: str) -> Iterator[TextIO]:
-    """A file that appears whole or not at all, or stdout if none is named."""
+    """Yields a file that is written atomically, or stdout if `output` is empty.
+
+    Every host but the leader gets stdout too.
+    """
     if not output or not hosts.is_leader():
         yield sys.stdout
         return
@@ -59,7 +62,10 @@ def opened(output: str) -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def writer(output: str, inputs: Iterable[str | Path]) -> Iterator[Write]:
-    """Takes rows for `output`, which may be none of `inputs`. Without one, they go to stdout."""
+    """Yields a function that writes a row to `output`, or to stdout if that is empty.
+
+    It refuses an `output` that is one of `inputs`.
+    """
     check_output(output, inputs)
     if output:
         check_suffix(output)
@@ -76,7 +82,7 @@ def check_suffix(output: str) -> None:
 
 @contextlib.contextmanager
 def table_writer(output: str) -> Iterator[Write]:
-    """Takes rows for the format that the extension names, or else for JSON Lines."""
+    """Yields a function that writes a row in the extension's format, or else as JSON Lines."""
     suffix = Path(output).suffix.lower() if hosts.is_leader() else ""
     with opened(output) as file:
         if suffix in _DELIMITERS:
@@ -93,7 +99,7 @@ def table_writer(output: str) -> Iterator[Write]:
 
 @contextlib.contextmanager
 def _table(file: TextIO, folder: Path, delimiter: str) -> Iterator[Write]:
-    """The last row may bring a new column, so the rows wait on the disk for their header."""
+    """Yields a row writer that spools to disk, since the last row may still add a column."""
     names: dict[str, object] = {}
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as waiting:
 
@@ -112,7 +118,7 @@ def _table(file: TextIO, folder: Path, delimiter: str) -> Iterator[Write]:
 
 
 def cell(value: object) -> str:
-    """A text that a spreadsheet would take for a formula gets the apostrophe that prevents it."""
+    """Returns a value as a cell, with an apostrophe before text that would run as a formula."""
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
     is_formula = re.match(r"\s*[=+\-@]|[\t\r]", value) and not _NO_FORMULA.fullmatch(value)

@@ -1,4 +1,4 @@
-"""Rows, whatever their container: finding a field, and reading a cell as text."""
+"""Finds fields in rows of any file format, and reads their cells as text."""
 
 import math
 import re
@@ -19,46 +19,46 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class BadRow(UserError):
-    """A fault of one row, which `data.skip_bad_rows` passes over."""
+    """Reports a fault in one row, which `data.skip_bad_rows` can skip."""
 
 
 class BadUnicode(BadRow):
-    """A fault that `data.encoding_errors=replace` mends."""
+    """Reports invalid Unicode in a row, which `data.encoding_errors=replace` can repair."""
 
 
 class Unreadable(dict[str, Any]):
-    """What a reader gives in place of the cells of a bad row, so that it can go on."""
+    """Stands in for the cells of a bad row, so that the reader can go on."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
 
 class UnderHeader(dict[str, Any]):
-    """Cells whose names come from a row of the file, which may in truth be data."""
+    """Holds cells named by a header row, which may in fact have been a row of data."""
 
     header: str  # where that row is
 
 
 class Number(str):
-    """A number of JSON. As text, it stays as it is spelled."""
+    """Holds a JSON number as a string, so that it keeps its spelling when used as text."""
 
     __slots__ = ()
 
 
 def matching(names: Iterable[str], wanted: str) -> list[str]:
-    """The names that are `wanted`; failing that, those that are but for case and spaces."""
+    """Returns the names equal to `wanted`, or else those equal but for case and outer spaces."""
     names = list(names)
     exact = [name for name in names if name == wanted]
     return exact or [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
 
 
 def first_of(cells: Cells, names: Iterable[str]) -> str:
-    """The row's spelling of the first of `names` that it has, or nothing."""
+    """Returns the row's spelling of the first of `names` that it has, or ""."""
     return next((found[0] for name in names if len(found := matching(cells, name)) == 1), "")
 
 
 def find(cells: Cells, name: str) -> Any:
-    """The cell of a column or of a dotted path, or MISSING.
+    """Returns the cell at a column name or a dotted path, or MISSING.
 
     A row that only wraps another, as {"tweet": {...}} does, is looked into.
     """
@@ -86,7 +86,7 @@ def _inside(value: Any, path: str) -> Any:
 
 
 def cell(cells: Cells, name: str, where: str, key: str = "data.column") -> Any:
-    """As `find`, but the cell must be there. `key` is the setting that named it."""
+    """Returns the cell as `find` does, or raises BadRow. `key` is the setting that named it."""
     if (value := find(cells, name)) is not MISSING:
         return value
     if (count := len(matching(cells, name))) > 1:
@@ -98,14 +98,14 @@ def cell(cells: Cells, name: str, where: str, key: str = "data.column") -> Any:
 
 
 def offered(cells: Cells) -> str:
-    """The end of a message that lists a row's fields."""
+    """Returns a list of the row's fields, to end an error message with."""
     listed = ", ".join(repr(name[:40]) for name in list(leaves(cells))[:30]) or "(it has none)"
     hint = " If that row is no header, name the columns with data.columns, such as text,label."
     return f"{listed}." + hint * isinstance(cells, UnderHeader)
 
 
 def leaves(cells: Cells, depth: int = 4) -> dict[str, Any]:
-    """The cells by their dotted paths."""
+    """Returns the cells keyed by their dotted paths, flattening up to `depth` nested objects."""
     found: dict[str, Any] = {}
     for name, value in cells.items():
         if isinstance(value, dict) and depth:
@@ -116,7 +116,7 @@ def leaves(cells: Cells, depth: int = 4) -> dict[str, Any]:
 
 
 def text(value: Any, where: str) -> str:
-    """A cell as text, with every line end as \\n."""
+    """Returns a cell as text, with every line end as \\n."""
     if isinstance(value, list) and is_rich_text(value):
         return "".join(text(p["text"] if isinstance(p, dict) else p, where) for p in value)
     if isinstance(value, list | dict | bool):
@@ -136,7 +136,7 @@ def text(value: Any, where: str) -> str:
 
 
 def is_rich_text(value: Sequence[Any]) -> bool:
-    """Whether a list is one text in typed pieces, as OpenAI's content and Telegram's text are."""
+    """Returns whether a list is one text in typed pieces, as OpenAI and Telegram write it."""
     typed = [piece for piece in value if not isinstance(piece, str)]
     return bool(typed) and all(
         isinstance(piece, dict) and "type" in piece and isinstance(piece.get("text"), str)
@@ -145,12 +145,12 @@ def is_rich_text(value: Sequence[Any]) -> bool:
 
 
 def mended(value: Any) -> Any:
-    """With U+FFFD for whatever is not valid Unicode."""
+    """Returns the value with U+FFFD in place of whatever is not valid Unicode."""
     return _each_leaf(value, _valid)
 
 
 def plain(value: Any) -> Any:
-    """Made only of what JSON can hold."""
+    """Returns the value converted to the types that JSON can hold."""
 
     def leaf(item: Any) -> Any:
         if isinstance(item, Number):

@@ -15,7 +15,7 @@ _SCAN = 1 << 24
 
 
 class TokenBatch(NamedTuple):
-    """NumPy's arrays here, JAX's on a device."""
+    """Holds a batch of tokens, as NumPy arrays on the host or JAX arrays on a device."""
 
     inputs: Any  # int32 [rows, seq_len]
     targets: Any  # int32 [rows, seq_len]
@@ -23,7 +23,7 @@ class TokenBatch(NamedTuple):
 
 
 class Split(Examples):
-    """The training or the held-out part of a corpus.
+    """Holds the training or the held-out part of a corpus.
 
     Running text is cut into sequences that follow each other across documents. Data with a loss
     mask is examples: each document is a sequence of its own.
@@ -50,25 +50,31 @@ class Split(Examples):
         return [self._ids]
 
     def mask(self) -> np.ndarray | None:
-        """For each token of `stream`, whether predicting it counts."""
+        """Returns whether each token of `stream` counts in the loss, or None without a mask."""
         return None if self._flags is None else (self._flags & LEARNED).view(bool)
 
     def batch(
         self, step: int, batch_size: int, seed: int, rows: Sequence[int] | None = None
     ) -> TokenBatch:
-        """Some or all rows of the batch of a step, counted from 1. Later rows are padding."""
+        """Returns a step's batch, or only its `rows`. Steps count from 1.
+
+        Rows at or past `batch_size` are padding.
+        """
         drawn = self.drawn(step, batch_size, seed)
         rows = range(batch_size) if rows is None else rows
         return self._gather([drawn[r] if r < batch_size else self.sequences for r in rows], True)
 
     def sequence(self, index: int, fill: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Its ids, and whether predicting each counts. With `fill` it is as training reads it."""
+        """Returns a sequence's ids and loss mask.
+
+        With `fill`, a short sequence of running text is extended to full length, as in training.
+        """
         at = self._positions(index, fill)
         learned = np.ones(len(at)) if self._flags is None else self._flags[at] & LEARNED
         return self._ids[at], learned.astype(bool)
 
     def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
-        """An example's ids before its last answer, and that answer's without its end id."""
+        """Returns the ids before an example's last answer, and that answer's without its end id."""
         ids, learned = self.sequence(index, fill=False)
         onsets = np.flatnonzero(learned[1:-1] & ~learned[:-2]) + 1
         start = int(onsets[-1]) if onsets.size else 1
@@ -76,22 +82,25 @@ class Split(Examples):
         return ids[:start].tolist(), answer[answer != self._eot_id].tolist()
 
     def lengths(self) -> np.ndarray:
-        """The positions that each sequence takes in training: one fewer than its ids."""
+        """Returns the positions that each sequence takes in training: one fewer than its ids."""
         if not self.masked:
             return np.broadcast_to(self.seq_len, self.sequences)
         return self._windows @ np.array([-1, 1, -1, 1]) - 1
 
     def ordered(self, indices: Sequence[int]) -> TokenBatch:
-        """Sequences as stored, in which every target counts once. Later indices are padding."""
+        """Returns these sequences as stored, so that every target counts once.
+
+        Indices past the last sequence give padding.
+        """
         return self._gather(indices, fill=False)
 
     def digest(self, indices: list[int]) -> bytes:
         return b"".join(part.tobytes() for part in self.ordered(indices[:256]))
 
     def shown(self, index: int, tokenizer: Tokenizer) -> str:
-        """What is not learned stands inside [[ ]]."""
+        """Returns a sequence as text, with what does not count in the loss inside [[ ]]."""
         ids, learned = self.sequence(index, fill=True)
-        learned[0] = not self.masked  # the first token is no target, which only matters by a mask
+        learned[0] = not self.masked  # the first token is no target; mark that only in masked data
         runs = itertools.groupby(zip(learned, ids.tolist(), strict=True), lambda pair: pair[0])
         texts = ((own, tokenizer.decode([i for _, i in run])) for own, run in runs)
         return "".join(text if own else f"[[{text}]]" for own, text in texts)
@@ -123,13 +132,17 @@ def document_starts(flags: np.ndarray) -> np.ndarray:
 
 
 def document_ends(ids: np.ndarray, eot_id: int, after_end: bool = True) -> np.ndarray:
-    """The index after each document of running text. An end id after another begins a document."""
+    """Returns the index just past each document of running text.
+
+    An end-of-text id directly after another begins a document. `after_end` says whether one came
+    just before `ids`.
+    """
     is_end = ids == eot_id
     return np.flatnonzero(is_end & ~np.append(after_end, is_end[:-1])) + 1
 
 
 def _windows(flags: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
-    """Two ranges of tokens for each sequence, and how many documents lose some."""
+    """Returns each sequence's two token ranges, and how many documents are truncated."""
     starts = document_starts(flags)
     stops = np.append(starts[1:], len(flags))
     fits = stops - starts <= limit

@@ -1,4 +1,4 @@
-"""A file's bytes: opened, unpacked, and with what goes wrong in that as a message."""
+"""Opens and decompresses files, and turns read errors into messages for the user."""
 
 import bz2
 import contextlib
@@ -35,13 +35,14 @@ _BLOCK = 1 << 16
 
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[IO[bytes]]:
-    """The file as stored."""
+    """Opens a file's raw bytes, without decompressing them, and reports errors as UserError."""
     with reported(file), open(file, "rb") as handle:
         yield handle
 
 
 @contextlib.contextmanager
 def reported(name: Path | str) -> Iterator[None]:
+    """Turns errors from reading or decompressing the file `name` into UserError."""
     try:
         yield
     except (zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError) as error:
@@ -64,19 +65,19 @@ def damaged(file: Path | str, reason: object) -> UserError:
 
 
 def head(stream: IO[bytes], size: int = 64) -> bytes:
-    """The first bytes, which will be read again."""
+    """Returns the first bytes of a stream, and rewinds it."""
     first = stream.read(size)
     stream.seek(0)
     return first
 
 
 def compression_of(first: bytes) -> str:
-    """What a file's first bytes show it to be compressed with, or nothing."""
+    """Returns the compression that a file's first bytes show, or "" for none."""
     return next((name for name, magic in _MAGIC.items() if magic.match(first)), "")
 
 
 def unpacked(stored: IO[bytes], compression: str) -> IO[bytes]:
-    """It can go back to its start, but may not seek elsewhere."""
+    """Returns the decompressed stream, which can be rewound but may not seek elsewhere."""
     unpackers: dict[str, Callable[[], Any]] = {
         "": lambda: stored,
         "gzip": lambda: gzip.GzipFile(fileobj=stored),
@@ -90,7 +91,7 @@ def unpacked(stored: IO[bytes], compression: str) -> IO[bytes]:
 
 @contextlib.contextmanager
 def seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
-    """A copy on disk, for a reader that jumps about in what is compressed."""
+    """Yields a temporary copy on disk, for a reader that must seek in compressed data."""
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(stream, copy)
         copy.seek(0)
@@ -116,7 +117,7 @@ def _zlib_blocks(stored: IO[bytes]) -> Iterator[bytes]:
 
 
 class _Restarting(io.RawIOBase):
-    """Blocks as a file, which seeks by making them again."""
+    """Presents generated blocks as a file, which rewinds by generating them again."""
 
     def __init__(self, stored: IO[bytes], blocks: Callable[[IO[bytes]], Iterator[bytes]]) -> None:
         self._stored, self._make = stored, blocks

@@ -1,4 +1,4 @@
-"""Takes a table's rows through its layout, past bad rows, and says what was left out."""
+"""Applies a layout to a table's rows, handles bad rows, and reports what was left out."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +14,13 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 
 _WORD = re.compile(r"[^\W\d_]")
-_NESTED_ROWS = 200  # in which nested fields are looked at; later, only a row's own
+_NESTED_ROWS = 200  # rows checked for unused nested fields; later, only top-level ones are
 
 
 def each(
     rows: Iterable[Row], options: ReadOptions, work: Callable[[Cells, str], T]
 ) -> Iterator[tuple[str, Cells, T]]:
-    """Each row with what `work` makes of its cells and place.
+    """Yields each row's location, its cells, and the result of `work(cells, location)`.
 
     A row that cannot be read, or for which `work` raises BadRow, is an error, or with
     `data.skip_bad_rows` is left out and counted.
@@ -58,7 +58,10 @@ def each(
 def with_layout(
     rows: Iterable[Row], options: ReadOptions, tokenizer: Tokenizer | None, by: table.ChooseLayout
 ) -> tuple[Layout | None, Iterator[Row]]:
-    """As `table.laid_out`, for work that needs a layout. It is None for a table without rows."""
+    """Returns a layout and rows as `table.laid_out` does, but raises if no layout fits.
+
+    The layout is None for a table without readable rows.
+    """
     layout, rows = table.laid_out(rows, options, tokenizer, by)
     if isinstance(layout, BadRow):
         raise UserError(str(layout))
@@ -78,7 +81,7 @@ def parts(
     chosen: Callable[[Layout], object],
     by: table.ChooseLayout = table.choose,
 ) -> Iterator[Part]:
-    """The documents of the table `name`. `chosen` is told of its layout."""
+    """Yields the document parts of the table `name`, and calls `chosen` with its layout."""
     layout, rows = with_layout(rows, options, tokenizer, by)
     if layout is None:
         return
@@ -101,7 +104,7 @@ def parts(
 
 
 class _Unused:
-    """The fields that hold text in some row, and that a layout does not read."""
+    """Collects the fields that hold text in some row but that the layout does not read."""
 
     def __init__(self, used: Sequence[str]) -> None:
         self.names: list[str] = []

@@ -1,4 +1,4 @@
-"""Fills a template with a row. `tokenizer/row_template` reads a template's text."""
+"""Fills templates with rows. `tokenizer/row_template.py` parses a template's text."""
 
 import dataclasses
 import functools
@@ -15,7 +15,8 @@ from gpt2_jax.tokenizer.row_template import ROW as ROW
 from gpt2_jax.tokenizer.row_template import SHORT_ROW, Field, TemplateSpan
 from gpt2_jax.tokenizer.row_template import field as field
 
-# A dialogue's has the keys of DEFAULT_TEMPLATE. A row's has ROW, and perhaps SHORT_ROW.
+# A template as it is saved with a model. A dialogue's has the keys of dialogue.DEFAULT_TEMPLATE,
+# and a row's has ROW and perhaps SHORT_ROW.
 TemplateRecord = dict[str, str]
 
 
@@ -26,9 +27,11 @@ class Filled(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Template:
+    """Holds a parsed row template, in which the text inside [[ ]] does not count in the loss."""
+
     text: str
     spans: tuple[TemplateSpan, ...]
-    short: "Template | None" = None  # for a row in which the fields that it lacks are empty
+    short: "Template | None" = None  # a variant for rows whose optional fields are empty
 
     @functools.cached_property
     def fields(self) -> list[str]:
@@ -36,7 +39,7 @@ class Template:
 
     @functools.cached_property
     def answers(self) -> list[str]:
-        """The fields that are learned."""
+        """Returns the fields that count in the loss."""
         return [name for span in self.spans if span.learned for name in span.fields]
 
     @functools.cached_property
@@ -45,13 +48,13 @@ class Template:
 
     @functools.cached_property
     def given(self) -> list[str]:
-        """The fields that come before the answer. Without [[ ]], the last field is the answer."""
+        """Returns the prompt's fields. Without [[ ]], those are all fields but the last."""
         if not self.masked:
             return self.fields[:-1]
         return [name for name in self.fields if name not in self.answers]
 
     def words_stand_in(self, text: str) -> bool:
-        """Returns whether `text` has the words that stand before the last given field."""
+        """Returns whether `text` has the template's words that precede its last prompt field."""
         pieces = [piece for span in self.spans for piece in span.pieces]
         before = pieces[: pieces.index(Field(self.given[-1]))]
         words = (re.escape(piece.strip() or piece) for piece in before if isinstance(piece, str))
@@ -61,6 +64,7 @@ class Template:
         return {ROW: self.text} | ({SHORT_ROW: self.short.text} if self.short else {})
 
     def for_row(self, cells: Cells) -> "Template":
+        """Returns `short` if the row is empty in the fields that `short` omits, or else self."""
         if self.short is None:
             return self
         own = (rows.find(cells, name) for name in self.fields if name not in self.short.fields)
@@ -68,7 +72,7 @@ class Template:
         return self if given else self.short
 
     def fill(self, cells: Cells, where: str) -> list[Filled]:
-        """A row's texts, to be encoded one by one. There are none if its answers are empty."""
+        """Returns a row's texts, to be encoded one by one, or [] if its answers are empty."""
         own = self.for_row(cells)
         answers = [value(cells, name, where).removesuffix(END_OF_TEXT) for name in own.answers]
         if answers and not "".join(answers).strip():
@@ -78,7 +82,7 @@ class Template:
         return _tidy(filled)
 
     def question(self, cells: Cells, where: str) -> tuple[list[str], str | None]:
-        """The texts before a row's answer, as `fill` gives them, and the answer if it has one."""
+        """Returns the texts before a row's answer, as `fill` does, and the answer or None."""
         own = self.for_row(cells)
         spans = list(own.spans if own.masked else own._open_ended(cells))
         cut = len(spans)  # with nothing to learn, all of it is the prompt
@@ -100,7 +104,10 @@ class Template:
         return [part.text for part in prompt], answer
 
     def _open_ended(self, cells: Cells) -> tuple[TemplateSpan, TemplateSpan]:
-        """Without [[ ]], the answer starts at the first field that the row lacks, or the last."""
+        """Splits a template without [[ ]] into a prompt and an answer.
+
+        The answer starts at the first field that the row lacks, or else at the last field.
+        """
         pieces = self.spans[0].pieces
         places = {i: piece.name for i, piece in enumerate(pieces) if isinstance(piece, Field)}
         cut = next((i for i, name in places.items() if not _is_given(cells, name)), max(places))
@@ -126,7 +133,7 @@ def _joined(pieces: tuple[str | Field, ...], cells: Cells, where: str) -> str:
 
 
 def _tidy(filled: list[Filled]) -> list[Filled]:
-    """Without a blank prompt. A text's last space goes to the next, whose first token holds it."""
+    """Drops a blank prompt, and moves a trailing space to the next text, as tokens hold it."""
     if not filled[0].learned and not filled[0].text.strip():
         filled = filled[1:]
     for i in range(len(filled) - 1):
@@ -138,12 +145,12 @@ def _tidy(filled: list[Filled]) -> list[Filled]:
 
 @functools.lru_cache(64)
 def parse(text: str, name: str = "data.template") -> Template:
-    """`name` is what a message calls it."""
+    """Parses a template's text. `name` is what error messages call it."""
     return Template(text, row_template.spans(text, name))
 
 
 def named_fields(options: ReadOptions) -> list[str]:
-    """The fields that the user has asked for."""
+    """Returns the fields that the user named, in the template or in the column options."""
     if options.template:
         return parse(options.template).fields
     return [name for name in (options.column, options.prompt_column) if name]

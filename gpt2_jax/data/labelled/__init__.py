@@ -1,1 +1,1 @@
-"""Rows with labels, for the tasks that have a head: files -> items -> windows of tokens."""
+"""Reads labelled rows into items and then token windows, for the tasks that have a head."""

@@ -1,4 +1,4 @@
-"""CoNLL's columns: a word on each line with its tag last, and a blank line after a sentence."""
+"""Reads CoNLL files: one word per line with its tag last, and a blank line after a sentence."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from gpt2_jax.data.readers.source import OpenFile
 from gpt2_jax.data.rows import MAX_ROW, Row, Unreadable
 
 _SAMPLE = 200  # lines
-_BETWEEN = re.compile(r"[ \t]+")  # a word may be another kind of space
+_BETWEEN = re.compile(r"[ \t]+")  # only these separate cells; other spaces may be words
 _NO_WORD = re.compile(r"-DOCSTART-|# [\w .-]+ = |#\s*$")
 
 
@@ -21,7 +21,7 @@ def _cells(line: str) -> list[str]:
 
 
 def recognises(source: OpenFile, lax: bool) -> bool:
-    """Whether most first lines end in a tag such as O or B-x. With `lax`, any tag counts."""
+    """Returns whether most early lines end in a tag such as O or B-x, or any tag with `lax`."""
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         lines = list(itertools.islice(text.lines(MAX_ROW), _SAMPLE))
         text.rewind()
@@ -35,7 +35,7 @@ def _is_tag(cell: str) -> bool:
 
 
 def read(source: OpenFile) -> Iterator[Row]:
-    """A row of `text` and `spans` for each sentence."""
+    """Yields a row of `text` and `spans` for each sentence."""
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         lines = enumerate(text.lines(MAX_ROW), 1)
         numbered = ((n, _cells(line)) for n, line in lines if not _NO_WORD.match(line))

@@ -19,14 +19,17 @@ def encoded(tokenizer: Tokenizer, texts: Iterator[str]) -> Iterator[np.ndarray]:
 
 
 def of_texts(items: Sequence[Item], tokenizer: Tokenizer, padding: int) -> Iterator[Example]:
-    """As in transformers, a head reads the last token that is not `padding`, or else the first."""
+    """Yields each item's tokens, without trailing `padding` but with at least one token.
+
+    As in transformers, a head reads the last token that is not `padding`, or else the first.
+    """
     for item, ids in zip(items, encoded(tokenizer, (x.text for x in items)), strict=True):
         ids = ids[: np.flatnonzero(ids != padding).max(initial=0) + 1]
         yield Example(ids if len(ids) else np.array([tokenizer.start_id], np.int32), item.label)
 
 
 def of_words(items: Sequence[Item], tokenizer: Tokenizer) -> Iterator[Example]:
-    """Each token has the offsets of its word in the user's own text."""
+    """Yields each item's tokens, with the offsets of each token's word in the user's text."""
     known: dict[str, list[int]] = {}
     for first in range(0, len(items), _TOGETHER):
         some = items[first : first + _TOGETHER]
@@ -42,7 +45,7 @@ def of_words(items: Sequence[Item], tokenizer: Tokenizer) -> Iterator[Example]:
 
 
 def offsets_of(item: Item, pieces: list[str]) -> np.ndarray:
-    """Returns [pieces, 2]. White space and the template's own words get an empty range."""
+    """Returns [pieces, 2] character ranges, which are empty for spaces and template words."""
     ends = np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
     starts = ends - np.array([len(piece.lstrip()) for piece in pieces], np.int32)
     return (np.stack([starts, ends], axis=1) - (item.own.start or 0)).clip(0, len(item.own_text))

@@ -1,4 +1,4 @@
-"""A labelled row, and reading its cells as labels."""
+"""Defines a labelled row, and reads its cells as labels."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ _MAX_LITERAL = 1 << 22  # characters
 
 
 class Span(NamedTuple):
-    """`text[start:end]`, by characters."""
+    """Labels the characters `text[start:end]`."""
 
     start: int
     end: int
@@ -25,14 +25,16 @@ class Span(NamedTuple):
 
 
 class Item(NamedTuple):
+    """Holds one input of a task, with its label and the row that it came from."""
+
     text: str
-    # By the task: a Value, a tuple of them, a float, a tuple of Spans, or a candidate's index.
+    # Per task: a Value, a tuple of them, a float, a tuple of Spans, or a candidate's index.
     label: Any = None
     candidates: tuple[str, ...] = ()
     turns: tuple[Turn, ...] = ()  # the context, where it is a dialogue
     where: str = ""
     cells: Cells = {}  # the row as it was read
-    own: slice = slice(None)  # the user's text among a template's words; spans count in it
+    own: slice = slice(None)  # the user's text in the template; spans are relative to it
 
     @property
     def own_text(self) -> str:
@@ -40,7 +42,7 @@ class Item(NamedTuple):
 
 
 def key(label: Value) -> str:
-    """Equal for one label however a file spells it: 1, 1.0 and "1", or true and "True"."""
+    """Returns one string for all spellings of a label: 1, 1.0 and "1", or true and "True"."""
     text = unicodedata.normalize("NFC", str(label).strip())
     if text.lower() in ("true", "false"):
         return text.lower()
@@ -60,6 +62,7 @@ def is_empty(cell: Any) -> bool:
 
 
 def value(cell: Any, where: str) -> Value:
+    """Returns a cell as a single label, or raises BadRow if it is empty or holds several."""
     if isinstance(cell, list | dict):
         raise BadRow(
             f"{where} has {str(cell)[:60]} where one label belongs. For several labels in a row, "
@@ -71,7 +74,7 @@ def value(cell: Any, where: str) -> Value:
 
 
 def listed(cell: Any) -> list[Any] | None:
-    """The list in a cell. A CSV file holds one spelled out, as JSON or as pandas writes it."""
+    """Returns the list in a cell, or None. It parses one that a CSV spells as JSON or Python."""
     if isinstance(cell, str) and cell.lstrip().startswith("[") and len(cell) < _MAX_LITERAL:
         for parse in (json.loads, ast.literal_eval):  # only literals are read, and nothing runs
             try:

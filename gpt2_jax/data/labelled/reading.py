@@ -1,4 +1,4 @@
-"""From files or data in memory to the items of a task."""
+"""Reads a task's items from files or from data in memory."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 class ItemReader:
-    """Says how a task's rows become items. By default a row is a text with one label."""
+    """Defines how a task's rows become items. By default a row is a text with one label."""
 
     label_names: tuple[str, ...] = ("label",)  # the usual columns, the likeliest first
 
@@ -38,7 +38,7 @@ class ItemReader:
         return contents.rows(source, reader)
 
     def needs_template(self, cells: Cells) -> bool:
-        """Returns whether rows like this one have a text column to be found."""
+        """Returns whether a text column must be found for rows like this one."""
         return True
 
     def items(
@@ -52,7 +52,7 @@ class ItemReader:
         return [item._replace(label=self.label(cell, item))]
 
     def unlabelled(self, template: str, cells: Cells, where: str) -> Item:
-        """Returns what the model is given of a row."""
+        """Returns a row as an item that has the model's input but no label."""
         return filled(template, cells, where)
 
     def label(self, cell: Any, item: Item) -> Any:
@@ -63,12 +63,12 @@ class ItemReader:
 def each_item(
     kind: ItemReader, source: object, task: TaskRecord, data: DataConfig | None, labels_needed: bool
 ) -> Iterator[Item]:
-    """Yields every row of a path or of data in memory, in order. Nothing is written to the cache.
+    """Yields the items of a path or of data in memory, in order, without writing to the cache.
 
     Args:
         kind: The task's way of reading a row.
         source: As for `data.train`, or anything that `finetune` takes as data.
-        task: The model's. Its template and label column apply unless `data` names others.
+        task: The model's task. Its template and label column apply unless `data` names others.
         data: A `config.data`, for the keys that say how to read.
         labels_needed: Reads each row's label, and refuses a row without one.
     """
@@ -82,7 +82,7 @@ def each_item(
 
 
 def _with_columns(kind: ItemReader, corpus: Corpus, task: TaskRecord) -> Corpus:
-    """A file without a header, like the one that the model learned from, gets that one's names."""
+    """Gives a headerless file the column names used in training, if it has as many columns."""
     given = corpus.options
     if (
         not (task.columns and task.template and corpus.is_files)
@@ -105,7 +105,7 @@ def labelled_items(
 ) -> tuple[list[Item], str]:
     """Returns the items without their cells, and the template that made the first into text.
 
-    Unless the corpus `is_first`, and so decides what the model reads, it must fit `task.template`.
+    With `is_first` the corpus decides what the model reads. Otherwise it must fit `task.template`.
     """
     found = [(x._replace(cells={}), used) for x, used in _read(kind, corpus, task, True, is_first)]
     return [item for item, _ in found], found[0][1]
@@ -129,7 +129,7 @@ def _read(
 
 
 def _tables(kind: ItemReader, corpus: Corpus) -> Iterator[Iterator[Row]]:
-    """The rows of each file."""
+    """Yields an iterator over the rows of each file."""
     if not corpus.is_files:
         yield from corpora.tables_of(corpus)
         return
@@ -143,7 +143,7 @@ def _tables(kind: ItemReader, corpus: Corpus) -> Iterator[Iterator[Row]]:
 def _template(
     kind: ItemReader, sample: list[Row], task: TaskRecord, options: ReadOptions, is_first: bool
 ) -> str:
-    """The user's, or else the model's with the names that these rows have for its fields."""
+    """Returns the user's template, or else the model's, renamed to these rows' columns."""
     cells, own = sample[0][1], task.template or "{text}"
     fields = templates.parse(own).fields
     if options.template:
@@ -161,7 +161,10 @@ def _template(
 
 
 def _text_column(sample: list[Row], label: str, field: str, is_first: bool) -> str:
-    """A trained model takes another column for its `field` only if the name shows a text."""
+    """Returns the name of the column that holds the text, or raises UserError.
+
+    A trained model accepts another column for its `field` only under a usual name for a text.
+    """
     where, cells = sample[0]
     taken = {label, rows.first_of(cells, ["candidates"])}
     others = [name for name in cells if name.strip() and name not in taken and not _ID.search(name)]

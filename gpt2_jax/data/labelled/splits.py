@@ -1,4 +1,4 @@
-"""Items as tokens, in examples that fit `data.seq_len`."""
+"""Turns labelled items into examples of tokens that fit `data.seq_len`."""
 
 import abc
 import copy
@@ -18,13 +18,13 @@ from gpt2_jax.errors import UserError
 from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.task import TaskRecord
 
-MOST_CANDIDATES = 5  # in one example of a run, since they share a pass
-MOST_SHARING = 512  # tokens of the candidates after one context; attention pays for their square
-_OVERLAP = 0.25  # of a window, at least
+MOST_CANDIDATES = 5  # per training example, since they share a microbatch
+MOST_SHARING = 512  # candidate tokens after one shared context; attention is quadratic in them
+_OVERLAP = 0.25  # the least share of a window that overlaps the next
 
 
 class Labelled(Examples):
-    """An item is one example, or several if it does not fit in one."""
+    """Holds labelled items as examples. An item that does not fit in one becomes several."""
 
     _first: np.ndarray  # [items + 1]: the index of each item's first example
 
@@ -42,7 +42,7 @@ class Labelled(Examples):
         return other
 
     def weighted(self, weights: Sequence[float], counts: Sequence[int]) -> Self:
-        """Returns these examples with a weight for each source, which has `counts` of the items."""
+        """Returns a copy with a weight for each source. `counts` are the sources' item counts."""
         other = copy.copy(self)
         other.weights, other._first_items = checked_weights(weights, counts)
         return other.with_seq_len(self.seq_len)
@@ -58,7 +58,7 @@ class Labelled(Examples):
         return range(self._first[item], self._first[item + 1])
 
     def spread(self, most: int) -> list[int]:
-        """All the examples of at most `most` items."""
+        """Returns the indices of all examples of at most `most` evenly spaced items."""
         return [i for item in spread(len(self.items), most) for i in self.examples_of(item)]
 
     def digest(self, indices: list[int]) -> bytes:
@@ -74,7 +74,7 @@ class Window(NamedTuple):
 
 
 class Texts(Labelled):
-    """A long text is read through overlapping windows."""
+    """Holds labelled texts, and reads a long one through overlapping windows."""
 
     masked = False
 
@@ -108,7 +108,7 @@ class Texts(Labelled):
 
 
 class Words(Texts):
-    """Texts whose tokens are known by their words."""
+    """Holds texts for tagging, in which each token is mapped to its word."""
 
     def __init__(self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer) -> None:
         super().__init__(items, task, tokenizer)
@@ -128,7 +128,7 @@ class Words(Texts):
         return [(start, end) for start, end in offsets[is_word][first].tolist()], word_of
 
     def tags(self, item: int) -> np.ndarray:
-        """The output that is right at each token: its word's. It is -1 where there is none."""
+        """Returns each token's target, which is the index of its word's tag, or -1 for none."""
         if item not in (known := vars(self).setdefault("_tags", {})):
             extents, word_of = self.words(item)
             names = words.to_tags(extents, self.items[item].label or ())
@@ -138,15 +138,15 @@ class Words(Texts):
 
 
 class Choices(Labelled):
-    """An example is a context before each of some candidates. The right one comes first.
+    """Holds multiple-choice examples: a context with candidates, the correct one first.
 
-    If `shared`, its candidates follow one copy of the context, in one sequence.
+    If `shared`, an example's candidates follow one copy of the context, in one sequence.
     """
 
     def __init__(
         self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer, training: bool = False
     ) -> None:
-        """In `training`, an item is one example, and leaves out the candidates beyond it."""
+        """Encodes the items. With `training`, each keeps only the candidates of one example."""
         super().__init__(items, task, tokenizer)
         self._order = [
             _right_first(item)[: MOST_CANDIDATES if training else None] for item in items
@@ -165,7 +165,7 @@ class Choices(Labelled):
         self.shared = False
 
     def _context(self, item: Item, room: int) -> np.ndarray:
-        """A dialogue loses its oldest turns to fit, and a text its start."""
+        """Returns at most `room` tokens, dropping a dialogue's oldest turns or a text's start."""
         tokenizer, prefix = self.tokenizer, self.tokenizer.prefix
         if item.turns:
             ids = dialogue.prompt(dialogue.DEFAULT_TEMPLATE, tokenizer, item.turns, room)
@@ -180,7 +180,7 @@ class Choices(Labelled):
         return other
 
     def most_sharing(self) -> int:
-        """How many candidates may follow one context, whichever of an item's they are."""
+        """Returns how many of any item's candidates are sure to fit in MOST_SHARING tokens."""
         most = MOST_SHARING
         for replies in self._replies:
             sums = np.cumsum(sorted((len(reply) + 1 for reply in replies), reverse=True))
@@ -189,7 +189,10 @@ class Choices(Labelled):
         return most
 
     def gains_by_sharing(self) -> bool:
-        """Sharing rules out the fused kernels, which a short context would not make up for."""
+        """Returns whether the candidates can share one copy of the context, and gain by it.
+
+        Sharing rules out the fused kernels, which a short context would not make up for.
+        """
         replies = sum(sum(map(len, own)) / len(own) for own in self._replies)
         return sum(map(len, self._contexts)) >= replies and self.most_sharing() >= self.width
 
@@ -209,12 +212,12 @@ class Choices(Labelled):
         return item, slice(first, first + self.width)
 
     def candidates(self, index: int) -> list[int]:
-        """Those of an example, by their indices in the item."""
+        """Returns an example's candidates, as indices into its item's candidates."""
         item, part = self._part(index)
         return self._order[item][part]
 
     def sequences_of(self, index: int) -> tuple[list[np.ndarray], int]:
-        """An example's ids for each candidate, and how many of them are the context."""
+        """Returns an example's ids for each candidate, and the length of their context."""
         item, part = self._part(index)
         context, end = self._kept[item], [self.tokenizer.eot_id]
         room = self.seq_len - len(context) - 1
@@ -244,7 +247,7 @@ class Choices(Labelled):
 
 
 def cut_notice(*splits: Labelled) -> str:
-    """What to say of the items that do not fit in one sequence, if there are any."""
+    """Returns a notice about the items that do not fit in one sequence, or "" if all do."""
     limit = f"longer than {splits[0].seq_len:,} tokens"
     if count := sum(split.windowed for split in splits if isinstance(split, Texts)):
         return (
@@ -260,7 +263,7 @@ def cut_notice(*splits: Labelled) -> str:
 
 
 def spelled(item: Item, label: object) -> str:
-    """A label or a prediction of `item`, for people."""
+    """Returns a label or a prediction of `item` as readable text."""
     if item.candidates and isinstance(label, int):
         return item.candidates[label]
     if not isinstance(label, list | tuple):
@@ -274,7 +277,7 @@ def _right_first(item: Item) -> list[int]:
 
 
 def _windows(item: int, length: int, size: int) -> Iterator[Window]:
-    """Evenly spaced, and full. A token is tagged in the one whose edges are farthest from it."""
+    """Yields full, evenly spaced windows. A token is tagged in the one where it is most central."""
     beyond = max(0, length - size)
     steps = math.ceil(beyond / max(1, int(size * (1 - _OVERLAP))))
     starts = [beyond * i // max(steps, 1) for i in range(steps + 1)]

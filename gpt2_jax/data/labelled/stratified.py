@@ -1,4 +1,4 @@
-"""Holds out a part of some labelled items."""
+"""Splits labelled items into a training part and a held-out part, stratified by class."""
 
 import collections
 
@@ -42,6 +42,9 @@ def divided(
 
 
 def _group(item: Item) -> str:
-    """The turns of one dialogue repeat each other, so they go by its persona."""
+    """Returns the key of the items that must stay on one side of the split.
+
+    Items from one dialogue repeat each other's turns, so they are grouped by its persona.
+    """
     persona = "\n".join(turn.text for turn in item.turns if turn.speaker == "persona")
     return persona or item.text.strip() or "\n".join(item.candidates)

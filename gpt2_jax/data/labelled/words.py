@@ -1,4 +1,4 @@
-"""The words that a tagger labels, and the way between their tags and spans of characters."""
+"""Splits text into words for tagging, and converts between word tags and character spans."""
 
 import bisect
 import re
@@ -17,11 +17,11 @@ _PIECE = re.compile(
 )
 _TAG = re.compile(r"([BIESLU])[-_](.+)", re.DOTALL)
 
-Extent = tuple[int, int]  # of a word, by characters
+Extent = tuple[int, int]  # a word's start and end, in characters
 
 
 def pieces(text: str) -> list[str]:
-    """They join to `text`. Each is a word with the space before it, or blank."""
+    """Splits `text` losslessly into words, each with its leading space, and blank runs."""
     return _PIECE.findall(text)
 
 
@@ -30,7 +30,7 @@ def tag_names(labels: Sequence[str]) -> tuple[str, ...]:
 
 
 def parse(tag: str) -> tuple[str, str]:
-    """A tag's place in its span, or "" if it names none, and its label, or "" outside."""
+    """Returns a tag's prefix and label: ("B", "x") for B-x, ("", "x") for x, ("", "") for O."""
     match = _TAG.fullmatch(tag)
     return (match[1], match[2]) if match else ("", "" if tag == OUTSIDE else tag)
 
@@ -41,7 +41,7 @@ def span_labels(tags: Sequence[object]) -> list[str]:
 
 
 def to_tags(words: Sequence[Extent], spans: Sequence[Span]) -> list[str]:
-    """A span takes each word that it touches."""
+    """Returns a BIO tag for each word. A span covers every word that it overlaps."""
     tags, ends = [OUTSIDE] * len(words), [end for _, end in words]
     for start, end, label in spans:
         first = at = bisect.bisect_right(ends, start)
@@ -52,7 +52,10 @@ def to_tags(words: Sequence[Extent], spans: Sequence[Span]) -> list[str]:
 
 
 def to_spans(words: Sequence[Extent], tags: Sequence[str]) -> list[Span]:
-    """As CoNLL's scorer reads BIO, IOB1, BIOES and BILOU. A bare tag marks one word."""
+    """Returns the spans of BIO, IOB1, BIOES or BILOU tags, as CoNLL's scorer reads them.
+
+    A tag without a prefix marks one word.
+    """
     found: list[Span] = []
     is_open = False
     for (start, end), tag in zip(words, tags, strict=True):
@@ -67,7 +70,7 @@ def to_spans(words: Sequence[Extent], tags: Sequence[str]) -> list[Span]:
 
 
 def joined(words: Sequence[str], tags: Sequence[str] | None) -> tuple[str, list[Span] | None]:
-    """The text of some words, with a space between them, and the spans of their tags."""
+    """Returns the words joined by spaces, and the spans that their tags mark in that text."""
     places, start = [], 0
     for word in words:
         places.append((start, start + len(word)))

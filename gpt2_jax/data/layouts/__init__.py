@@ -1,1 +1,1 @@
-"""A layout says which fields of a row are its text, and what of that is learned."""
+"""Defines layouts, which say which fields of a row are its text and what counts in the loss."""

@@ -1,4 +1,4 @@
-"""Instructions, each with an input or without, as Alpaca and Dolly have them."""
+"""Recognises instruction rows with an optional input, as in Alpaca and Dolly."""
 
 import dataclasses
 

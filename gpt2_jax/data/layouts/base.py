@@ -1,4 +1,4 @@
-"""What a layout is, and what it is recognised from."""
+"""Defines a layout, and the sample row from which one is recognised."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from gpt2_jax.tokenizer import Tokenizer
 
 
 class FirstRows(NamedTuple):
-    """One of a table's first rows."""
+    """Holds one of a table's first rows, from which its layout is recognised."""
 
     where: str
     cells: Cells
@@ -21,7 +21,7 @@ class FirstRows(NamedTuple):
 
 
 class Question(NamedTuple):
-    """What comes before a row's answer: texts that are encoded one by one, or a dialogue."""
+    """Holds a row's prompt, as separately encoded texts or a dialogue, and its answer if any."""
 
     texts: list[str]
     turns: list[Turn] | None = None
@@ -29,10 +29,13 @@ class Question(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Its functions take a row's cells and where it is, and raise BadRow."""
+    """Turns rows into parts or prompts.
 
-    fields: tuple[str, ...]  # those that it reads
-    parts: Callable[[Cells, str], list[Part]]  # none where there is nothing to learn
+    Its functions take a row's cells and location, and raise BadRow for a bad row.
+    """
+
+    fields: tuple[str, ...]  # the fields that it reads
+    parts: Callable[[Cells, str], list[Part]]  # returns [] if there is nothing to learn
     question: Callable[[Cells, str], Question]
-    announced: str = ""  # for a notice, where the layout was our choice
+    announced: str = ""  # describes the layout in a notice, if it was detected automatically
     template: Template | None = None

@@ -1,4 +1,4 @@
-"""What the layouts of dialogues share, and PersonaChat's."""
+"""Builds the layouts for dialogues, and recognises PersonaChat's."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""One field, whose cells are texts or dialogues."""
+"""Recognises rows in which one field holds the text or the dialogue."""
 
 import ast
 import json
@@ -21,7 +21,7 @@ _OTHER_TEXTS = ("full_text", "content", "contents", "message")
 
 
 def recognise(sample: FirstRows) -> Layout | None:
-    """`data.column`, else the only field, else `text`, else `messages`."""
+    """Returns a layout for `data.column`, else the only field, else `text`, else `messages`."""
     name = chosen(sample, list(sample.cells))
     if not name or sample.options.column:
         return _layout(sample, name) if name else None
@@ -36,7 +36,10 @@ def recognise(sample: FirstRows) -> Layout | None:
 
 
 def recognise_others(sample: FirstRows) -> Layout | None:
-    """ShareGPT's field, or a usual name for a text, at any depth."""
+    """Returns a layout for a dialogue field, such as ShareGPT's, or a usual text field.
+
+    The field may be nested.
+    """
     leaves = rows.leaves(sample.cells)
     talks = [name for name, value in leaves.items() if messages_of(value, name)]
     if name := talks[0] if len(talks) == 1 else rows.first_of(dict.fromkeys(talks), _DIALOGUES):
@@ -50,7 +53,7 @@ def recognise_others(sample: FirstRows) -> Layout | None:
 
 
 def chosen(sample: FirstRows, names: Sequence[str], usual: Sequence[str] = _USUAL) -> str:
-    """The one of `names` to read, or nothing."""
+    """Returns the column to read: `data.column`, the only name, or a `usual` one, else ""."""
     where, cells, options = sample[:3]
     if options.column:
         rows.cell(cells, options.column, where)
@@ -62,6 +65,7 @@ def chosen(sample: FirstRows, names: Sequence[str], usual: Sequence[str] = _USUA
 
 
 def refuse(sample: FirstRows, names: Sequence[str]) -> NoReturn:
+    """Raises BadRow to ask the user which of `names` holds the text."""
     cells = sample.cells
     offered = type(cells)({name: cells[name] for name in names})  # type: ignore[call-arg]
     pair = ""
@@ -102,7 +106,10 @@ def _layout(sample: FirstRows, name: str) -> Layout:
 
 
 def _check_later_row(sample: FirstRows, name: str) -> None:
-    """JSON may omit an empty cell, so the first row's only column need not be the text."""
+    """Raises BadRow if a later row shows that the first row's only column is not the text.
+
+    That can happen because JSON may omit an empty cell.
+    """
     names = list(sample.cells)
     own = chosen(sample, names) or refuse(sample, names)
     if not rows.matching([own], name):
@@ -113,7 +120,7 @@ def _check_later_row(sample: FirstRows, name: str) -> None:
 
 
 def messages_of(value: Any, name: str) -> list[Any]:
-    """The cell's messages, if it holds some. A CSV file holds them spelled out."""
+    """Returns a cell's messages, or []. It parses those that a CSV file holds as a string."""
     if isinstance(value, str) and value.startswith("[") and rows.matching(_DIALOGUES, name):
         # pandas writes a list as Python spells it. Only literals are read, and nothing runs.
         is_python = value.startswith("[{'") and len(value) < _MAX_LITERAL

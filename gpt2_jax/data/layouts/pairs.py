@@ -1,4 +1,4 @@
-"""A prompt and its answer in two fields, as texts or, as TRL has them, as messages."""
+"""Recognises a prompt and its answer in two fields, as texts or as TRL's lists of messages."""
 
 from gpt2_jax.data import dialogue, rows
 from gpt2_jax.data.dialogue import Turn
@@ -18,6 +18,7 @@ _PAIRS = (
 
 
 def recognise_named(sample: FirstRows) -> Layout | None:
+    """Returns the layout for `data.prompt_column`, or None if that is not set."""
     if not sample.options.prompt_column:
         return None
     return _layout(sample, *templated.prompt_and_answer(sample), between="", announced="")

@@ -1,4 +1,4 @@
-"""Every layout, and the choice among them. A new one is a file beside this one, and a line here."""
+"""Lists every layout and chooses among them. To add one, add a module and a line in LAYOUTS."""
 
 import contextlib
 import itertools
@@ -42,9 +42,9 @@ def laid_out(
     tokenizer: Tokenizer | None = None,
     by: ChooseLayout = choose,
 ) -> tuple[Layout | BadRow | None, Iterator[Row]]:
-    """A table's layout and its rows, taken out of whatever wraps them.
+    """Returns a table's layout and its rows, unwrapped if they are nested in other rows.
 
-    In place of the layout comes why there is none, or None if no row can be read.
+    In place of the layout it returns a BadRow if none fits, or None if no sampled row can be read.
     """
     rows = iter(rows)
     first: list[Row] = []
@@ -69,7 +69,10 @@ def laid_out(
 
 
 def _inside(samples: list[FirstRows], by: ChooseLayout) -> tuple[Layout, nested.Path, bool] | None:
-    """The longest list inside the rows that has a layout, and whether that names it by its path."""
+    """Returns the layout and path of the longest nested list that has a layout, or None.
+
+    The third value is whether the layout names its fields by their full path.
+    """
     tables: dict[nested.Path, list[FirstRows]] = {}
     for sample in samples:
         for path, items in nested.tables(sample.cells).items():

@@ -1,4 +1,4 @@
-"""Rows that a template makes into text: `data.template`, or the one of `data.prompt_column`."""
+"""Turns rows into text with `data.template`, or the template that `data.prompt_column` implies."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def recognise(sample: FirstRows) -> Layout | None:
 
 
 def prompt_and_answer(sample: FirstRows) -> tuple[str, str]:
-    """The row's names for `data.prompt_column` and the column that answers it."""
+    """Returns the row's names for `data.prompt_column` and for the column that answers it."""
     where, cells, options = sample[:3]
     rows.cell(cells, options.prompt_column, where, "data.prompt_column")
     prompt = rows.first_of(cells, [options.prompt_column]) or options.prompt_column

@@ -1,4 +1,7 @@
-"""A column of token ids, with transformers' `attention_mask` and `labels` beside it."""
+"""Recognises a column of token ids, with optional `attention_mask` and `labels` columns.
+
+These follow the conventions of transformers.
+"""
 
 import itertools
 import json
@@ -25,7 +28,7 @@ def recognise(sample: FirstRows) -> Layout | None:
     name = column.chosen(sample, list(first), usual=("text", "messages", *_NAMES))
     if not name or not _is_ids(rows.find(first, name), bool(rows.matching(_NAMES, name))):
         return None
-    # Beside padding, labels that are ignored mark a prompt.
+    # Labels of -100 outside the padding mark a prompt.
     labels = _beside(first, "labels", name, sample.where)
     masked = labels is not None and bool((labels == _IGNORED).any())
 
@@ -67,7 +70,7 @@ def _array(value: Any, where: str) -> np.ndarray:
 
 
 def _beside(cells: Cells, name: str, ids_name: str, where: str) -> np.ndarray | None:
-    """A field with a number for each id, without the padding."""
+    """Returns a field that has one number per id, without padding, or None if it is not one."""
     ids, value = rows.cell(cells, ids_name, where), rows.find(cells, name)
     is_list = isinstance(value, list) or isinstance(value, str) and value.startswith("[")
     if ids in (None, "") or not is_list and name != ids_name:
@@ -83,7 +86,7 @@ def _beside(cells: Cells, name: str, ids_name: str, where: str) -> np.ndarray | 
 
 
 def _masked(ids: np.ndarray, learned: np.ndarray) -> list[Part]:
-    learned[:1] = False  # nothing comes before it
+    learned[:1] = False  # the first token has no context to be predicted from
     if not learned.any():
         return []
     edges = [0, *np.flatnonzero(np.diff(learned)) + 1, len(ids)]

@@ -1,4 +1,4 @@
-"""The layout of rows for a model that has been tuned: its own template, wherever they can fill it.
+"""Chooses layouts for a fine-tuned model, using its own template wherever rows can fill it.
 
 Rows with other names for a prompt and its answer are put into that template too.
 """
@@ -56,11 +56,11 @@ def for_prompts(record: TemplateRecord | None, sample: FirstRows) -> Layout:
 
 
 def _fills(sample: FirstRows, template: Template, needed: list[str]) -> bool:
-    """Whether the row has these fields, and the user names no others."""
+    """Returns whether the row has the `needed` fields and the user asks for no other ones."""
     options = sample.options
     if options.template or not set(templates.named_fields(options)) <= set(template.fields):
         return False
-    is_text = not needed and list(sample.cells) == ["text"]  # the beginning of the only field
+    is_text = not needed and list(sample.cells) == ["text"]  # a text for the model to continue
     return not is_text and all(rows.find(sample.cells, name) is not MISSING for name in needed)
 
 
@@ -69,7 +69,7 @@ def _is_talk(layout: Layout, sample: FirstRows) -> bool:
 
 
 def _adapted(record: TemplateRecord | None, own: Layout) -> Layout | None:
-    """Puts what `own` reads into the model's template. It is None if one text cannot fill that."""
+    """Returns `own` wrapped in the model's template, or None if one text cannot fill that."""
     if (slot := chat_template.slot(record)) is None:
         return None
 
@@ -106,7 +106,7 @@ def _adapted(record: TemplateRecord | None, own: Layout) -> Layout | None:
 
 
 def _own(sample: FirstRows) -> Layout:
-    """The layout that training would choose, if the rows had their answers."""
+    """Returns the layout that training would choose if the rows had their answers."""
     options = sample.options
     try:
         found = table.choose(sample)
@@ -117,7 +117,7 @@ def _own(sample: FirstRows) -> Layout:
         found = None
     if found and (len(found.fields) > 1 or options.column or "text" in sample.cells):
         return found
-    # The layouts know a prompt by the answer beside it.
+    # Layouts recognise a prompt by the answer beside it, so add empty answer columns.
     answers = dict.fromkeys(("output", "completion", "answer"))
     with contextlib.suppress(BadRow):
         padded = table.choose(sample._replace(cells={**answers, **sample.cells}))

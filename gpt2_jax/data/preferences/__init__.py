@@ -1,1 +1,1 @@
-"""Pairs of a chosen and a rejected answer to one prompt."""
+"""Reads preference pairs, each a chosen and a rejected answer to one prompt."""

@@ -1,4 +1,4 @@
-"""Makes a row into two documents, the chosen and the rejected, as instruction tuning makes one."""
+"""Turns a row into a chosen and a rejected document, each formatted as in instruction tuning."""
 
 import os
 import re
@@ -21,11 +21,14 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # as in Anthropic's 
 _WORD_END = re.compile(r"(?<=\S)\s")
 _AS_DIALOGUES = "each side as a dialogue"
 
-Documents = Callable[[Cells, str], list[list[Part]]]  # of a row's sides; empty if it has no answer
+Documents = Callable[[Cells, str], list[list[Part]]]  # one per side; empty if it has no answer
 
 
 def choose(tuned: templates.TemplateRecord | None, sample: FirstRows) -> Layout:
-    """`tuned` is the starting model's template. It is used wherever the rows can fill it."""
+    """Returns the layout for rows of preference pairs.
+
+    `tuned` is the starting model's template, which is used wherever the rows can fill it.
+    """
     where, cells, options = sample[:3]
     if options.column:
         raise UserError("task.kind=prefer reads 'chosen' and 'rejected'. Unset data.column.")
@@ -107,7 +110,10 @@ def _by_users_template(sample: FirstRows, template: Template) -> Layout:
 
 
 def _by_template(template: Template, columns: dict[str, str] | None = None) -> Layout:
-    """`columns` are the row's names for some of the template's fields."""
+    """Returns a layout that fills `template` with each answer in turn.
+
+    `columns` maps some of the template's fields to the row's names for them.
+    """
     one, (answer,), renamed = templated.layout(template).parts, template.answers, columns or {}
 
     def documents(cells: Cells, where: str) -> list[list[Part]]:
@@ -134,7 +140,7 @@ def _by_shared_beginning() -> Layout:
 
 
 def prompt_end(chosen: str, rejected: str) -> int:
-    """After the last speaker's name that they share, or else after the last whole word."""
+    """Returns where the shared prompt ends: after its last "Assistant:", or last whole word."""
     shared = os.path.commonprefix([chosen, rejected])
     ends = [match.end() for match in _SPEAKER.finditer(shared) if match[1] == "Assistant"]
     ends = ends or [match.start() for match in _WORD_END.finditer(shared)]
@@ -169,7 +175,7 @@ def _messages(value: Any) -> list[Any]:
 
 
 def _turns(value: Any, speaker: str, where: str) -> list[Turn]:
-    """A text is one turn of `speaker`, unless it names its speakers."""
+    """Returns a cell's turns. A text is one turn of `speaker`, unless it names its speakers."""
     if value == [] or _messages(value):
         return dialogue.from_messages(_messages(value), where)
     text = rows.text(value, where)
@@ -181,7 +187,7 @@ def _turns(value: Any, speaker: str, where: str) -> list[Turn]:
 
 
 def _whole(given: list[Turn], answer: list[Turn]) -> list[Turn]:
-    """Some data sets have the prompt, and then again at the start of each answer."""
+    """Joins a prompt and an answer, without repeating a prompt that the answer starts with."""
     if answer and answer[0].speaker != "reply":
         has_own = answer[0].speaker == "persona"
         given = [turn for turn in given if turn.speaker == "persona" and not has_own]
@@ -189,7 +195,7 @@ def _whole(given: list[Turn], answer: list[Turn]) -> list[Turn]:
 
 
 def _parted(chosen: list[Turn], rejected: list[Turn], where: str) -> list[list[Turn]]:
-    """Both dialogues, learned from the last reply that comes after the same turns in both."""
+    """Returns both dialogues, learned from the last reply that has the same history in both."""
     start = None
     for place, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
         if one.speaker == other.speaker == "reply":

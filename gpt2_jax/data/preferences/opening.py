@@ -1,4 +1,4 @@
-"""Opens pairs for a run: their tokens, their template and the held-out part."""
+"""Opens preference pairs for a run: their tokens, their template and the held-out part."""
 
 import dataclasses
 import functools
@@ -27,12 +27,12 @@ from gpt2_jax.tokenizer import Tokenizer
 def open_pairs(
     data: DataConfig, tokenizer: Tokenizer, tuned: templates.TemplateRecord | None
 ) -> Dataset:
-    """Tokenizes, or finds in the cache, what `data.train` and `data.validation` name.
+    """Returns the pairs in `data.train` and `data.validation`, tokenized or from the cache.
 
     Args:
       data: `config.data`.
-      tokenizer: the model's.
-      tuned: the starting model's template.
+      tokenizer: The model's tokenizer.
+      tuned: The starting model's template.
     """
     if not data.train:
         raise UserError(
@@ -42,7 +42,7 @@ def open_pairs(
     found = [corpora_of(one) for one in each_source(data)]
     corpus = found[0][0]
     others = [x for _, *own in found[: 1 if data.validation else None] for x in own]
-    # The run records this one. So a resumed run, which knows no other, reads every file alike.
+    # The run records only this template, so all files use it and a resumed run reads them alike.
     template = _first_template(corpus, tuned) or tuned
     each = [_tokenized(own, template, tokenizer, data) for own, *_ in found]
     cached = _joined(each)
@@ -81,7 +81,7 @@ def open_pairs(
 def _first_template(
     corpus: Corpus, tuned: templates.TemplateRecord | None
 ) -> templates.TemplateRecord | None:
-    """That of the first table. It also refuses any file that is no table of pairs."""
+    """Returns the first table's template, if any. Refuses a file that is not a table of pairs."""
     with notices.kept(shown=False):
         choose, options = functools.partial(layout.choose, tuned), corpus.options
         each = [tables.with_layout(x, options, None, choose)[0] for x in corpora.tables_of(corpus)]
@@ -97,7 +97,7 @@ def _tokenized(
     tokenizer: Tokenizer,
     data: DataConfig,
 ) -> Cached:
-    """Its documents are each pair's chosen and rejected side in turn."""
+    """Returns the cached tokens, in which chosen and rejected documents alternate."""
     corpus = dataclasses.replace(
         corpus,
         layout=functools.partial(layout.choose, template),
@@ -126,7 +126,7 @@ def _pairs(cached: Cached, edges: np.ndarray, seq_len: int) -> Pairs:
 
 
 def _held_out(cached: Cached, edges: np.ndarray, fraction: float, way: str) -> np.ndarray:
-    """bool [pairs]. The draw is that of examples with prompts."""
+    """Returns a bool [pairs] mask of held-out pairs, drawn as for examples with prompts."""
     count = len(edges)
     wanted = min(round(fraction * count), count - 1)
     if way == "end" or not wanted:

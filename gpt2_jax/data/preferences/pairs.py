@@ -1,4 +1,4 @@
-"""The training or the held-out pairs, as tokens."""
+"""Holds the training or the held-out preference pairs as tokens."""
 
 import copy
 import hashlib
@@ -16,19 +16,22 @@ Side = tuple[np.ndarray, np.ndarray]  # its ids, and whether predicting each cou
 
 
 def edges_of(flags: np.ndarray) -> np.ndarray:
-    """[pairs, 3]: where the chosen document begins, where the rejected does, and where it ends."""
+    """Returns [pairs, 3] offsets: each pair's chosen start, rejected start and end."""
     starts = np.append(document_starts(flags), len(flags))
     return np.stack([starts[:-1:2], starts[1::2], starts[2::2]], axis=1)
 
 
 def prompt_size(flags: np.ndarray, edges: np.ndarray) -> int:
-    """Of the pair with these three edges."""
+    """Returns the number of prompt tokens in the pair with these three edges."""
     return int(np.argmax(flags[edges[0] : edges[1]] & LEARNED))
 
 
 class Pairs(Examples):
-    """A pair that is too long loses the same part of the prompt on both sides, as a dialogue
-    does, and then the ends of its answers."""
+    """Holds tokenized preference pairs, truncated to fit `seq_len`.
+
+    A pair that is too long loses the same part of the prompt on both sides, as a dialogue does, and
+    then the ends of its answers.
+    """
 
     # float32 [pairs, 2]: the starting model's summed loss on each side. NaN where it is not known.
     reference: np.ndarray
@@ -38,7 +41,7 @@ class Pairs(Examples):
         sizes, limit = np.diff(edges), seq_len + 1
         self.sequences, self.tokens = len(edges), int(sizes.sum())
         self.reference = np.full((len(edges), 2), np.nan, np.float32)
-        self._dropped = np.zeros((len(edges), 2), np.int64)  # a range of each prompt
+        self._dropped = np.zeros((len(edges), 2), np.int64)  # the range cut from each prompt
         long = np.flatnonzero(sizes.max(1) > limit)
         for index in long:
             own = np.full(sizes[index].max(), LEARNED, np.uint8)
@@ -65,7 +68,7 @@ class Pairs(Examples):
         return self._sizes.sum(1)
 
     def sides(self, index: int) -> list[Side]:
-        """The chosen and the rejected."""
+        """Returns the ids and loss mask of a pair's chosen side and of its rejected side."""
         (head, rest), found = self._dropped[index], []
         for start, stop in itertools.pairwise(self._edges[index]):
             at = np.r_[start : start + head, start + rest : stop][: self.seq_len + 1]
@@ -87,10 +90,10 @@ class Pairs(Examples):
         return "\n".join(lines)
 
     def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
-        """The ids before the chosen answer, and that answer's without its last."""
+        """Returns the prompt's ids, and the chosen answer's ids without the last."""
         ids, learned = self.sides(index)[0]
         return ids[: np.argmax(learned)].tolist(), ids[learned][:-1].tolist()
 
     def streams(self) -> list[np.ndarray]:
-        """All of their tokens."""
+        """Returns a list of one array that holds the tokens of all the pairs."""
         return [np.concatenate([self._ids[start:stop] for start, _, stop in self._edges.tolist()])]

@@ -1,1 +1,1 @@
-"""A reader for each container."""
+"""Holds a reader for each file format."""

@@ -1,4 +1,4 @@
-"""Arrow's streams, as `datasets` saves them, and its files. Parquet's rows are made here too."""
+"""Reads Arrow files and streams, as `datasets` saves them. The Parquet reader shares this code."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -29,13 +29,14 @@ def read(source: OpenFile) -> Iterator[Row]:
 
 
 def _whole(batch: "pyarrow.RecordBatch") -> "pyarrow.RecordBatch":
-    """Arrow trusts a file's offsets, so a damaged one must not be read unchecked."""
+    """Returns the batch after validating it, since Arrow trusts a damaged file's offsets."""
     batch.validate(full=True)
     return batch
 
 
 @contextlib.contextmanager
 def reported(name: str) -> Iterator[None]:
+    """Turns Arrow's errors into a UserError that calls the file damaged."""
     import pyarrow
 
     try:
@@ -45,7 +46,7 @@ def reported(name: str) -> Iterator[None]:
 
 
 def useful_columns(schema: "pyarrow.Schema", source: OpenFile) -> list[str]:
-    """Not pandas' index, nor images, sounds and embeddings that nobody has asked for."""
+    """Returns the columns to read, less pandas' index and unrequested media or embeddings."""
     headers.check_repeats(schema.names, source.options, source.name)
     asked = [name.split(".")[0] for name in templates.named_fields(source.options)]
     return [
@@ -86,7 +87,10 @@ def _cells(column: "pyarrow.Array") -> list[Any]:
 
 
 def _cell(scalar: "pyarrow.Scalar") -> Any:
-    """A cell that Python cannot hold must spoil neither its column nor the file."""
+    """Returns a cell's value, or its bytes or None if Python cannot hold it.
+
+    Such a cell must spoil neither its column nor the file.
+    """
     try:
         return scalar.as_py()
     except UnicodeDecodeError as error:

@@ -1,4 +1,4 @@
-"""CSV and TSV files, as spreadsheets and scripts write them."""
+"""Reads CSV and TSV files, as spreadsheets and scripts write them."""
 
 import collections
 import csv
@@ -19,7 +19,7 @@ _SAMPLE_CHARACTERS = 1 << 20
 # A table of one column has no delimiter, and writers differ in what they quote there.
 _NO_DELIMITER = "\x1f"
 
-Samples = dict[str, list[CellList]]  # the first rows, as each delimiter would part them
+Samples = dict[str, list[CellList]]  # the first rows, as each delimiter would split them
 
 
 def read_csv(source: OpenFile) -> Iterator[Row]:
@@ -64,7 +64,7 @@ def _records_from(text: Text, line: int, style: dict[str, Any]) -> Iterator[Cell
 def _records(
     lines: Iterable[str], line: int, name: str, style: dict[str, Any]
 ) -> Iterator[CellList]:
-    """The rows that are not blank. A stray quotation mark spoils only its own line."""
+    """Yields the rows that are not blank. A stray quotation mark spoils only its own line."""
     fresh, again, taken, repeated = iter(lines), collections.deque[str](), list[str](), 0
 
     def feed() -> Iterator[str]:
@@ -89,7 +89,7 @@ def _records(
             )
         yield CellList(line, [], fault)
         repeated += len(taken) - 1
-        if repeated > 20 * (line + len(taken)):  # or the time would grow with the file's square
+        if repeated > 20 * (line + len(taken)):  # bounds rereading, which could be quadratic
             raise UserError(f"{fault} Too many lines are like it to be skipped.")
         again.extendleft(reversed(taken[1:]))
         line += 1
@@ -112,7 +112,7 @@ def _samples(text: Text, usual: str) -> Samples:
 
 
 def _find_header(samples: Samples, options: ReadOptions, usual: str) -> tuple[CellList, str] | None:
-    """The header, and the delimiter."""
+    """Returns the header row and the delimiter, or None if there is no row."""
     named = [(row, d) for d, rows in samples.items() if (row := headers.by_name(rows, options))]
     shaped = [(row, d) for d, rows in samples.items() if (row := headers.by_shape(rows))]
     if not (found := named or shaped) and samples[usual]:
@@ -125,7 +125,7 @@ def _find_header(samples: Samples, options: ReadOptions, usual: str) -> tuple[Ce
 
 
 def _delimiter_without_header(samples: Samples, options: ReadOptions, name: str) -> str:
-    """The one that gives the most rows as many cells as `data.columns` has names."""
+    """Returns the delimiter that splits the most rows into one cell per `data.columns` name."""
     count = len(options.names)
     if count > 1:
         fitting = {d: _fitting(rows, count) for d, rows in samples.items()}
@@ -145,7 +145,10 @@ def _delimiter_without_header(samples: Samples, options: ReadOptions, name: str)
 
 
 def _fitting(rows: list[CellList], count: int) -> int:
-    """A row of `count` cells counts twice, unless a space shows that its commas are prose."""
+    """Scores how well rows fit `count` columns: 2 for each that does, or 1 if it seems prose.
+
+    A row seems to be prose if a space follows its first delimiter.
+    """
     whole = [r.cells for r in rows if len(r.cells) >= count and not headers.filled(r.cells[count:])]
     return sum(1 if cells[1].startswith(" ") else 2 for cells in whole)
 

@@ -1,4 +1,4 @@
-"""Finds the header of a table that people have saved, and names its rows' cells."""
+"""Finds the header of a CSV, TSV or Excel table, and names the cells of its rows."""
 
 import collections
 import re
@@ -18,17 +18,20 @@ _LIKE_DATA = re.compile(r".*[.!?…。\"”]|(\S+\s+){3}\S.*|-?\d+([.,]\d+)?|.{4
 
 
 class CellList(NamedTuple):
-    line: int  # its first
+    """Holds one row's cells before they are named, or the fault that made it unreadable."""
+
+    line: int  # the line on which the row starts
     cells: list[str]
     fault: str = ""
 
 
 def filled(cells: Sequence[str]) -> int:
+    """Returns how many of the cells are not blank."""
     return sum(1 for cell in cells if cell.strip())
 
 
 def by_name(records: Sequence[CellList], options: ReadOptions) -> CellList | None:
-    """The first row that names the wanted column, if only a title comes before it."""
+    """Returns the first row that names the wanted column, if only a title comes before it."""
     asked = templates.named_fields(options)
     widest, after = 0, 1
     for record in records[:TITLE_ROWS]:
@@ -42,7 +45,7 @@ def by_name(records: Sequence[CellList], options: ReadOptions) -> CellList | Non
 
 
 def by_shape(records: Sequence[CellList]) -> CellList | None:
-    """The first row of several cells, if all the rows after it have as many."""
+    """Returns the first row of several cells if all later rows have as many, or else None."""
     for i, record in enumerate(records[: min(TITLE_ROWS, len(records) - 1)]):
         if filled(record.cells) > 1 or not record.cells[0].strip():  # pandas' index has no name
             even = all(len(row.cells) == len(record.cells) for row in records[i:])
@@ -51,17 +54,20 @@ def by_shape(records: Sequence[CellList]) -> CellList | None:
 
 
 def after_title(records: Sequence[CellList]) -> CellList:
-    """The header where no name or shape shows it, as in a table of one column."""
+    """Returns the header when no name or shape reveals it, as in a table of one column."""
     plain = [row for row in records if not row.cells[0].startswith(("#", "sep="))] or records
     first, *rest = plain
-    # A title is several words, and a blank line parts it from a name of one word.
+    # A title is several words, and a blank line separates it from a name of one word.
     if rest and rest[0].line > first.line + 1 and " " in first.cells[0].strip():
         return rest[0] if "".join(rest[0].cells).strip().isidentifier() else first
     return first
 
 
 def first_without_header(records: Sequence[CellList], options: ReadOptions, place: str) -> int:
-    """The line at which the rows of `data.columns` begin. `place` is as for `rows`."""
+    """Returns the first line to read when `data.columns` names the columns.
+
+    `place` is as for `rows`.
+    """
     names = options.names
     for record in records[:TITLE_ROWS]:
         if _is_header(record.cells, names):
@@ -80,7 +86,7 @@ def _is_header(cells: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def check_repeats(names: Sequence[str], options: ReadOptions, where: str) -> None:
-    """Two columns of one name are a fault only where that name is wanted."""
+    """Raises UserError if several columns have a wanted name. Other repeats are allowed."""
     for wanted in templates.named_fields(options) or ["text"]:
         if (count := len(matching(names, wanted))) > 1:
             raise UserError(
@@ -96,10 +102,10 @@ def rows(
     place: str,
     advice: str,
 ) -> Iterator[Row]:
-    """The records after `header`, or all of them by the names of `data.columns`.
+    """Yields the records after `header` as rows, or all of them named by `data.columns`.
 
-    `place` comes before a record's number, as "a.csv, line" does. `advice` is for a row with more
-    cells than there are names; without any, those cells are left out.
+    `place` comes before a record's number, as "a.csv, line" does. `advice` ends the error for a row
+    with more cells than there are names; if it is empty, the extra cells are dropped.
     """
     names = [cell.strip() for cell in header.cells] if header else options.names
     at = f"{place} {header.line}" if header else ""

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. Tools use either extension for either, so the content decides."""
+"""Reads JSON and JSON Lines. Either extension is used for either, so the content decides."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def read_lines(source: OpenFile) -> Iterator[Row]:
 
 
 def is_assignment(source: OpenFile) -> bool:
-    """Whether a script is nothing but one list of JSON objects, given to a variable."""
+    """Returns whether a script does nothing but assign a list of JSON objects to a variable."""
     with Text(source.name, source.stream, source.options, in_rows=True) as text:
         block = text.read(_BLOCK)
         fits, end = bool(_ASSIGNMENT.match(block)), ""
@@ -70,7 +70,7 @@ def _numbered(values: Iterator[Any], text: Text) -> Iterator[tuple[str, Any]]:
 
 
 def _shape(text: Text, named_lines: bool) -> tuple[str, bool]:
-    """The first character, and whether there is a row on each line."""
+    """Returns the first non-blank character, and whether the file has one row per line."""
     start, lines, ended = "", 0, True
     while lines < 2 and (piece := text.read(_BLOCK, line=True)):  # a line may be the whole file
         if not piece.isspace():
@@ -101,7 +101,7 @@ def _lines(text: Text) -> Iterator[tuple[str, Any]]:
 
 
 def _invalid(error: Exception, file: str, line: int, column: int = 0) -> str:
-    """`line` and `column` are where the parsed text began."""
+    """Returns the message for a JSON error in text that began at `line` and `column`."""
     if not isinstance(error, json.JSONDecodeError):
         return f"{file}, line {line} is nested too deeply. Flatten it."
     return (
@@ -159,14 +159,14 @@ class _List:
         self._at += 1
 
     def _peek(self) -> str:
-        """The next character that is no space."""
+        """Skips white space and returns the next character, or "" at the end of the file."""
         while True:
             self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._buffer) or not self._refill():
                 return self._buffer[self._at : self._at + 1]
 
     def _item(self) -> Any:
-        # What the buffer's end has cut off is invalid too, or a shorter number.
+        # An item cut off by the buffer's end fails or parses as a shorter number, so read more.
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)

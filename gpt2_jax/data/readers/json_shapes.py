@@ -1,4 +1,4 @@
-"""Where the rows are in a JSON value that is not simply a list of objects."""
+"""Finds the rows in a JSON value that is not simply a list of objects."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _USUAL_FIELDS = ("text", "instruction", "prompt", "question", "messages", "conve
 
 
 def named(value: Any, where: str, source: OpenFile) -> Cells:
-    """A row that is no object: a text, a dialogue, ids, or the cells of a table without names."""
+    """Returns named cells for a row that is not an object: a text, dialogue, ids or cell list."""
     options = source.options
     is_cells = isinstance(value, list) and not any(isinstance(item, dict) for item in value)
     if options.names:
@@ -39,7 +39,7 @@ def named(value: Any, where: str, source: OpenFile) -> Cells:
 
 
 def rows_of_list(items: Iterator[Any], source: OpenFile) -> Iterator[Any]:
-    """Its items, unless they are bare messages, which together are one dialogue."""
+    """Returns a list's items as rows, or as one dialogue if they are bare messages."""
     first = list(itertools.islice(items, 1))
     is_talk = dialogue.is_messages(first) and first[0].keys() <= _MESSAGE_FIELDS
     if is_talk and not templates.named_fields(source.options):
@@ -52,7 +52,7 @@ def _is_ids(value: Any) -> bool:
 
 
 def rows_inside(value: Any, source: OpenFile) -> list[Any]:
-    """The rows of an object that holds splits or columns, wraps its rows, or is itself a row."""
+    """Returns the rows of an object that holds splits or columns, wraps rows, or is one row."""
     options = source.options
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
@@ -86,7 +86,7 @@ def rows_inside(value: Any, source: OpenFile) -> list[Any]:
 
 
 def _are_columns(value: dict[str, Any]) -> bool:
-    """Whether `messages` holds a dialogue for each row."""
+    """Returns whether `messages` is a column, with a dialogue for each row."""
     cells = value["messages"]
     cells = list(cells.values()) if isinstance(cells, dict) else cells
     return isinstance(cells, list) and any(map(dialogue.is_messages, cells))
@@ -108,7 +108,7 @@ def _rows_within(value: dict[str, Any], asked: list[str], file: str) -> list[Any
         return None
     if all(isinstance(v, dict) and first_of(v, fields) for v in items):
         return items  # rows by their ids
-    # pandas' "index". Its "columns" has numbers outside only if it has them inside too.
+    # pandas' orient="index". With "columns", numeric outer keys come with numeric inner keys.
     if all(map(str.isdecimal, value)) and not any(isinstance(item, list) for item in items):
         return None if _by_numbers(items) else items
     # The layouts find rows that lie deeper, or in one of several lists.
@@ -122,7 +122,7 @@ def _rows_within(value: dict[str, Any], asked: list[str], file: str) -> list[Any
 
 
 def _by_numbers(items: list[Any]) -> bool:
-    """Whether these are pandas' columns, each an object of cells by their rows' numbers."""
+    """Returns whether these are pandas' columns, each mapping row numbers to cells."""
     return all(isinstance(item, dict) and all(map(str.isdecimal, item)) for item in items)
 
 

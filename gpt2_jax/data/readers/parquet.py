@@ -1,4 +1,4 @@
-"""Parquet files, a few rows at a time."""
+"""Reads Parquet files, a few rows at a time."""
 
 from collections.abc import Iterator
 

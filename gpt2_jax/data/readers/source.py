@@ -1,4 +1,4 @@
-"""What a reader is, and what it is given."""
+"""Defines a reader, and the open file that it is given."""
 
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
@@ -10,14 +10,14 @@ from gpt2_jax.tokenizer import Tokenizer
 
 class OpenFile(NamedTuple):
     name: str  # for messages
-    stream: IO[bytes]  # unpacked; it can go back to its start
+    stream: IO[bytes]  # decompressed; it can be rewound to its start
     options: ReadOptions
 
 
 class Reader(NamedTuple):
-    """A container holds `rows`, which a layout makes into text, or `ids`."""
+    """Describes how to read a file format: as `rows` for a layout, as `ids`, or else as text."""
 
     suffixes: tuple[str, ...]
     rows: Callable[[OpenFile], Iterator[Row]] | None = None
     ids: Callable[[OpenFile, Tokenizer], Iterator[Part]] | None = None
-    seeks: bool = False  # whether it needs a stream that can go anywhere
+    seeks: bool = False  # whether it needs random access to the stream

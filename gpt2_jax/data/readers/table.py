@@ -1,4 +1,4 @@
-"""Every container. A new one is a file beside this one, and a line here."""
+"""Lists the reader of every file format. To add one, add a module and a line in READERS."""
 
 from gpt2_jax.data.readers import arrow, delimited, json_rows, parquet, token_files, xlsx
 from gpt2_jax.data.readers.source import Reader

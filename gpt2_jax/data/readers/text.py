@@ -20,7 +20,7 @@ _SEPARATORS = {
 
 
 def split(blocks: Iterable[str], documents: str, name: object) -> Iterator[Part]:
-    """The documents that are not blank. Where the blocks end changes none of them."""
+    """Yields the non-blank documents as parts. Block boundaries do not affect the documents."""
     trim = documents == "paragraphs"
     pending, started = "", False
     for block in blocks:
@@ -41,7 +41,7 @@ def split(blocks: Iterable[str], documents: str, name: object) -> Iterator[Part]
 
 
 def as_rows(parts: Iterable[Part], column: str, name: str) -> Iterator[Row]:
-    """Each document as a row of one column."""
+    """Yields each document as a row of one column."""
     pieces, size, number = [], 0, 1
     for part in parts:
         pieces.append(str(part.content))

@@ -1,4 +1,4 @@
-"""`tfds:NAME[:SPLIT]`, through TensorFlow Datasets. Reading needs no TensorFlow."""
+"""Reads `tfds:NAME[:SPLIT]` through TensorFlow Datasets, without needing TensorFlow."""
 
 import contextlib
 import errno
@@ -25,11 +25,12 @@ _HUGGING_FACE = f"{PREFIX}huggingface:"
 
 class FoundDataset(NamedTuple):
     files: list[Path]
-    identity: str  # which examples of those files
+    identity: str  # says which examples of those files the split takes
     rows: Callable[[], Iterator[Row]]
 
 
 def locate(path: str, options: ReadOptions) -> FoundDataset:
+    """Returns the files and rows of a TFDS split, downloading and preparing it if needed."""
     if path.lower().startswith(_HUGGING_FACE):
         raise _not_from_the_hub(path)
     # A version, as in NAME:1.0.0, starts with a digit. A split starts with a letter.
@@ -59,7 +60,7 @@ def _reported(path: str) -> Iterator[None]:
 
 
 def _explained(error: Exception) -> str:
-    """The cause and the fix. TFDS wraps errors, and lists all that it knows in some."""
+    """Returns a short cause and fix for a TFDS error, which may be wrapped or very long."""
     import tensorflow_datasets as tfds
 
     chain: list[BaseException] = [error]

@@ -1,4 +1,4 @@
-"""TFRecord files and the `Example` messages in them, without TensorFlow."""
+"""Reads TFRecord files and the `Example` messages in them, without TensorFlow."""
 
 import itertools
 import struct
@@ -18,7 +18,7 @@ _INT64_LIST = 3  # the field of a Feature
 
 
 def records(file: Path | str, stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-    """Where each record is, and its bytes."""
+    """Yields each record's location, for messages, and its bytes."""
     for number in itertools.count(1):
         where, header = f"{file}, record {number}", stream.read(12)
         if not header:
@@ -45,7 +45,7 @@ def _checked(data: bytes, size: int, where: str) -> bytes:
 
 
 def text_ids(example: bytes, where: str) -> np.ndarray:
-    """The int64 feature `text` of an `Example`."""
+    """Returns the int64 feature `text` of a serialized `Example`."""
     try:
         entries = [e for group in protobuf.decode(example).messages(1) for e in group.messages(1)]
         features = {b"".join(entry.parts.get(1, [])): entry.messages(2) for entry in entries}
@@ -64,7 +64,7 @@ def text_ids(example: bytes, where: str) -> np.ndarray:
 
 
 def _varints(packed: bytes) -> np.ndarray:
-    """Each number is 7 bits a byte, lowest first; the top bit is set on all but its last byte."""
+    """Decodes varints: 7 bits a byte, lowest first, with the top bit set on all but the last."""
     data = np.frombuffer(packed, np.uint8)
     if not data.size:
         return np.empty(0, np.int64)

@@ -1,4 +1,4 @@
-"""Files that hold ids already: `.npz`, `.npy`, `.bin` and TFRecords."""
+"""Reads files that already hold token ids: `.npz`, `.npy`, `.bin` and TFRecords."""
 
 import itertools
 import math
@@ -24,13 +24,13 @@ _BLOCK_BYTES = 1 << 21
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
 _LLAMA3_TOKENS = 128_256
-_MOST_TOKENS = 1 << 18  # of any vocabulary in use
+_MOST_TOKENS = 1 << 18  # an upper bound on the size of any vocabulary in use
 
 IdBlock = tuple[str, np.ndarray]  # where it is, and its ids
 
 
 def read_npz(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
-    """Each array ends a document."""
+    """Yields the documents of a `.npz` file. The end of each array ends a document."""
     spelling, spelled = np.array(tokenizer.encode("|endoftext"), np.uint32).tobytes(), False
     try:
         archive = zipfile.ZipFile(source.stream)
@@ -50,7 +50,7 @@ def read_npz(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
 
 
 def read_npy(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
-    """One stream of ids, or a record in each row."""
+    """Yields the documents of a `.npy` file, which is one stream of ids or a record per row."""
     try:
         yield from _array(source.stream, source.name, tokenizer, most_axes=2)
     except ValueError as error:
@@ -58,7 +58,7 @@ def read_npy(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
 
 
 def _array(stream: IO[bytes], where: str, tokenizer: Tokenizer, most_axes: int) -> Iterator[Part]:
-    """It is read in blocks, and nothing is unpickled."""
+    """Returns the documents of a saved array, which is read in blocks and never unpickled."""
     if np.lib.format.read_magic(stream) == (1, 0):
         shape, by_columns, dtype = np.lib.format.read_array_header_1_0(stream)
     else:
@@ -77,6 +77,7 @@ def _array(stream: IO[bytes], where: str, tokenizer: Tokenizer, most_axes: int) 
 
 
 def read_bin(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
+    """Returns the documents of a `.bin` file, which is bare ids or has llm.c's header."""
     stream, options = source.stream, source.options
     first = streams.head(stream, 1 << 16)
     dtype, count = np.dtype(options.token_dtype or "uint16").newbyteorder("<"), None
@@ -94,7 +95,10 @@ def read_bin(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
 
 
 def _refuse_wide_ids(name: str, first: bytes, tokenizer: Tokenizer) -> None:
-    """Read as 16 bits, each would be followed by zeros, and still lie inside the vocabulary."""
+    """Raises UserError if a `.bin` file seems to hold 32-bit or 64-bit ids.
+
+    Read as 16 bits, each id would be followed by zeros and still pass the vocabulary check.
+    """
     for width in (8, 4):
         if len(first) % width or len(first) < 8:
             continue
@@ -108,7 +112,10 @@ def _refuse_wide_ids(name: str, first: bytes, tokenizer: Tokenizer) -> None:
 
 
 def _nanogpt_vocabulary(file: Path) -> int | None:
-    """The size of a vocabulary of its own, such as of characters. The pickle is only scanned."""
+    """Returns the vocabulary size in nanoGPT's `meta.pkl` beside `file`, or None.
+
+    It marks a custom vocabulary, such as of characters. The pickle is scanned, never loaded.
+    """
     meta = file.with_name("meta.pkl")
     if file.name.lower() not in ("train.bin", "val.bin") or not meta.is_file():
         return None
@@ -143,11 +150,14 @@ def read_tfrecord(source: OpenFile, tokenizer: Tokenizer) -> Iterator[Part]:
 def _records(
     records: Iterator[IdBlock], tokenizer: Tokenizer, padded: bool = False
 ) -> Iterator[Part]:
-    """gpt-neo cuts one stream with separators into equal records. Others are a document each."""
+    """Yields the documents in records, which are either one document each or one joined stream.
+
+    gpt-neo writes the latter: it cuts a stream with separators into records of equal length.
+    """
     first = list(itertools.islice(records, 16))
     sizes = {len(ids) for _, ids in first}
     ends = [ids == tokenizer.eot_id for _, ids in first]
-    if padded:  # only an end before more text is a separator
+    if padded:  # an end-of-text id is a separator only if more text follows it
         joined = any((end[1:-1] & ~end[2:]).any() for end in ends)
         joined |= min(sizes, default=0) >= 512 and not any(end[-1] for end in ends)
     else:
@@ -173,7 +183,7 @@ def _blocks(
 
 
 def documents(blocks: Iterable[IdBlock], tokenizer: Tokenizer) -> Iterator[Part]:
-    """One stream of ids, such that exactly one end-of-text id follows each document."""
+    """Yields a stream of ids as parts, with exactly one end-of-text id after each document."""
     ended = True
     for where, ids in blocks:
         if not ids.size:

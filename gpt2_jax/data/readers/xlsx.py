@@ -1,4 +1,4 @@
-"""Excel's workbooks, a row at a time. Formulas give the values that were saved with them."""
+"""Reads Excel workbooks a row at a time. Formulas give the values that were saved with them."""
 
 import contextlib
 import datetime
@@ -20,7 +20,10 @@ MAX_PART_BYTES = 1 << 30  # all but the sheets is held in memory
 
 
 def read(source: OpenFile) -> Iterator[Row]:
-    """The first sheet that names the wanted column, or else the one that begins with most cells."""
+    """Yields the rows of the first sheet that names the wanted column, or else of the fullest.
+
+    The fullest sheet is the one with the most filled cells in its first rows.
+    """
     options = source.options
     with contextlib.closing(_workbook(source)) as book:
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
