@@ -1,4 +1,4 @@
-"""The public functions, and the model object."""
+"""Exports the public Python interface: its functions, `Model`, and the types that they use."""
 
 from gpt2_jax.api.functions import check_fit, finetune, load, make_optimizer
 from gpt2_jax.api.model import Model

@@ -1,4 +1,4 @@
-"""A model's weights on the devices, put there when they are first needed."""
+"""Keeps a model's weights on the devices, and loads them when they are first needed."""
 
 import contextlib
 import dataclasses
@@ -22,6 +22,7 @@ from gpt2_jax.weights.source import Source
 
 
 def memory_advice() -> contextlib.AbstractContextManager[None]:
+    """Returns a context that turns running out of memory into an error with advice."""
     return runtime.memory_advice(
         "Delete other models that this process holds, or convert this one with --dtype=bfloat16."
     )
@@ -29,6 +30,8 @@ def memory_advice() -> contextlib.AbstractContextManager[None]:
 
 @dataclasses.dataclass
 class DeviceWeights:
+    """Holds a model's weights in their stored precision, arranged for generation, or both."""
+
     source: Source
     compute: str | None
     stored: Weights | None = None
@@ -36,7 +39,7 @@ class DeviceWeights:
     _arranged: layers.AnyWeights | None = None
 
     def setup(self, default: str) -> ComputeConfig:
-        """`default` is the compute type unless the user chose one."""
+        """Returns the settings for inference, in the user's compute type or else in `default`."""
         return inference_setup(self.source.shape, self._mesh, self.compute or default)
 
     @functools.cached_property
@@ -48,7 +51,7 @@ class DeviceWeights:
         return sharding.make_mesh()
 
     def weights(self) -> Weights:
-        """In their stored precision, for scoring and saving."""
+        """Returns the weights in their stored precision, for scoring and saving."""
         if self.stored is None:
             with memory_advice():
                 self.stored = placement.place(self.source, self._mesh)
@@ -60,7 +63,10 @@ class DeviceWeights:
         return self.stored
 
     def for_generating(self) -> layers.AnyWeights:
-        """In the compute type. Only a model that also scores or saves holds both kinds."""
+        """Returns the weights in the compute type, or training's as they are if `borrowed`.
+
+        Only a model that also scores or saves holds both these and the stored weights.
+        """
         stored = None if self.stored is None else self.weights()
         if stored and self.borrowed:
             return stored
@@ -73,6 +79,7 @@ class DeviceWeights:
         return self._arranged
 
     def with_params(self, params: object) -> "DeviceWeights":
+        """Returns new weights from a tree like `Model.params`, after checking names and shapes."""
         if not isinstance(params, Mapping):
             raise arguments.refusal("params", params, "a tree of arrays like model.params")
         tree = params["params"] if params.keys() == {"params"} else params

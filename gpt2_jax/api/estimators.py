@@ -1,4 +1,4 @@
-"""Fine-tuning for a task, by scikit-learn's conventions."""
+"""Offers fine-tuning for a task as estimators that follow scikit-learn's conventions."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ _KEYS = {
 
 
 class NotFitted(UserError, exceptions.NotFittedError):
-    """Both ours and scikit-learn's, so that either can be caught."""
+    """An estimator was used before `fit`. Catch it as `UserError` or as `NotFittedError`."""
 
 
 class _Estimator(BaseEstimator):
@@ -72,7 +72,7 @@ class _Estimator(BaseEstimator):
         settings: Mapping[str, object] | None = None,
         workdir: PathLike | None = None,
     ) -> None:
-        # scikit-learn wants them stored as given, and checked by `fit`.
+        # scikit-learn wants the arguments stored as given, and checked by `fit`.
         self.model, self.epochs, self.learning_rate = model, epochs, learning_rate
         self.batch_size, self.template, self.random_state = batch_size, template, random_state
         self.settings, self.workdir = settings, workdir
@@ -124,7 +124,7 @@ class _Estimator(BaseEstimator):
 
     @classmethod
     def load(cls, source: PathLike) -> Self:
-        """A fitted estimator from any model with such a head: a saved one, a run, or a Hub id."""
+        """Returns a fitted estimator from a saved model, a run or a Hub id with such a head."""
         model = functions.load(source)
         task = labels.task_of(model._source)
         if task.kind not in cls._kinds:
@@ -137,7 +137,7 @@ class _Estimator(BaseEstimator):
         return estimator
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickled, the model is the files of its export, which later versions can read."""
+        """Pickles the model as the files of its export, which later versions can read."""
         state = dict(super().__getstate__())
         if "model_" in state:
             state["model_"] = self.model_._as_files()
@@ -156,7 +156,7 @@ class Classifier(ClassifierMixin, _Estimator):
     _kinds = ("classify", "multilabel")
 
     def fit(self, X: Inputs, y: ArrayLike) -> Self:
-        """`X` is texts, pairs, dicts or a table. `y` is a string or a number for each."""
+        """Trains on `X` (texts, pairs, dicts or a table) and `y`, a string or number for each."""
         targets = _targets(y)
         if not (targets and all(isinstance(row, list) for row in targets)):
             return self._fit(X, targets, "classify")
@@ -175,19 +175,19 @@ class Classifier(ClassifierMixin, _Estimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        """The labels, sorted. They name the columns of `predict_proba`."""
+        """Returns the sorted labels, which name the columns of `predict_proba`."""
         own = self._fitted().labels
         mixed = len({isinstance(label, str) for label in own}) > 1
         return np.array(sorted(own, key=str), object) if mixed else np.array(sorted(own))
 
     def predict_proba(self, X: Inputs) -> np.ndarray:
-        """float64 [rows, classes]."""
+        """Returns the probability of each class, as float64 [rows, classes]."""
         model = self._fitted()
         columns = [model.labels.index(label) for label in self.classes_.tolist()]
         return np.asarray(model.predict_proba(_rows(model, X)))[:, columns]
 
     def predict(self, X: Inputs) -> np.ndarray:
-        """[rows] of `classes_`, or for several labels a row, [rows, classes] of 0 and 1."""
+        """Returns a label for each row or, if multilabel, a [rows, classes] matrix of 0 and 1."""
         shares = self.predict_proba(X)
         if Head.of(self.model_._source).kind.has_several_labels:
             return (shares > 0.5).astype(int)
@@ -206,12 +206,12 @@ class Regressor(RegressorMixin, _Estimator):
     _kinds = ("regress",)
 
     def fit(self, X: Inputs, y: ArrayLike) -> Self:
-        """`X` is texts, pairs, dicts or a table. `y` is a number for each."""
+        """Trains on `X` (texts, pairs, dicts or a table) and `y`, a number for each."""
         column = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in _targets(y)]
         return self._fit(X, column, "regress")
 
     def predict(self, X: Inputs) -> np.ndarray:
-        """float64 [rows]."""
+        """Returns the predicted numbers, as float64 [rows]."""
         model = self._fitted()
         return np.array(model.predict(_rows(model, X)), np.float64)
 
@@ -223,26 +223,26 @@ class Tagger(_Estimator):
     _kinds = ("tag",)
 
     def fit(self, X: Inputs, y: Iterable[Iterable[object]]) -> Self:
-        """`X` is texts. `y` is a list of spans for each, which may be empty."""
+        """Trains on the texts `X` and `y`, a list of spans for each, which may be empty."""
         return self._fit(X, _targets(y), "tag")
 
     @property
     def classes_(self) -> np.ndarray:
-        """The spans' labels, sorted."""
+        """Returns the spans' labels, sorted."""
         return np.array(sorted(self._fitted().labels))
 
     def predict(self, X: Inputs) -> list[list[dict[str, Any]]]:
-        """Each text's spans, each with its `text` too."""
+        """Returns each text's spans, as dicts of `start`, `end`, `label` and `text`."""
         model = self._fitted()
         return model.predict(_rows(model, X))
 
     def predict_proba(self, X: Inputs) -> list[np.ndarray]:
-        """For each text, float64 [spans]: the probability of each span that `predict` gives."""
+        """Returns for each text the probabilities of the spans of `predict`, float64 [spans]."""
         model = self._fitted()
         return list(model.predict_proba(_rows(model, X)))
 
     def score(self, X: Inputs, y: Iterable[Iterable[object]]) -> float:
-        """Span F1. A span is right if its start, end and label are."""
+        """Returns the span F1. A span is right if its start, end and label all match."""
         model = self._fitted()
         column = labels.task_of(model._source).label_column
         return model.evaluate(_labelled(_rows(model, X), _targets(y), column))["span_f1"]
@@ -253,7 +253,7 @@ def _rows(model: Model, X: Inputs) -> list[Cells]:
 
 
 def _targets(y: Any) -> list[Any]:
-    """As Python's own values. A matrix's rows are lists."""
+    """Returns `y` as a list of plain Python values. A matrix's rows become lists."""
     if hasattr(y, "toarray"):  # sparse
         y = y.toarray()
     if hasattr(y, "to_pylist"):
@@ -266,7 +266,10 @@ def _targets(y: Any) -> list[Any]:
 
 
 def _labelled(rows: list[Cells], targets: list[Any], column: str) -> list[Cells]:
-    """A tagger would read a `spans` of the rows' own before `column`."""
+    """Returns the rows with their targets in `column`.
+
+    A row's own `spans` is dropped, since a tagger would read it in place of `column`.
+    """
     if len(rows) != len(targets) or not rows:
         raise UserError(f"X has {len(rows):,} rows and y {len(targets):,}. Give a target for each.")
     return [
@@ -279,7 +282,7 @@ _DATA = "The data in X and y"
 
 
 def best_model(config: Config, rows: list[Cells], workdir: str | None) -> Model:
-    """Trains on `rows`, in a temporary folder unless there is a `workdir`."""
+    """Trains on `rows` and returns the best checkpoint. Without a `workdir`, no files are kept."""
     if workdir:
         return _trained(config, rows, lambda config: Path(workdir, _run_name(config)))
     with tempfile.TemporaryDirectory(prefix="gpt2_jax-") as folder:
@@ -290,7 +293,7 @@ def best_model(config: Config, rows: list[Cells], workdir: str | None) -> Model:
 
 
 def _run_name(config: Config) -> str:
-    """By the rows and the settings, so that folds and a search's trials stay apart."""
+    """Names a run by its rows and settings, so that folds and a search's trials stay apart."""
     keys = config.flat() | {"data.train": Path(config.data.path).name}
     return f"{config.task.kind}-{hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12]}"
 
@@ -300,7 +303,7 @@ def _trained(config: Config, rows: list[Cells], place: Callable[[Config], Path])
     config = config.changed({"data.train": file})
     try:
         trainer.train(config, run := place(config))
-    except UserError as error:  # the caller knows no such file
+    except UserError as error:  # name X and y, since the caller never saw the file
         error.args = (str(error).replace(f"{file}, line", f"{file}, row").replace(file, _DATA),)
         raise
     return Model._detached(run)

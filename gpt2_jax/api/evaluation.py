@@ -1,4 +1,4 @@
-"""From `evaluate`'s options to a protocol. The data is read before the weights are."""
+"""Implements `evaluate`: it picks the protocol, and reads the data before it loads the weights."""
 
 import contextlib
 import itertools
@@ -36,6 +36,7 @@ def evaluate(
     output: PathLike | None = None,
     **how: Any,
 ) -> Figures:
+    """Returns the metrics of `task` on the data. The file `output` gets each example's result."""
     source = on_devices.source
     runners = {"hellaswag": _hellaswag, "exact_match": _exact_match}
     runners |= {source.task.kind: _head} if source.task else {}
@@ -57,12 +58,16 @@ def evaluate(
 
 
 def inputs(source: Source, data: object) -> list[str | Path]:
-    """What an output must not replace."""
+    """Returns the paths of the model and the data, which an output must not overwrite."""
     return [source.name, *source.inputs, *records.input_files(data)]
 
 
 def _own_task(source: Source, data: object, how: Reading) -> str:
-    """A model that also writes is a language model on a file that is not for its head."""
+    """Returns the task to evaluate by default: the head's, or else perplexity.
+
+    A model that has a head and also generates text gets perplexity on a file that is not for its
+    head.
+    """
     if source.task and source.task.declared.writes and records.input_files(data):
         config = reading.data_config(how | {"documents": "lines"}, source.task.kind)
         with notices.kept(shown=False):

@@ -1,4 +1,4 @@
-"""Planning, training, loading, and the optimizer for a loop of one's own."""
+"""Defines the public functions that plan, train, load a model, and make a standalone optimizer."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,12 +30,12 @@ def check_fit(
     Args:
         config: from `get_config`.
         device: such as "t4" or "v5e-8"; by default those present.
-        memory_gib: a device's memory. Alone, it means a GPU.
-        hlo: a file for the chosen step as compiled.
+        memory_gib: a device's memory. Without `device`, the device is taken to be a GPU.
+        hlo: a file to write the compiled training step to.
         workdir: the run folder, if the room for its checkpoints is to be counted.
 
     Returns:
-        The same as fields, as `plan --json` prints them.
+        The printed report as a dict, with the fields that `plan --json` prints.
     """
     if device is not None and len(arguments.text("device", device)) > 80:
         raise arguments.refusal("device", device, "a name such as t4 or v5e-8")
@@ -118,12 +118,12 @@ def load(
 
 
 def make_optimizer(config: ConfigDict, every: int = 1) -> optax.MultiSteps:
-    """The trainer's own chain, schedule included, for `GPT2`'s tree of parameters.
+    """Returns the trainer's optimizer, with its schedule, for `GPT2`'s tree of parameters.
 
     Args:
-        config: its `optimizer` keys count, and those of `train` that give the length or freeze.
-            Without a length in updates, the rate is constant.
-        every: an update is made from the mean of so many gradients.
+        config: its `optimizer` keys apply, and the `train` keys that set the run's length or
+            freeze weights. Without a length in updates, the learning rate is constant.
+        every: how many gradients are averaged into one update.
     """
     every = arguments.whole("every", every, 1, 2**31 - 1)
     return auto.own_loop_optimizer(config_lib.checked(config), every)

@@ -1,4 +1,4 @@
-"""What a model with a head is given, and what it predicts."""
+"""Reads the inputs of a model with a head, and predicts their labels."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,11 +17,12 @@ from gpt2_jax.weights.task import TaskRecord
 
 
 def task_of(source: Source) -> TaskRecord:
+    """Returns the record of a model's task, and refuses a model that has no head."""
     return Head.of(source).record
 
 
 def predicted(on_devices: DeviceWeights, items: Iterable[Item]) -> Iterator[results.ItemResult]:
-    """The weights are loaded when the first rows have been read."""
+    """Yields each item with its prediction. The weights load once the first rows are read."""
     task, tokenizer = task_of(on_devices.source), on_devices.source.tokenizer()
 
     def predict(some: Sequence[Item]) -> list[Prediction]:
@@ -33,7 +34,7 @@ def predicted(on_devices: DeviceWeights, items: Iterable[Item]) -> Iterator[resu
 
 
 def for_inputs(on_devices: DeviceWeights, name: str, given: Inputs) -> Iterator[results.ItemResult]:
-    """As `predicted`, for the argument `name`. Only a `pathlib.Path` names a file."""
+    """Reads the argument `name` and yields its predictions. Only a path object names a file."""
     head = Head.of(on_devices.source)
     is_path = isinstance(given, os.PathLike)
     data = arguments.path(name, given) if is_path else as_rows(name, given, head.fields)

@@ -1,4 +1,4 @@
-"""The model object."""
+"""Defines `Model`, which generates, scores, embeds, predicts and saves."""
 
 import contextlib
 import dataclasses
@@ -40,14 +40,14 @@ TextsArgument = str | Iterable[str]
 
 
 class Model:
-    """A GPT-2 with its tokenizer. Get one from `load` or `finetune`."""
+    """A model is a GPT-2 with its tokenizer. Get one from `load` or `finetune`."""
 
     def __init__(self, source: Source, compute: str | None = None) -> None:
         if not isinstance(source, Source):
             raise UserError("A Model is not made from its source by hand. Call gpt2_jax.load.")
         if compute is not None:
             arguments.choice("compute", compute, COMPUTE_TYPES)
-        plain = source.tokenizer()  # read now, while the source is as it was found
+        plain = source.tokenizer()  # read now, before the source's files can change
         self._source = source = dataclasses.replace(source, tokenizer=lambda: plain)
         self._language = Language.of(source)
         self._tokenizer = self._language.tokenizer
@@ -60,7 +60,7 @@ class Model:
         return model
 
     def _loaded(self) -> "Model":
-        """Reads the weights now, while the source is as it was found."""
+        """Loads the weights now, before the source's files can change, and returns the model."""
         self._on_devices.weights()
         return self
 
@@ -75,7 +75,7 @@ class Model:
         return cls(source, compute)._loaded()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A pickled model is the files of its export, which later versions can read."""
+        """Pickles the model as the files of its export, which later versions can read."""
         name = card.public_name(self._source.name)
         return Model._from_files, (self._as_files(), self._on_devices.compute, name)
 
@@ -100,30 +100,33 @@ class Model:
 
     @property
     def module(self) -> gpt2.GPT2:
-        """The Flax module: `module.apply({"params": params}, ids)` gives logits."""
+        """Returns the Flax module. `module.apply({"params": params}, ids)` gives logits."""
         return gpt2.GPT2.of(self._on_devices.setup("float32"))
 
     @property
     def params(self) -> dict[str, Any]:
-        """The module's tree of weights, on the devices and in their stored precision."""
+        """Returns the module's tree of weights, on the devices and in their stored precision."""
         return gpt2.as_params(self._on_devices.weights())
 
     def with_params(self, params: Mapping[str, Any]) -> "Model":
-        """Another model, with this one's tokenizer and template, around a tree like `params`."""
+        """Returns a new model with these weights, and this one's tokenizer and template.
+
+        `params` must be a tree like `Model.params`.
+        """
         other = Model(_without_history(self._source))
         other._on_devices = self._on_devices.with_params(params)
         return other
 
     def encode(self, text: str) -> list[int]:
-        """The text's ids, with no special token added."""
+        """Returns the text's token ids, with no special token added."""
         return self._tokenizer.encode(arguments.text("text", text))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The ids' text, with markers spelled out."""
+        """Returns the text of the ids, with special tokens spelled out."""
         return self._tokenizer.decode(arguments.ids("ids", ids, self._source.shape.n_vocab))
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
-        """float32 [len(ids), vocabulary]: the prediction after each id."""
+        """Returns the next-token logits after each id, as float32 [len(ids), vocabulary]."""
         tokens = arguments.ids("ids", ids, self._source.shape.n_vocab)
         setup = self._on_devices.setup("float32")
         if not 1 <= len(tokens) <= setup.shape.n_ctx:
@@ -139,10 +142,10 @@ class Model:
             return np.array(found)[: len(tokens)]
 
     def score(self, texts: TextsArgument, context: TextsArgument = "") -> np.ndarray:
-        """float64 [len(texts)]: each text's summed log-probability, in nats.
+        """Returns each text's summed log-probability in nats, as float64 [len(texts)].
 
-        A text follows the end-of-text token and `context`, which is one string or one for each
-        text, and is not scored.
+        A text follows the end-of-text token and `context`, which are not scored. `context` is one
+        string, or one for each text.
         """
         scored, given = arguments.texts("texts", texts), arguments.texts("context", context)
         given *= len(scored) if isinstance(context, str) else 1
@@ -153,7 +156,10 @@ class Model:
             return text_scores.log_probabilities(setup, weights, self._tokenizer, scored, given)
 
     def embed(self, texts: TextsArgument, pooling: str = "last") -> np.ndarray:
-        """float32 [len(texts), width]: the last layer at the "last" token, or its "mean"."""
+        """Returns an embedding of each text, as float32 [len(texts), width].
+
+        `pooling` takes the final hidden state of the "last" token, or the "mean" over all tokens.
+        """
         given = arguments.texts("texts", texts)
         arguments.choice("pooling", pooling, ("last", "mean"))
         with memory_advice():
@@ -161,7 +167,10 @@ class Model:
             return text_scores.embeddings(setup, weights, self._tokenizer, given, pooling)
 
     def generate(self, prompt: TextsArgument = "", **options: Any) -> list[str]:
-        """`num_samples` texts for each prompt, prompt by prompt. Keywords as `sample`'s flags."""
+        """Returns `num_samples` texts for each prompt, grouped by prompt.
+
+        The keywords are the flags of the `sample` command.
+        """
         prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
         pieces = self._text_pieces(self._prompts(prompts, settings), settings, MOST_STEPS)
         parts: list[list[str]] = [[] for _ in range(len(prompts) * settings.num_samples)]
@@ -170,7 +179,7 @@ class Model:
         return ["".join(own) for own in parts]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
-        """One sample, as it is drawn. It joins to what `generate` returns."""
+        """Yields one sample's text as it is generated. The parts join to what `generate` gives."""
         prompts, settings = arguments.texts("prompt", prompt), from_keywords(options)
         if len(prompts) != 1 or settings.num_samples != 1:
             raise UserError("A stream has one prompt and num_samples=1. For more, use generate.")
@@ -178,14 +187,14 @@ class Model:
         return (piece.text for piece in pieces if piece.text)
 
     def reply(self, turns: Sequence[str], persona: TextsArgument = (), **options: Any) -> str:
-        """A chat model's answer. `turns` alternate, and end with the user's."""
+        """Returns a chat model's next reply. `turns` alternate, and end with the user's."""
         talk = chat.messages(arguments.texts("turns", turns), arguments.texts("persona", persona))
         settings = dataclasses.replace(from_keywords(options), num_samples=1)
         ids = self._asking(settings).chat(talk).ids
         return "".join(piece.text for piece in self._pieces([ids], settings, MOST_STEPS)).strip()
 
     def _asking(self, options: Options) -> Language:
-        """Its dialogues leave room for the reply, so that the window need not slide."""
+        """Returns a prompt maker that leaves room for a reply, so the window need not slide."""
         context = self._source.shape.n_ctx
         return self._language.within(context - min(options.max_new_tokens, context // 2))
 
@@ -230,29 +239,37 @@ class Model:
         return list(itertools.islice(task.read(data, how, labelled=False), MOST_SAMPLES + 1))
 
     def evaluate(self, data: object, **options: Any) -> dict[str, Any]:
-        """What `evaluate` prints, for a path or data in memory. Keywords as its flags."""
+        """Returns the metrics that the `evaluate` command prints, for a path or data in memory.
+
+        The keywords are that command's flags.
+        """
         return evaluation.evaluate(self._on_devices, data, **options)
 
     @property
     def labels(self) -> list[Value]:
-        """A classifier's, in the order of `predict_proba`, or those of a tagger's spans."""
+        """Returns a classifier's labels in `predict_proba`'s order, or a tagger's span labels."""
         return Head.of(self._source).labels if self._source.task else []
 
     def predict(self, texts: Inputs) -> list[Any]:
-        """For each text: a label, a list of labels, a number, spans, or a candidate's index.
+        """Returns the head's prediction for each text.
 
-        `texts` may hold pairs or dicts too, or be a DataFrame, an Arrow table or a `pathlib.Path`.
+        By the task, it is a label, a list of labels, a number, spans, a candidate's index, or a
+        reward (two for a row with a pair of answers). `texts` may hold pairs or dicts too, or be a
+        DataFrame, an Arrow table or a `pathlib.Path`.
         """
         found = labels.for_inputs(self._on_devices, "texts", texts)
         return [results.value(labels.task_of(self._source), *result) for result in found]
 
     def predict_proba(self, texts: Inputs) -> np.ndarray | list[np.ndarray]:
-        """float64 [len(texts), len(labels)]. For spans or candidates, an array for each text."""
+        """Returns the labels' probabilities, as float64 [len(texts), len(labels)].
+
+        For spans or candidates, it returns a list with an array for each text.
+        """
         found = labels.for_inputs(self._on_devices, "texts", texts)
         return results.probabilities(labels.task_of(self._source), found)
 
     def _predicted(self, inputs: Inputs) -> Iterator[dict[str, object]]:
-        """`predict`'s rows."""
+        """Yields the rows that the `predict` command writes."""
         task = labels.task_of(self._source)
         return (
             results.row(task, *x) for x in labels.for_inputs(self._on_devices, "inputs", inputs)
@@ -267,7 +284,10 @@ class Model:
                 write(results.row(task, *result))
 
     def copied(self, texts: TextsArgument, corpus: object, **reading: Any) -> list[float]:
-        """For each text, the share that stands word for word in the corpus."""
+        """Returns for each text the share of its tokens that occur verbatim in the corpus.
+
+        Only runs of at least 8 tokens count.
+        """
         ids = self._tokenizer.encode_batch(arguments.texts("texts", texts))
         data = reading_lib.data_config(reading, seq_len=self._source.shape.n_ctx)
         corpus = arguments.data("corpus", corpus)
@@ -299,5 +319,5 @@ class Model:
 
 
 def _without_history(source: Source) -> Source:
-    """For other weights than the source's own, whose card must not state its losses."""
+    """Returns the source without its training record, so other weights' card omits its losses."""
     return dataclasses.replace(source, training=lambda: None, unmerged=None)

@@ -1,1 +1,1 @@
-"""Runs a model over given tokens, and measures it by what comes out."""
+"""Runs a model over given tokens to compute scores, embeddings, predictions and metrics."""

@@ -1,4 +1,4 @@
-"""Scores several endings of each context, whose keys and values are computed once."""
+"""Scores several endings of each context, computing the context's keys and values only once."""
 
 import functools
 import itertools
@@ -21,11 +21,11 @@ from gpt2_jax.model.tensors import Weights
 from gpt2_jax.model.tokens import Tokens
 from gpt2_jax.weights.placement import to_devices
 
-_MOST_ROWS, _MOST_TOKENS = 16, 2048  # of a pass, on one device
+_MOST_ROWS, _MOST_TOKENS = 16, 2048  # in a microbatch, on one device
 
 
 class Choice(NamedTuple):
-    """Ids. Nothing is empty, and an ending is no longer than the model's context."""
+    """Holds a context and its endings as ids. None is empty, and no ending exceeds `n_ctx`."""
 
     context: Sequence[int]
     endings: Sequence[Sequence[int]]
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _read(setup: ComputeConfig, room: int, weights: Weights, ids: jax.Array) -> Pair:
-    """Keys and values [layers, rows, heads, room, head size]."""
+    """Returns the contexts' keys and values, each [layers, rows, heads, room, head size]."""
     context = Context(Tokens.plain(ids))
 
     def through(own: Weights, x: jax.Array, layer: jax.Array | int, _: Pair | None) -> tuple:
@@ -48,7 +48,11 @@ def _read(setup: ComputeConfig, room: int, weights: Weights, ids: jax.Array) -> 
 def _losses(
     setup: ComputeConfig, weights: Weights, cache: Pair, ids: jax.Array, facts: jax.Array
 ) -> jax.Array:
-    """[rows]. `facts` [rows, 3] has its row of the cache, that row's length, and its own."""
+    """Returns the summed loss of the ending in each row, [rows].
+
+    `facts` [rows, 3] holds each ending's row in the cache, its context's length, and its own
+    length.
+    """
     owner, start, length = facts.T
     counts = jnp.arange(ids.shape[1] - 1) < length[:, None]
     tokens = Tokens.plain(ids[:, :-1], start[:, None])
@@ -68,7 +72,7 @@ def _losses(
 def log_probabilities(
     setup: ComputeConfig, weights: Weights, choices: Sequence[Choice]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """A choice's number and each ending's summed log-probability, in no fixed order.
+    """Yields each choice's index and its endings' summed log-probabilities, in no fixed order.
 
     A context that leaves no room for its longest ending loses its beginning.
     """
@@ -84,7 +88,7 @@ def log_probabilities(
 
 
 def _sizes(choice: Choice) -> tuple[int, int, int]:
-    """Choices that are alike in these share a pass with little padding."""
+    """Returns a sort key under which neighbours share a microbatch with little padding."""
     length = len(choice.context)
     return _room(length), _rounded(length - 1, 16), max(map(len, choice.endings))
 

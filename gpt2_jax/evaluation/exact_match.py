@@ -1,4 +1,4 @@
-"""Whether a model's greedy answer to each prompt is the row's own."""
+"""Measures how often a model's greedy answer to a prompt equals the row's reference answer."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +10,13 @@ from gpt2_jax.generation import batching
 from gpt2_jax.generation.options import Options
 from gpt2_jax.tasks.language import Prompt
 
-_SPARE_TOKENS = 16  # so that a wrong answer can be read, and a right one that goes on is seen to
+_SPARE_TOKENS = 16  # so that a wrong answer is readable, and a right one that runs on is caught
 
 
 def run(
     generator: batching.Generator, prompts: Sequence[Prompt], write: row_files.Write | None
 ) -> dict[str, Any]:
+    """Returns the exact-match rate. `write` is given each row with the model's answer."""
     right, answers = 0, _answers(generator, prompts)
     for prompt, answer in zip(
         tqdm(prompts, "Answering", disable=None, leave=False), answers, strict=True

@@ -1,4 +1,4 @@
-"""HellaSwag, by lm-evaluation-harness's protocol: the likeliest of a context's endings."""
+"""Scores HellaSwag as lm-evaluation-harness does, by choosing each context's likeliest ending."""
 
 import itertools
 import re
@@ -27,6 +27,8 @@ _LAYOUTS = (
 
 
 class Problem(NamedTuple):
+    """Holds one HellaSwag item. `label` is the index of the right ending."""
+
     where: str
     context: str
     endings: list[str]
@@ -34,7 +36,7 @@ class Problem(NamedTuple):
 
 
 def read(source: object, data: DataConfig) -> Iterator[Problem]:
-    """`data` must make a text's lines its rows."""
+    """Yields the problems in a file. `data` must be set to read each line of a text as a row."""
     rows = records.open_rows(source, reading_options(data, held_out=True))
     for where, cells in rows:
         if list(cells) == ["text"]:
@@ -47,7 +49,7 @@ def _from_lines(rows: list[Row]) -> Problem:
     where, lines = rows[0][0], [str(cells.get("text")).strip() for _, cells in rows]
     if len(lines) < 6:
         raise _no_item(where)
-    # The protocol begins the unfinished last sentence with a capital. This layout has none there.
+    # The protocol capitalizes the unfinished last sentence, which this layout does not.
     context = re.sub(r"(?<=[.!?] )[^.!?A-Z]+$", lambda last: last[0].capitalize(), lines[0])
     return _item(where, context, lines[2:], lines[1])
 
@@ -66,7 +68,7 @@ def _from_fields(where: str, cells: Cells) -> Problem:
 
 
 def _cleaned(text: str) -> str:
-    """Without WikiHow's marks, such as [header] and [step]."""
+    """Returns the text without WikiHow's marks, such as [header] and [step]."""
     return re.sub(r"\[[^\]]{0,200}\]", "", text.strip().replace(" [title]", ". ")).replace(
         "  ", " "
     )
@@ -86,7 +88,7 @@ def _no_item(where: str) -> UserError:
 
 
 def encode(item: Problem, tokenizer: Tokenizer, most: int) -> continuations.Choice:
-    """An ending has the ids that it adds to its context's. It may have `most` of them."""
+    """Tokenizes a problem. An ending is the 1 to `most` ids that it adds to the context's ids."""
     texts = [item.context.rstrip(), *(f"{item.context} {ending}" for ending in item.endings)]
     context, *wholes = tokenizer.encode_batch(texts)
     endings = [whole[len(context) :] for whole in wholes]
@@ -105,6 +107,7 @@ def run(
     choices: list[continuations.Choice],
     write: Write | None,
 ) -> dict[str, Any]:
+    """Returns the plain and the length-normalized accuracy. `write` gets a row for each item."""
     scored = continuations.log_probabilities(setup, weights, choices)
     scores = dict(tqdm(scored, "Scoring", len(items), disable=None, leave=False))
     right = np.zeros(2)

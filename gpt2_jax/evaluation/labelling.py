@@ -1,4 +1,4 @@
-"""A head's predictions for some items."""
+"""Runs a model with a head over items, and returns its predictions."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def predictions(
     task: TaskRecord,
     items: Sequence[Item],
 ) -> list[Prediction]:
-    """One for each item, in order. Their labels are not read."""
+    """Returns a prediction for each item, in order. The items' labels are not read."""
     if not items:
         return []
     bare = [item._replace(label=None) for item in items]
@@ -40,7 +40,7 @@ def predictions(
     if said := splits.cut_notice(split):
         notice(said)
     objective = kind.loss(task, split, lm_weight=0.0, balanced=False)
-    # Powers of two, so that calls share their compiled programs.
+    # Sizes are rounded to powers of two, so that calls share their compiled programs.
     longest, context = int(split.lengths().max()), setup.shape.n_ctx
     most = context if longest <= context else context + splits.MOST_SHARING
     length = min(most, max(_LEAST_ROW, _power_of_two(longest)))
@@ -74,7 +74,7 @@ def _of(
 
 
 def shown(setup: ComputeConfig, layout: BatchLayout, weights: Weights, split: Labelled) -> str:
-    """A few items with the model's answer and the true one, the same at every call."""
+    """Returns a text that shows the prediction and the label of a few items, always the same."""
     numbers, lines = spread(len(split.items), _SHOWN), []
     for number, found in zip(numbers, _of(setup, layout, weights, split, numbers), strict=True):
         item = split.items[number]

@@ -1,4 +1,4 @@
-"""The protocols that score a language model on a corpus: which tokens, in what context."""
+"""Scores a language model on a corpus. A protocol says which tokens count, and in what context."""
 
 import dataclasses
 import itertools
@@ -27,6 +27,8 @@ TASKS = ("perplexity", "lambada", "dialogue")
 
 @dataclasses.dataclass(frozen=True)
 class ScoringProtocol:
+    """Holds the passages to score, and the description of the protocol that goes in the result."""
+
     examples: Iterator[Passage]
     count: int
     protocol: dict[str, Any]
@@ -43,11 +45,11 @@ def prepare(
     limit: int | None = None,
     **reading: Any,
 ) -> ScoringProtocol:
-    """Reads the data for one of TASKS. Needs no weights."""
+    """Reads the data for one of `TASKS`, without loading any weights."""
     tokenizer, context = source.tokenizer(), source.shape.n_ctx
     stride = max(1, context // 2) if stride is None else stride
     stride = arguments.whole("stride", stride, 1, context)
-    if task == "lambada":  # a benchmark reads the same for every model
+    if task == "lambada":  # a benchmark is read alike for every model, without its template
         config = reading_lib.data_config({"documents": "lines"} | reading, seq_len=context)
         split = open_corpus(data, tokenizer, config)
     else:
@@ -98,7 +100,10 @@ def _replies(split: Split) -> Iterator[Passage]:
 def _last_words(
     stream: np.ndarray, ends: np.ndarray, tokenizer: Tokenizer, context: int
 ) -> Iterator[Passage]:
-    """As lm-evaluation-harness: the word is what follows the last space, with the spaces."""
+    """Yields each passage with only its last word scored.
+
+    As in lm-evaluation-harness, the word is what follows the last space, with the spaces before it.
+    """
     for number, (before, end) in enumerate(itertools.pairwise([-1, *ends]), 1):
         ids = np.asarray(stream[before + 1 : end])
         given = len(tokenizer.encode(tokenizer.decode(ids.tolist()).rpartition(" ")[0].rstrip()))
@@ -110,7 +115,7 @@ def _last_words(
 def run(
     setup: ComputeConfig, weights: Weights, task: ScoringProtocol, write: Write | None = None
 ) -> dict[str, Any]:
-    """The metrics. `write` is given a row for each example."""
+    """Scores the passages and returns the metrics. `write` is given a row for each passage."""
     kept = list(task.examples) if write else []
     with tqdm(kept or task.examples, "Scoring", task.count, disable=None, leave=False) as examples:
         scores = scoring.scores(setup, weights, examples)
@@ -119,7 +124,7 @@ def run(
         raise UserError("The data has no token to predict. It needs two at least.")
     by_word = task.protocol["task"] == "lambada"
     loss = float(losses.sum() / (len(tokens) if by_word else tokens.sum()))
-    if not loss < 700:  # NaN too
+    if not loss < 700:  # also catches NaN
         raise UserError(f"The loss is {loss}. Try compute=float32, or an earlier checkpoint.")
     result = {"loss": loss, "perplexity": math.exp(loss)}
     if by_word or task.has_answers:

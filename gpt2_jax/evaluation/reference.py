@@ -1,7 +1,7 @@
-"""The starting model's scores of a run's pairs, computed once and kept in the run folder.
+"""Scores a DPO run's pairs with the starting model once, and keeps the scores in the run folder.
 
-They come in blocks, each named by a digest of its tokens. The blocks follow the order of the first
-epoch, so a short run scores only what it draws, and a score's rounding does not depend on the
+Pairs are scored in blocks, each named by a digest of its tokens. The blocks follow the order of the
+first epoch, so a short run scores only what it draws, and a score's rounding does not depend on the
 run's length.
 """
 
@@ -53,15 +53,15 @@ def scored(
     run: RunFolder,
     first_weights: Callable[[], Weights],
 ) -> Dataset:
-    """The dataset with the scores of all pairs that the run will read. All hosts call this.
+    """Returns the dataset with scores for all pairs that the run will read. All hosts call this.
 
     Args:
-        config: The resolved one.
-        setup: For inference.
-        layout: The run's, whose program for validation does the work.
-        dataset: Of pairs.
-        run: With its record written.
-        first_weights: Gives the run's starting weights. It is called only if scores are missing.
+        config: The run's resolved config.
+        setup: The compute settings for inference.
+        layout: The run's batch layout, whose validation program computes the scores.
+        dataset: The run's preference pairs.
+        run: The run folder, whose record must already be written.
+        first_weights: Returns the run's starting weights. It is called only if scores are missing.
     """
     blocks, origin = _blocks(dataset, config.train), _origin(run, config)
     backup = RunFolder(config.train.backup_dir) if config.train.backup_dir else None
@@ -86,7 +86,7 @@ def scored(
 def _blocks(dataset: Dataset, train: TrainConfig) -> list[_Block]:
     pairs, held_out = dataset.train, dataset.validation
     assert isinstance(pairs, Pairs)
-    blocks = [_Block(pairs, pairs.spread(1))]  # on which the last weights are tried
+    blocks = [_Block(pairs, pairs.spread(1))]  # the pair on which the final weights are checked
     for first in range(0, min(pairs.sequences, train.steps * train.batch_size), BLOCK):
         drawn = pairs.drawn(first // BLOCK + 1, BLOCK, train.seed)
         blocks.append(_Block(pairs, drawn[: pairs.sequences - first]))
@@ -97,14 +97,20 @@ def _blocks(dataset: Dataset, train: TrainConfig) -> list[_Block]:
 
 
 def _origin(run: RunFolder, config: Config) -> records.Record:
-    """The run's id ends in the fingerprint of its first weights."""
+    """Returns what identifies the scores: the run's id, and its starting weights and precision.
+
+    The run's id ends in the fingerprint of its starting weights.
+    """
     run_id, precision = run.record()["id"], config.precision
     weights = [run_id.partition("-")[2], precision.weights, precision.compute]
     return {"run": run_id, "weights": weights}
 
 
 def _read(home: RunFolder, origin: records.Record) -> Scores:
-    """Those of this run, or of an earlier start from the same weights that saved nothing else."""
+    """Returns the stored scores of this run, or of an earlier start from the same weights.
+
+    Such a start saved nothing but its scores. A missing or damaged file gives no scores.
+    """
     if not files.exists(home.extras / FILE):
         return {}
     try:
@@ -147,7 +153,7 @@ def _compute(
     scores: Scores,
     save: Callable[[], None],
 ) -> None:
-    """Adds to `scores`, and saves them now and then: a large set can outlast a free machine."""
+    """Scores the blocks into `scores`, saving regularly, as a free machine may stop early."""
     is_open, saved_at = not getattr(sys.stderr, "closed", sys.stderr is None), time.monotonic()
     with tqdm(
         desc="Scoring with the starting model",

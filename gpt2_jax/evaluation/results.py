@@ -1,4 +1,4 @@
-"""A head's predictions as users get them: rows with their results, and the task's metrics."""
+"""Turns a head's predictions into what users get: values, output rows and the task's metrics."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +20,7 @@ ItemResult = tuple[Item, Prediction]
 
 
 def in_order(predict: Predict, items: Iterable[Item]) -> Iterator[ItemResult]:
+    """Yields each item with its prediction, a group at a time. It refuses a non-finite result."""
     for some in _groups(iter(items)):
         for item, found in zip(some, predict(some), strict=True):
             figures = found.value if found.probabilities is None else found.probabilities
@@ -44,11 +45,12 @@ def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
 
 
 def value(task: TaskRecord, item: Item, found: Prediction) -> Any:
-    """In what JSON can hold. A span is a dict of `start`, `end`, `label` and `text`."""
+    """Returns a prediction as JSON data. A span is a dict of `start`, `end`, `label` and `text`."""
     return head_kind.of(task).value(item, found)
 
 
 def probabilities(task: TaskRecord, results: Iterable[ItemResult]) -> np.ndarray | list[np.ndarray]:
+    """Returns probabilities [items, labels], or for spans or candidates an array for each item."""
     if task.declared.problem == "regression":
         raise UserError("A regressor's number has no probability. Call predict.")
     each = [np.asarray(found.probabilities, np.float64) for _, found in results]
@@ -57,7 +59,7 @@ def probabilities(task: TaskRecord, results: Iterable[ItemResult]) -> np.ndarray
 
 
 def row(task: TaskRecord, item: Item, found: Prediction) -> dict[str, object]:
-    """The item's own row, with `prediction`, and `probabilities` where they apply."""
+    """Returns the item's row with `prediction` added, and `probabilities` where they apply."""
     cells, results = rows.plain(item.cells), {"prediction": value(task, item, found)}
     if found.probabilities is not None:
         shares = [float(f"{share:.6g}") for share in found.probabilities]
@@ -70,7 +72,7 @@ def row(task: TaskRecord, item: Item, found: Prediction) -> dict[str, object]:
 def scored(
     task: TaskRecord, results: Iterable[ItemResult], write: row_files.Write | None
 ) -> dict[str, Any]:
-    """The task's metrics, with `classes` where it has some."""
+    """Returns the task's metrics, with a table `classes` if the task has classes."""
     kind, kept = head_kind.of(task), []
     for item, found in results:
         if write:

@@ -1,7 +1,7 @@
-"""Scores and embeds one sequence at a time, with generation's weights and few programs.
+"""Scores and embeds one sequence at a time, with generation's weights and few compiled programs.
 
-A server uses this in place of `scoring`, which needs the stored weights beside those, and
-compiles for each new size of batch.
+The server uses this in place of `scoring`, which needs a second copy of the weights in their stored
+precision, and compiles for each new batch size.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ _SCORED = 32  # positions whose logits exist at once
 
 @functools.partial(jax.jit, static_argnums=0)
 def _hidden(setup: ComputeConfig, weights: AnyWeights, ids: jax.Array) -> jax.Array:
-    """Of the first row: [length, width]."""
+    """Returns the final hidden states of the first row, [length, width]."""
     x, _ = decoding.forward(setup, weights, None, ids, jnp.zeros(len(ids), jnp.int32))
     return gpt2.final_norm(setup, layers.outside_blocks(weights), x)[0]
 
@@ -44,9 +44,11 @@ def _scores(
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
+    """Computes hidden states and log-probabilities for one sequence, padded to a few lengths."""
+
     setup: ComputeConfig
     weights: AnyWeights
-    vocabulary: int  # the tokenizer's; an embedding may have more rows
+    vocabulary: int  # the tokenizer's size; the embedding table may have more rows
 
     @property
     def _lengths(self) -> list[int]:
@@ -54,7 +56,7 @@ class Scorer:
         return sorted({min(length, context) for length in (32, 128, 512, context)})
 
     def hidden(self, ids: Sequence[int]) -> np.ndarray:
-        """float32 [len(ids), width], for at most a context of ids."""
+        """Returns the final hidden states, float32 [len(ids), width], of at most `n_ctx` ids."""
         dims = sharding.row_shards(self.setup.mesh), sizes.fitting(self._lengths, len(ids))
         padded = np.zeros(dims, np.int32)
         padded[0, : len(ids)] = ids
@@ -62,7 +64,10 @@ class Scorer:
         return np.asarray(found)[: len(ids)].astype(np.float32)
 
     def tokens(self, ids: Sequence[int], alternatives: int) -> list[Token]:
-        """Each id with its log-probability and the likeliest others. The first has neither."""
+        """Returns each id with its log-probability and likeliest alternatives.
+
+        The first id has neither, since nothing comes before it.
+        """
         spare, tokens = -(len(ids) - 1) % _SCORED, [Token(ids[0])]
         hidden = np.pad(self.hidden(ids)[:-1], [(0, spare), (0, 0)])
         targets = np.array([*ids[1:], *[0] * spare], np.int32)
@@ -77,6 +82,7 @@ class Scorer:
         return tokens[: len(ids)]
 
     def compile(self) -> None:
+        """Compiles the program for each padded length, so that no request waits for that."""
         for length in self._lengths:
             self.hidden([0] * length)
         self.tokens([0, 0], 0)

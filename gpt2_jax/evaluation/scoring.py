@@ -1,4 +1,4 @@
-"""Scores and embeds given tokens. Sequences of a like length go together, in bounded memory."""
+"""Scores and embeds token sequences. Those of similar length are batched, in bounded memory."""
 
 import dataclasses
 import functools
@@ -18,13 +18,15 @@ from gpt2_jax.model.tensors import Weights
 from gpt2_jax.model.tokens import Tokens
 from gpt2_jax.weights.placement import to_devices
 
-PASS_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}  # on one device
+PASS_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}  # in a microbatch, on one device
 
-# Takes ids [rows, length + 1] and what counts [rows, length], and gives [rows, ...].
+# Takes ids [rows, length + 1] and a mask [rows, length] of what counts, and returns [rows, ...].
 RowProgram = Callable[[ComputeConfig, Weights, jax.Array, jax.Array], jax.Array]
 
 
 class Passage(NamedTuple):
+    """Holds a sequence of ids, and marks those that are scored."""
+
     ids: np.ndarray
     counts: np.ndarray  # for each id after the first, whether predicting it is scored
 
@@ -33,7 +35,7 @@ class Passage(NamedTuple):
 def row_scores(
     setup: ComputeConfig, weights: Weights, ids: jax.Array, counts: jax.Array
 ) -> jax.Array:
-    """[rows, 3]: the summed loss, the tokens scored, and those that were not the likeliest."""
+    """Returns [rows, 3]: the summed loss, the tokens scored, and those not the likeliest."""
     hidden = gpt2.hidden_states(setup, weights, Tokens.plain(ids[:, :-1]))
     table, targets = weights[setup.shape.output_table], Targets(ids[:, 1:], counts)
     losses, likeliest = token_scores(setup, table, hidden, targets)
@@ -45,21 +47,21 @@ def row_scores(
 def row_means(
     setup: ComputeConfig, weights: Weights, ids: jax.Array, counts: jax.Array
 ) -> jax.Array:
-    """[rows, width]: the mean of the last hidden states that count."""
+    """Returns the mean of the final hidden states that `counts` marks, [rows, width]."""
     hidden = gpt2.hidden_states(setup, weights, Tokens.plain(ids[:, :-1]))
     means = (hidden * counts[..., None]).sum(1) / jnp.maximum(counts.sum(1, keepdims=True), 1)
     return jax.lax.with_sharding_constraint(means, sharding.replicated(setup.mesh))
 
 
 def scores(setup: ComputeConfig, weights: Weights, examples: Iterable[Passage]) -> np.ndarray:
-    """float64 [examples, 3], in order, as `row_scores`."""
+    """Returns the three figures of `row_scores` for each example, as float64 [examples, 3]."""
     return _in_order(_by_rows(row_scores, setup, weights, examples), 3).astype(np.float64)
 
 
 def embeddings(
     setup: ComputeConfig, weights: Weights, sequences: Iterable[np.ndarray], pooling: str
 ) -> np.ndarray:
-    """float32 [sequences, width]: the "last" hidden state of each, or their "mean"."""
+    """Returns each sequence's "last" or "mean" hidden state, as float32 [sequences, width]."""
 
     def example(ids: np.ndarray) -> Passage:
         first = 0 if pooling == "mean" else len(ids) - 1
@@ -79,6 +81,7 @@ def _in_order(parts: Iterable[tuple[list[int], np.ndarray]], width: int) -> np.n
 
 
 def padded_length(setup: ComputeConfig, length: int) -> int:
+    """Returns `length` rounded up to one of a few sizes, so that few programs are compiled."""
     step = 32 if length <= 128 else 128
     return min(setup.shape.n_ctx, max(1, -(-length // step)) * step)
 
@@ -86,7 +89,7 @@ def padded_length(setup: ComputeConfig, length: int) -> int:
 def _by_rows(
     program: RowProgram, setup: ComputeConfig, weights: Weights, examples: Iterable[Passage]
 ) -> Iterator[tuple[list[int], np.ndarray]]:
-    """The numbers of some examples, and their results."""
+    """Runs `program` on batches of one padded length, and yields example indices and results."""
     shards, hardware = sharding.row_shards(setup.mesh), Hardware.of(setup.mesh.devices.flat[0])
     waiting: dict[int, dict[int, Passage]] = {}
     rows_at: dict[int, int] = {}  # by length, once a program has been compiled for it
@@ -116,6 +119,6 @@ def _by_rows(
 
 @functools.partial(jax.jit, static_argnums=0)
 def all_logits(setup: ComputeConfig, weights: Weights, ids: jax.Array) -> jax.Array:
-    """Of the first row: [length, vocabulary]."""
+    """Returns the logits of the first row, [length, vocabulary]."""
     logits = gpt2.GPT2.of(setup).apply({"params": gpt2.as_params(weights)}, ids)[0]
     return jax.lax.with_sharding_constraint(logits, sharding.replicated(setup.mesh))

@@ -1,4 +1,4 @@
-"""Log-probabilities and embeddings of texts, tokenized a few at a time."""
+"""Computes the log-probabilities and embeddings of texts, which it tokenizes a few at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,10 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[int]]:
 
 
 def _windows(ids: np.ndarray, first: int, context: int) -> Iterator[Passage]:
-    """Scores each id from `first` on once, with at least half a context before it if there is."""
+    """Yields windows that score each id from `first` on once.
+
+    Each scored id has at least half a context before it, where the text has that much.
+    """
     while first < len(ids):
         end = min(len(ids), max(context + 1, first + max(1, context // 2)))
         start = max(0, end - context - 1)
@@ -35,7 +38,10 @@ def log_probabilities(
     texts: Sequence[str],
     contexts: Sequence[str],
 ) -> np.ndarray:
-    """float64 [texts]. A text beyond the model's context is scored in sliding windows."""
+    """Returns each text's summed log-probability after its context, as float64 [texts].
+
+    A text longer than the model's context is scored in sliding windows.
+    """
     owners: list[int] = []
 
     def examples() -> Iterator[Passage]:
@@ -54,7 +60,7 @@ def log_probabilities(
 def embeddings(
     setup: ComputeConfig, weights: Weights, tokenizer: Tokenizer, texts: Sequence[str], pooling: str
 ) -> np.ndarray:
-    """float32 [texts, width]. A text beyond the model's context is cut, with a notice."""
+    """Returns float32 [texts, width]. A text longer than the context is cut, with a notice."""
     context, cut = setup.shape.n_ctx, 0
 
     def sequences() -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""An objective's loss, predictions and metrics on some examples, laid out as in training."""
+"""Computes an objective's loss, predictions and metrics on examples laid out as in training."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -21,6 +21,8 @@ _TOGETHER = 1024  # examples that are packed together
 
 
 class PassResults(NamedTuple):
+    """Holds one microbatch's predictions, and the sum and the count of each term of its loss."""
+
     sums: Terms
     counts: Terms
     predictions: jax.Array | None
@@ -30,7 +32,7 @@ class PassResults(NamedTuple):
 def one_microbatch(
     setup: ComputeConfig, layout: BatchLayout, weights: Weights, batch: Batch
 ) -> PassResults:
-    """`batch` has room for one pass."""
+    """Runs the model and the objective on a batch that holds a single microbatch."""
     tokens, labels = jax.tree.map(lambda x: x[0], (batch.tokens, batch.labels))
     hidden, objective = gpt2.hidden_states(setup, weights, tokens), layout.objective
     losses = jnp.zeros(tokens.ids.shape)
@@ -46,6 +48,8 @@ def one_microbatch(
 
 
 class Results(NamedTuple):
+    """Holds the loss terms' sums and counts over many microbatches, and the predictions."""
+
     sums: dict[str, float]
     counts: dict[str, float]
     predictions: list[list[np.ndarray]]  # for each example's sequences, [length, ...]
@@ -62,6 +66,7 @@ class Results(NamedTuple):
 def results(
     setup: ComputeConfig, layout: BatchLayout, weights: Weights, examples: list[Sequences]
 ) -> Results:
+    """Runs the examples a microbatch at a time, and returns their losses and predictions."""
     found = Results({}, {}, [[] for _ in examples])
     for own in layout.places(examples.__getitem__, len(examples)):
         batch = layout.on_devices(examples.__getitem__, [own], 1)
@@ -76,7 +81,7 @@ def results(
 def metrics(
     setup: ComputeConfig, layout: BatchLayout, weights: Weights, split: Examples, most: int
 ) -> dict[str, float]:
-    """The `loss` and the objective's own metrics, on at most `most` examples of its data."""
+    """Returns `loss` and the objective's own metrics, on at most `most` examples of the split."""
     objective, total = layout.objective, Results({}, {}, [])
     chosen = split.spread(most)
     for indices in _groups(chosen, layout):

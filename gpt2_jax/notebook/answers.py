@@ -13,8 +13,9 @@ def show(model: Model, text: str, sampling: Mapping[str, object]) -> None:
     """Prints the text's label, its answers or its continuations.
 
     Args:
-        model: With a head it predicts, with a template or a dialogue it answers, else it writes on.
-        text: For a model that reads several fields, a JSON object of them.
+        model: It predicts if it has a head, answers if it has a template or was tuned on dialogues,
+            and otherwise continues the text.
+        text: The input. For a model that reads several fields, it is a JSON object of them.
         sampling: The keywords of `Model.generate`.
     """
     source = model._source

@@ -1,4 +1,4 @@
-"""Finds a run's best or newest checkpoint, which after a disconnect only its backup may hold."""
+"""Finds a run's best or newest checkpoint, which after a disconnect may be only in its backup."""
 
 import functools
 import json
@@ -20,8 +20,8 @@ class Checkpoint(NamedTuple):
 
     home: RunFolder
     step: int
-    score: float  # the best has the least
-    mark: str  # tells it from the same step of a run that was begun anew
+    score: float  # lower is better
+    mark: str  # a checksum, which tells it from the same step of a restarted run
 
     @property
     def path(self) -> Path:
@@ -41,7 +41,7 @@ class Checkpoint(NamedTuple):
 
 
 def offered(folders: RunFolders) -> dict[str, Checkpoint]:
-    """Returns the `best` and the `newest`. A copy on the local disk goes before the backup's."""
+    """Returns the `best` and the `newest` checkpoint, preferring a local copy to the backup's."""
     places = folders.homes()
     found = [saved for place in places if place.exists() for saved in _saved(place)]
 
@@ -60,9 +60,9 @@ def offered(folders: RunFolders) -> dict[str, Checkpoint]:
     }
 
 
-@functools.cache  # by the mark too, as a path may get another checkpoint
+@functools.cache  # keyed by the mark too, as another checkpoint may take the same path
 def _is_whole(folder: Path, mark: str) -> bool:
-    """A disconnect may have cut Drive's upload short."""
+    """Returns whether the weights are intact, since a disconnect may cut Drive's upload short."""
     try:
         checkpoint.verify(files.locate(folder), ("weights",))
     except Damaged as error:
@@ -72,7 +72,7 @@ def _is_whole(folder: Path, mark: str) -> bool:
 
 
 def _saved(place: RunFolder) -> list[Checkpoint]:
-    """Only the checkpoint that the place's bare name means has a score."""
+    """Returns a folder's checkpoints. Only the best has a score, if it is the folder's default."""
     best = place.best()
     if best is not None and naming.candidates(place, place.path)[0].step != best:
         best = None

@@ -1,4 +1,4 @@
-"""Shows the loss as it falls, and mistakes without a stack, through IPython."""
+"""Shows a live plot of the loss, and user errors without a traceback, through IPython."""
 
 import time
 from types import TracebackType
@@ -15,7 +15,7 @@ _SECONDS = 10  # between two drawings
 
 
 def shorten_errors() -> None:
-    """Has IPython show a `UserError` without its stack. It still stops "Run all"."""
+    """Makes IPython show a `UserError` without its traceback. The error still stops "Run all"."""
 
     def show(
         shell: InteractiveShell,
@@ -31,19 +31,19 @@ def shorten_errors() -> None:
 
 
 class LivePlot:
-    """Keeps one picture of all the run's losses up to date, those before a resume too."""
+    """Keeps one plot of the run's losses up to date, including those from before a resume."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._due = run, 0.0
         self._picture = display(Markdown("The loss will be plotted here."), display_id=True)
 
     def on_update(self, _: history.MetricsRow) -> None:
-        """Draws the picture again if it is old enough."""
+        """Redraws the plot, unless it was drawn in the last few seconds."""
         if time.monotonic() > self._due:
             self.draw()
 
     def draw(self) -> None:
-        """Draws the picture from the run's `metrics.jsonl`."""
+        """Draws the plot from the run's `metrics.jsonl`."""
         if (rows := history.read_rows(self._run, 2**31)) and self._picture:
             self._picture.update(Image(history.plot_png(rows)))
         self._due = time.monotonic() + _SECONDS

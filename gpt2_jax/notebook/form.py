@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gpt2_jax import cli, train
 from gpt2_jax.errors import UserError
 
-# Each field's key. One that is empty or says "auto" is left to the preset.
+# Maps each field to its config key. A field that is empty or says "auto" is left to the preset.
 KEYS = {
     "task": "task.kind",
     "column": "data.column",
@@ -37,7 +37,10 @@ def flags(fields: Mapping[str, object], more: str = "") -> list[str]:
 
 
 def parsed(arguments: list[str]) -> cli.Flags:
-    """Parses flags as `train` does. `auto` is named, or a field once set could never be unset."""
+    """Parses flags as `train` does.
+
+    It names the preset `auto`, since otherwise a field that was once set could never be unset.
+    """
     values = train.define_flags()
     cli.parse(values, ["train", "--config=auto", *arguments])
     return values

@@ -1,4 +1,4 @@
-"""Deals with the machine under the notebook: its accelerator, and what only Colab has."""
+"""Handles the notebook's machine: its accelerator, and the features of Colab and Kaggle."""
 
 import importlib
 import os
@@ -41,7 +41,7 @@ def print_report(model: str) -> None:
     shape, parts = resolve(model).shape, [checkup.text(checkup.examine())]
     try:
         parts.append(benchmark.report(shape))
-    except Exception as problem:  # whatever it is, the report is where it belongs
+    except Exception as problem:  # any failure belongs in the report
         parts.append(f"The benchmark failed with {kernel_check.described(problem)}")
     print("Paste this into your report:", "```", "\n\n".join(parts), "```", sep="\n")
 
@@ -66,7 +66,7 @@ def show_port(port: int) -> None:
 
 
 def my_drive() -> Path:
-    """Mounts Drive unless it is, and returns its top folder."""
+    """Mounts Google Drive if it is not mounted yet, and returns its top folder."""
     top = Path("drive/MyDrive").absolute()
     try:
         files.check_mounted(top)
@@ -76,7 +76,7 @@ def my_drive() -> Path:
 
 
 def flush_drive() -> None:
-    """Unmounts Drive, which until then may not have all that was written."""
+    """Unmounts Drive, which makes it finish uploading all that was written."""
     if in_colab() and Path("drive/MyDrive").exists():
         _colab("drive").flush_and_unmount()
         print("Drive has received everything, and is unmounted.")
@@ -115,7 +115,7 @@ def uploaded(folder: Path) -> Path:
 
 
 def download(folder: Path) -> None:
-    """Hands the folder to the browser as one file."""
+    """Packs the folder into a tar file, and downloads it in Colab or else prints its path."""
     with atomic.writing(folder):
         archive = shutil.make_archive(str(folder), "tar", folder)
     if in_colab():

@@ -1,5 +1,6 @@
-"""Shows the server's page under a cell. The server runs in the notebook's own process, since a
-second one cannot open the accelerator.
+"""Shows the server's page under a cell.
+
+The server runs in the notebook's own process, since a second one cannot open the accelerator.
 """
 
 import contextlib

@@ -24,7 +24,7 @@ class Session:
 
     Args:
         name: The run's name, and its folder's.
-        train: Without it, the cells of training do nothing, and the saved run is used.
+        train: If false, the training cells do nothing, and the saved run is used.
         backup: Whether the run and its upload are kept on Drive. Only Colab has one.
     """
 
@@ -50,7 +50,7 @@ class Session:
         return RunFolder(self._home() / "backup") if self._on_drive else None
 
     def choose_data(self, data: str, **fields: object) -> None:
-        """Takes the data: "upload", "example" or a path. `fields` are those of `form.KEYS`."""
+        """Sets the data to "upload", "example" or a path. `fields` are those of `form.KEYS`."""
         if not self._trains:
             return
         self._data = []  # or a failure here would leave the last choice to be trained on
@@ -66,7 +66,7 @@ class Session:
         print(f"Data: {path}")
 
     def choose_training(self, model: str, more: str = "", **fields: object) -> None:
-        """Takes the settings, and shows an example, the plan and the time."""
+        """Sets the training settings, and shows an example, the plan and the expected time."""
         if not self._trains:
             return
         self._settings = [f"--model={model.strip()}", *form.flags(fields, more)]
@@ -86,7 +86,7 @@ class Session:
         return form.parsed([*places, *self._data, *self._settings])
 
     def train(self) -> None:
-        """Trains or resumes. An interrupt saves first."""
+        """Trains or resumes the run. An interrupt saves a checkpoint before it stops."""
         if not self._trains:
             print("TRAIN is off, so the saved run is used as it is.")
             return
@@ -105,7 +105,7 @@ class Session:
             plot.draw()
 
     def choose_checkpoint(self, choice: str) -> None:
-        """Lists the "best" and the "newest", and takes one for the cells below."""
+        """Lists the "best" and the "newest" checkpoint, and selects one for the cells below."""
         self._choice = arguments.choice("CHECKPOINT", choice, ("best", "newest"))
         for name, checkpoint in checkpoints.offered(RunFolders(self._run, self._backup())).items():
             print(f"The {name} checkpoint is {checkpoint.describe()}.")
@@ -133,7 +133,7 @@ class Session:
         answers.show(self.model, text, sampling)
 
     def score(self, data: str) -> None:
-        """Prints what `evaluate` does for the file, if one is named."""
+        """Prints the metrics of `evaluate` for the file `data`, if one is named."""
         if data.strip():
             print(json.dumps(self.model.evaluate(machine.locate(data.strip())), indent=2))
 

@@ -1,1 +1,1 @@
-"""The HTTP interface and its page. Only `web` imports FastAPI and uvicorn."""
+"""Serves a model over HTTP, with a web page. Only `web` imports FastAPI and uvicorn."""

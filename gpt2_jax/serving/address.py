@@ -1,4 +1,4 @@
-"""Where the server listens, and the names by which it is known there."""
+"""Opens the server's socket, and tells which host names refer to this machine."""
 
 import contextlib
 import ipaddress
@@ -17,7 +17,7 @@ def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach a server that listens on `host`."""
+    """Returns whether only this machine can reach a server that listens on `host`."""
     address = _as_address(host)
     return address.is_loopback if address else host.lower() == "localhost"
 
@@ -28,6 +28,7 @@ def new_key() -> str:
 
 
 def listening(host: str, port: int) -> socket.socket:
+    """Returns a socket that listens on `host` and `port`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -48,7 +49,7 @@ def url(listener: socket.socket) -> str:
 
 
 def is_own_name(header: str, host: str) -> bool:
-    """Whether a Host header names this machine, and not a site whose DNS merely points here."""
+    """Returns whether a Host header names this machine, not a site whose DNS points here."""
     try:
         name = urllib.parse.urlsplit(f"//{header}").hostname or ""
     except ValueError:

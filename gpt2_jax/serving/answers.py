@@ -1,4 +1,4 @@
-"""OpenAI's shapes for completions and chats, whole and in chunks."""
+"""Builds completion and chat responses in OpenAI's format, whole or as a stream's chunks."""
 
 import abc
 import secrets
@@ -11,7 +11,7 @@ from gpt2_jax.generation.requests import Piece, Token
 from gpt2_jax.serving.token_text import Offsets, Spelling
 
 _FINISH = {None: None, "end": "stop", "stop": "stop", "length": "length"}
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for what JSON cannot hold
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 class ServedPrompt(NamedTuple):
@@ -28,8 +28,8 @@ class Answer(abc.ABC):
     """Turns the pieces of one request into choices, which are numbered prompt by prompt.
 
     Args:
-        model: its name.
-        each: the choices for each prompt.
+        model: the model's name.
+        each: the number of choices for each prompt.
         spelling: given only if log-probabilities are wanted.
     """
 
@@ -46,14 +46,14 @@ class Answer(abc.ABC):
 
     @abc.abstractmethod
     def _choice(self, piece: Piece) -> Json:
-        """Its text and log-probabilities, as a chunk has them."""
+        """Returns a piece's text and log-probabilities, in the format of a chunk."""
 
     @abc.abstractmethod
     def _joined(self, parts: Sequence[Json]) -> Json:
-        """The text of a whole choice."""
+        """Returns the field with a whole choice's text, joined from its parts."""
 
     def part(self, piece: Piece) -> Json:
-        """What a piece adds to its choice."""
+        """Returns what a piece adds to its choice, and counts its tokens for `usage`."""
         self._drawn += len(piece.tokens)
         return {
             "index": piece.sample,
@@ -69,6 +69,7 @@ class Answer(abc.ABC):
         return {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
 
     def whole(self, parts: Iterable[Json]) -> Json:
+        """Returns the response to a request that does not stream, from all of its parts."""
         by_choice: list[list[Json]] = [[] for _ in range(len(self.prompts) * self.each)]
         for part in parts:
             by_choice[part["index"]].append(part)
@@ -84,6 +85,8 @@ class Answer(abc.ABC):
 
 
 class TextAnswer(Answer):
+    """Builds the response of /v1/completions."""
+
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, *args: Any) -> None:
@@ -91,7 +94,10 @@ class TextAnswer(Answer):
         self._offsets: dict[int, Offsets] = {}
 
     def echoes(self, number: int, tokens: Sequence[Token]) -> list[Json]:
-        """The first part of each choice of prompt `number`, whose scored ids are `tokens`."""
+        """Returns the part that echoes prompt `number`, for each of its choices.
+
+        `tokens` are the prompt's ids with their log-probabilities.
+        """
         prompt, scores = self.prompts[number], None
         if self._spelling:
             starts = [0] * prompt.added + Offsets(self._spelling, 0).of(prompt.ids[prompt.added :])
@@ -130,13 +136,16 @@ def _logprobs(spelling: Spelling, tokens: Sequence[Token], starts: list[int]) ->
 
 
 class ChatAnswer(Answer):
-    """A reply has no space at either end, as `Model.reply`'s has not, and no end token."""
+    """Builds the response of /v1/chat/completions.
+
+    A reply has no end token and, like that of `Model.reply`, no white space at either end.
+    """
 
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        # For each choice that has begun: the space after its text, or None before any text.
+        # For each choice that has begun: the trailing space held back, or None before any text.
         self._held: dict[int, str | None] = {}
 
     def _choice(self, piece: Piece) -> Json:

@@ -1,4 +1,4 @@
-"""What a request passes before its route: who sends it, and how large it is. Plain ASGI."""
+"""Checks each request's sender, size and JSON before its route, as plain ASGI middleware."""
 
 import asyncio
 import hmac
@@ -81,7 +81,7 @@ class Guard:
             )
         if path in self._public:
             return
-        # A browser sends the first only to loopback and over HTTPS. No page can forge either.
+        # Browsers send Sec-Fetch-Site only to loopback or over HTTPS. No page can forge either.
         site, origin = headers.get("sec-fetch-site"), headers.get("origin", f"//{host}")
         if site not in ("same-origin", "none") and (site or origin.partition("//")[2] != host):
             raise Refusal(403, "Another site's page cannot call this server. Use its own page.")
@@ -110,7 +110,7 @@ class Guard:
 
 
 async def _body(headers: Mapping[str, str], receive: Receive) -> bytes | None:
-    """None if the client left first."""
+    """Returns the request's body, or None if the client disconnected first."""
     body, more, stated = bytearray(), True, int(headers.get("content-length", 0))
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
@@ -128,7 +128,10 @@ async def _body(headers: Mapping[str, str], receive: Receive) -> bytes | None:
 
 
 def _check_json(headers: Mapping[str, str], body: bytes) -> None:
-    """Python's own parser lets NaN and half characters through, which no answer could hold."""
+    """Refuses a body that is not strict JSON.
+
+    Python's own parser accepts NaN and lone surrogates, which no response could hold.
+    """
     if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "Send the body as JSON, with the header Content-Type: application/json.")
     try:

@@ -1,4 +1,4 @@
-"""A model's head as the server uses it: a few inputs at a time, with programs compiled before."""
+"""Predicts with a served model's head, a few inputs at a time, with precompiled programs."""
 
 import re
 from collections.abc import Sequence
@@ -41,13 +41,13 @@ def items(model: Model, inputs: Sequence[str | Json]) -> list[Item]:
 
 
 def rows(model: Model, some: Sequence[Item]) -> list[Json]:
-    """As `predict` writes them."""
+    """Returns the items' predictions as the rows that the `predict` command writes."""
     task = labels.task_of(model._source)
     return [results.row(task, *result) for result in labels.predicted(model._on_devices, some)]
 
 
 def compile(model: Model) -> None:
-    """A pass has a power of two as its length and as its rows. This runs one of each size."""
+    """Compiles by running a microbatch of each size. Its length and its rows are powers of two."""
     setup, fields = model._on_devices.setup("auto"), Head.of(model._source).fields
     most = max(setup.shape.n_ctx, scoring.PASS_TOKENS[setup.platform])
     tokens_a_word = len(model.encode(" a" * 16)) / 16

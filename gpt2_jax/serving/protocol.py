@@ -1,4 +1,4 @@
-"""The bodies that the routes take: OpenAI's, with a few parameters of our own."""
+"""Defines the request bodies of the routes: OpenAI's, with a few parameters of our own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -24,7 +24,7 @@ TextsField = (
     | Annotated[list[Ids], Field(min_length=1, max_length=limits.INPUTS)]
 )
 
-# Clients send these unasked, so each is taken at the value with which it does nothing.
+# Clients send these by default, so each is accepted at the value at which it has no effect.
 _NEUTRAL = {
     "frequency_penalty": "0, and use repetition_penalty",
     "presence_penalty": "0, and use repetition_penalty",
@@ -36,7 +36,7 @@ _NEUTRAL = {
     "response_format": '{"type": "text"}',
 }
 _TEXTS = f"a text, a list of ids, or a list of 1 to {limits.INPUTS} of either"
-# For a parameter of several forms, the complaint about any one of them would mislead.
+# These parameters have several forms, so pydantic's error about any one form would mislead.
 _FORMS = {
     "prompt": _TEXTS,
     "input": _TEXTS,
@@ -116,7 +116,7 @@ class TextPart(TextFormat):
 class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
-    # A client may send a reply back with all that its own type for one holds.
+    # A client may send an earlier reply back with all the empty fields of its message type.
     name: None = None
     refusal: None = None
     audio: None = None
@@ -164,7 +164,7 @@ class Error(BaseModel):
 
 
 def refusal(errors: Sequence[Mapping[str, Any]]) -> Refusal:
-    """One message for the first of pydantic's complaints about a body."""
+    """Returns a refusal that explains the first of pydantic's errors about a body."""
     error = errors[0]
     path = [str(part)[:80] for part in error["loc"][1:]]
     if not path:

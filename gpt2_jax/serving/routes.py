@@ -1,4 +1,4 @@
-"""What each route does, from its checked body to its answer. Nothing here knows of HTTP."""
+"""Implements each route, from its validated body to its answer, apart from any web framework."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ from gpt2_jax.serving.limits import Refusal
 from gpt2_jax.serving.served import Served
 from gpt2_jax.serving.worker import Ticket
 
-# A stream's chunks. Whatever can be refused has been by the time that one is returned.
+# These are a stream's chunks. A route finishes checking the request before it returns them.
 Chunks = AsyncIterator[Json]
 
 

@@ -1,4 +1,4 @@
-"""A model as the server holds it: what it can do, and how a request becomes its tokens."""
+"""Holds the served model: what it can do, and how a request becomes its tokens."""
 
 import dataclasses
 import sys
@@ -27,11 +27,11 @@ TextsOrIds = str | list[str] | list[int] | list[list[int]]
 
 
 class Served:
-    """Loads the weights. Up to `batch_size` samples are drawn at once, if the memory holds them."""
+    """Loads a model for serving. It generates up to `batch_size` samples at once, if they fit."""
 
     def __init__(self, model: Model, batch_size: int) -> None:
         source, self.model, self._tokenizer = model._source, model, model._tokenizer
-        self.name = card.public_name(source.name)  # a client is not told where the model lies
+        self.name = card.public_name(source.name)  # a client is not told the model's path
         self.context, self.width = source.shape.n_ctx, source.shape.n_embd
         self._created = int(time.time())
         self._language = dataclasses.replace(model._language, name=self.name)
@@ -53,15 +53,15 @@ class Served:
                 head.compile(self.model)
 
     def rows(self) -> tuple[int, int]:
-        """Those of the running batch, and how many of them are free."""
+        """Returns the number of rows in the generation batch, and how many of them are free."""
         return (self.engine.sizes.rows[-1], self.engine.free_rows) if self.engine else (0, 0)
 
     def entry(self) -> Json:
-        """As OpenAI lists a model."""
+        """Returns the model's entry in OpenAI's list of models."""
         return {"id": self.name, "object": "model", "created": self._created, "owned_by": "user"}
 
     def about(self) -> Json:
-        """What the page needs. `views` are the uses that suit the model, the best first."""
+        """Returns what the page needs. `views` are the uses that suit the model, the best first."""
         can = {
             "predict": self.has_head,
             "template": self.engine and self._language.fields,
@@ -78,12 +78,13 @@ class Served:
         }
 
     def check_writes(self) -> None:
+        """Refuses the request if the model cannot generate text."""
         if not self.engine:
             message = f"{self.name} was tuned to {self._task}, not to write. Use /predict."
             raise Refusal(400, message, "model")
 
     def prompts(self, given: TextsOrIds, param: str, raw: bool | None) -> list[ServedPrompt]:
-        """Ids are taken as they are. A text is read as the model's training read its rows."""
+        """Returns a request's prompts. Ids stay as given; texts are formatted as in training."""
         single = isinstance(given, str) or isinstance(given[0], int)
         prompts = []
         for one in [given] if single else given:
@@ -96,7 +97,7 @@ class Served:
 
     @property
     def _uncut(self) -> Language:
-        """A prompt that is too long is refused here, so none is cut."""
+        """Returns a prompt maker that cuts nothing, since the server refuses a long prompt."""
         return self._language.within(sys.maxsize)
 
     def _prompt(self, prompt: language.Prompt, param: str) -> ServedPrompt:
@@ -115,7 +116,7 @@ class Served:
         return ids
 
     def row_prompt(self, row: dict[str, str]) -> ServedPrompt:
-        """What training has before the answer to `row`."""
+        """Returns the prompt that the model's template makes of `row`, up to the answer."""
         try:
             prompt = self._language.row(row, "row")
         except BadRow:
@@ -126,7 +127,10 @@ class Served:
         return self._prompt(prompt, "row")
 
     def chat_prompt(self, messages: Sequence[chat.Message], max_tokens: int | None) -> ServedPrompt:
-        """The oldest exchanges make room for the reply. The newest and the system's must fit."""
+        """Returns a chat's prompt, without as many old exchanges as the reply needs room for.
+
+        The newest exchange and the system messages must fit in the context.
+        """
         self.check_writes()
         roles = [message["role"] for message in messages]
         newest = max((i + 1 for i, role in enumerate(roles[:-1]) if role == "assistant"), default=0)

@@ -1,4 +1,4 @@
-"""Single tokens as OpenAI's log-probabilities show them."""
+"""Spells single tokens and finds their offsets, as OpenAI's log-probabilities show them."""
 
 import codecs
 import contextlib
@@ -14,13 +14,15 @@ _BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerat
 
 
 class Spelling:
+    """Gives the bytes and the text of single tokens."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._before = tokenizer.encode("a")  # some vocabularies drop the space that starts a text
         self._known: dict[int, bytes] = {}
 
     def utf8(self, i: int) -> bytes:
-        """A token's bytes, which may be part of a character."""
+        """Returns a token's bytes, which may be only part of a character."""
         if i not in self._known:
             self._known[i] = self._utf8(i)
         return self._known[i]
@@ -36,7 +38,7 @@ class Spelling:
         return text.encode()
 
     def text(self, i: int) -> str:
-        r"""Part of a character is written as in "bytes:\xe2\x80", so that no two look alike."""
+        r"""Returns a token's text. A partial character reads "bytes:\xe2\x80", to stay distinct."""
         try:
             return self.utf8(i).decode()
         except UnicodeDecodeError:
@@ -44,14 +46,14 @@ class Spelling:
 
 
 class Offsets:
-    """Where each token of a text begins, in characters."""
+    """Tracks where each token of a text begins, in characters."""
 
     def __init__(self, spelling: Spelling, start: int) -> None:
         self._spelling, self._next = spelling, start
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def of(self, ids: Iterable[int]) -> list[int]:
-        """For the tokens that follow those of the last call."""
+        """Returns the offsets of `ids`, which follow the tokens of the previous call."""
         starts = []
         for i in ids:
             starts.append(self._next)

@@ -1,4 +1,4 @@
-"""The routes on FastAPI, run by uvicorn."""
+"""Connects the routes to FastAPI, and runs them with uvicorn."""
 
 import contextlib
 import importlib.resources
@@ -56,7 +56,7 @@ async def _events(chunks: routes.Chunks) -> AsyncIterator[str]:
     try:
         async for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"
-    except Exception as error:  # the status has been sent
+    except Exception as error:  # the status is already sent, so the error goes in the stream
         yield f"data: {json.dumps(_refusal(error).body)}\n\n"
     yield "data: [DONE]\n\n"
 
@@ -68,7 +68,7 @@ async def _response(work: Awaitable[Json | list[Json] | routes.Chunks]) -> Respo
             return JSONResponse(found)
     except Exception as error:
         raise _refusal(error) from None
-    unbuffered = {"x-accel-buffering": "no"}  # for a proxy
+    unbuffered = {"x-accel-buffering": "no"}  # tells a proxy not to buffer the stream
     return StreamingResponse(_events(found), media_type="text/event-stream", headers=unbuffered)
 
 
@@ -88,7 +88,7 @@ def application(
     ready: Callable[[], Any],
     framed_by: Collection[str] = (),
 ) -> Guard:
-    """The ASGI application. It calls `ready` once it takes requests."""
+    """Returns the ASGI application, which calls `ready` once it accepts requests."""
     worker = Worker(served.engine)
 
     @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""The one thread that uses the devices, and the queue before it."""
+"""Runs all work on the devices in one thread, and queues the requests for it."""
 
 import asyncio
 import collections
@@ -27,7 +27,7 @@ STEP_SECONDS = 0.1  # shorter steps let text appear and requests join sooner, bu
 
 
 def failure(error: Exception) -> Refusal:
-    """For what is no fault of the request. The details go to the terminal alone."""
+    """Returns the refusal for an error of the server's own. Only the terminal gets the details."""
     notice("".join(traceback.format_exception(error)))
     if runtime.is_out_of_memory(error):
         return Refusal(503, "The server's memory ran out. Start it with a smaller --batch_size.")
@@ -35,10 +35,10 @@ def failure(error: Exception) -> Refusal:
 
 
 class Worker:
-    """Steps the engine while it has requests, and does one other call between two steps."""
+    """Steps the engine while it has requests, and runs one other call between two steps."""
 
     def __init__(self, engine: Engine | None) -> None:
-        self.queued = 0  # what the tickets hold; only the event loop touches it
+        self.queued = 0  # the samples that tickets have reserved; only the event loop touches it
         self._engine, self._tokens, self._open = engine, 1, True
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
@@ -56,7 +56,10 @@ class Worker:
             thread.join()
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Keep it short: the samples wait for it. If cancelled in the queue, it never runs."""
+        """Runs `function` in the worker's thread, unless it is cancelled while in the queue.
+
+        Keep it short, since generation waits for it.
+        """
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def run() -> None:
@@ -76,7 +79,10 @@ class Worker:
         logprobs: int | None,
         deliver: Deliver,
     ) -> None:
-        """`deliver` is called in the worker's thread, with pieces numbered prompt by prompt."""
+        """Queues the prompts for generation.
+
+        `deliver` is called in the worker's thread, with pieces numbered prompt by prompt.
+        """
 
         def order() -> None:
             assert self._engine
@@ -91,7 +97,7 @@ class Worker:
         self._orders.put(order)
 
     def cancel(self, deliver: Deliver) -> None:
-        """Frees the rows of what was added with `deliver`."""
+        """Cancels the samples that were added with `deliver`, and frees their rows."""
         self._orders.put(functools.partial(self._cancel, deliver))
 
     def _cancel(self, deliver: Deliver) -> None:
@@ -132,13 +138,14 @@ class Worker:
 
 
 class Ticket:
-    """One HTTP request's place in the queue. `close` gives back all that it holds."""
+    """Holds one HTTP request's place in the queue. `close` releases all that it holds."""
 
     def __init__(self, worker: Worker) -> None:
         self.call, self._worker, self._held = worker.call, worker, 0
         self._deliver: Deliver | None = None
 
     def reserve(self, samples: int) -> None:
+        """Sets how many samples this request holds in the queue, or refuses if they do not fit."""
         if self._worker.queued - self._held + samples > limits.QUEUE:
             message = f"The queue of {limits.QUEUE} samples is full. Try again shortly."
             raise Refusal(429, message, code="rate_limit_exceeded")
@@ -148,6 +155,7 @@ class Ticket:
     async def pieces(
         self, prompts: Sequence[Sequence[int]], options: Options, logprobs: int | None
     ) -> AsyncIterator[Piece]:
+        """Yields the pieces of the prompts' samples as the worker generates them."""
         loop = asyncio.get_running_loop()
         arrived: asyncio.Queue[Piece | Refusal] = asyncio.Queue()
 

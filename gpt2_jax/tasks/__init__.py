@@ -1,1 +1,1 @@
-"""How a trained model reads what it is given, which is how its training read each row."""
+"""Defines each task: how it reads rows, what its loss is, and how its predictions are scored."""

@@ -1,4 +1,4 @@
-"""What every task offers to the commands, the Python model and the server."""
+"""Defines how a trained model's task reads input for the commands, `Model` and the server."""
 
 import abc
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -18,12 +18,12 @@ Inputs = str | Iterable[object] | object
 
 
 class Task(abc.ABC, Generic[Read]):
-    """A task is made from the record that is stored with a model's weights."""
+    """A task reads a trained model's input as its training did, by the record in the weights."""
 
     @property
     @abc.abstractmethod
     def fields(self) -> list[str]:
-        """The fields of a row that the model is given."""
+        """Returns the names of the fields that the model reads from a row."""
 
     @abc.abstractmethod
     def read(self, data: object, how: Mapping[str, object], *, labelled: bool) -> Iterator[Read]:

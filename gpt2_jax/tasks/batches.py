@@ -1,4 +1,4 @@
-"""Lays examples out as the arrays that a step or a validation reads."""
+"""Lays examples out as the arrays that a training step or a validation reads."""
 
 import dataclasses
 import functools
@@ -29,39 +29,40 @@ ReadExample = Callable[[int], Sequences]
 
 
 class Batch(NamedTuple):
-    """Arrays are [microbatches, rows, length, ...]."""
+    """Holds the input of one step, in arrays of shape [microbatches, rows, length, ...]."""
 
     tokens: Tokens
     labels: Labels
-    numbers: jax.Array  # of each token's sequence in the update, which key its dropout
-    microbatches: jax.Array | None = None  # those in use, where packing makes that vary
+    numbers: jax.Array  # each token's sequence number in the update, which seeds its dropout
+    microbatches: jax.Array | None = None  # how many are in use; only packing makes that vary
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchLayout:
-    """The fixed shape of a pass."""
+    """Describes the fixed shape of a microbatch, and fills arrays of that shape with examples."""
 
     objective: Objective
     mesh: Mesh
-    rows: int  # on all devices
+    rows: int  # summed over all devices
     length: int
     packed: bool = False
     masked: bool = False  # whether some tokens are not learned, and so need no logits
 
     def places(self, read: ReadExample, count: int) -> list[list[Place]]:
-        """Of `count` examples, by pass. Without packing, none is read."""
+        """Returns the places of `count` examples, by microbatch. Only packing has to read them."""
         if not self.packed:
             return packing.unpacked(count, self.objective.sequences, self.rows)
         sizes = [[len(sequence.ids) for sequence in read(i)] for i in range(count)]
         return packing.packed(sizes, self.rows, self.length)
 
     def targets(self, labels: Labels) -> Targets | None:
-        """The next tokens of one pass, if the objective predicts them."""
+        """Returns a microbatch's next-token targets, or None if the objective has none."""
         if TARGETS not in labels:
             return None
         return Targets(labels[TARGETS], labels[LEARNED] if self.masked else None)
 
     def abstract(self, microbatches: int) -> Batch:
+        """Returns a batch's shapes, types and shardings without data, to compile for."""
         where, dims = sharding.by_rows(self.mesh, axis=1), (microbatches, self.rows, self.length)
 
         def array(label: Label) -> jax.ShapeDtypeStruct:
@@ -75,7 +76,7 @@ class BatchLayout:
         return Batch(tokens, labels | {EXAMPLE: whole}, whole, used if self.packed else None)  # type: ignore
 
     def on_devices(self, read: ReadExample, places: list[list[Place]], microbatches: int) -> Batch:
-        """With room for `microbatches`. A host fills only its own rows."""
+        """Returns a batch with room for `microbatches`. Each host fills only its own rows."""
         abstract = self.abstract(microbatches)
         leaves, tree = jax.tree.flatten(abstract._replace(microbatches=None))
 
@@ -104,7 +105,7 @@ class BatchLayout:
         )
 
     def _fill(self, one: Batch, read: ReadExample, places: list[Place], rows: range) -> None:
-        """`one` is a pass of NumPy's zeros, [rows, length, ...]."""
+        """Writes the examples into `one`, a microbatch of zeroed [rows, length, ...] arrays."""
         if not self.packed:
             one.tokens.positions[:] = np.arange(self.length)
         order = {

@@ -1,4 +1,7 @@
-"""Chooses among candidates. Each is scored after the context, at its end-of-text token."""
+"""Trains a model to choose among candidates.
+
+Each candidate follows the context, and is scored at its end-of-text token.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -25,9 +28,12 @@ from gpt2_jax.weights.task import TaskRecord
 
 @dataclasses.dataclass(frozen=True)
 class ChoiceLoss(HeadLoss):
-    """TRUTH marks each candidate's end, and the right one's has the WEIGHT."""
+    """The loss is the cross-entropy of the right candidate among those of its example.
 
-    shared: bool = False  # whether an example is one sequence, which forks after the context
+    TRUTH marks the last token of every candidate, and only the right one's has a WEIGHT.
+    """
+
+    shared: bool = False  # whether the candidates share one copy of the context, in one sequence
 
     @property
     def labels(self) -> Mapping[str, Label]:
@@ -67,6 +73,8 @@ class ChoiceLoss(HeadLoss):
 
 
 class Choose(HeadKind):
+    """The task `choose` picks the right one of a row's candidates, such as a dialogue's reply."""
+
     aims, metric = aims(most_epochs=3), "hits_at_1"
 
     def needs_template(self, cells: Cells) -> bool:
@@ -138,7 +146,7 @@ def _candidates(cells: Cells, where: str) -> tuple[str, ...]:
 
 
 def _choice(cell: Any, candidates: tuple[str, ...], where: str) -> int:
-    """The right candidate, named by its text or by its index from 0."""
+    """Returns the right candidate's index. The cell holds its text, or its index from 0."""
     name = key(value(cell, where))
     by_text = [i for i, text in enumerate(candidates) if key(text) == name]
     by_index = [i for i in range(len(candidates)) if str(i) == name]
@@ -158,8 +166,8 @@ def _is_personachat(cells: Cells) -> bool:
 
 
 def _personachat(cells: Cells, where: str) -> list[Item]:
-    """An item for each turn. The right reply is the last candidate."""
-    list(dialogue.from_personachat(cells, where))  # refuses another layout
+    """Returns an item for each turn of a PersonaChat row. The last candidate is the right reply."""
+    list(dialogue.from_personachat(cells, where))  # raises if the row is malformed
     found = []
     for number, utterance in enumerate(cells["utterances"], 1):
         own = {"personality": cells["personality"], "utterances": [utterance]}

@@ -25,7 +25,7 @@ _INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
 
 
 class WithClasses(HeadKind):
-    """The head has outputs for the classes that the training data names."""
+    """This is the base of the tasks whose head has outputs for the training data's classes."""
 
     loss_type: type[HeadLoss]
     has_label_probabilities = True
@@ -33,7 +33,7 @@ class WithClasses(HeadKind):
 
     @abc.abstractmethod
     def claims(self, value: Any) -> dict[Any, Value]:
-        """Returns what a label or a prediction says of its row, each with its class."""
+        """Maps each claim of a label or a prediction, such as a class or a span, to its class."""
 
     @abc.abstractmethod
     def balanced(self, split: Labelled) -> np.ndarray:
@@ -50,7 +50,7 @@ class WithClasses(HeadKind):
         return in_order(labels)
 
     def is_too_many(self, labels: int, rows: int) -> bool:
-        """Returns whether so many labels show that the wrong column is read."""
+        """Returns whether there are so many distinct labels that the column must be wrong."""
         return labels > MOST_LABELS
 
     def loss(
@@ -132,7 +132,7 @@ class WithClasses(HeadKind):
         return table
 
     def macro_f1(self, task: TaskRecord, results: ItemResults) -> float:
-        """Returns the mean of the classes' F1."""
+        """Returns the mean F1 of the classes that occur in the labels or the predictions."""
         return float(np.mean([row["f1"] for row in self.by_class(task, results)] or 0.0))
 
 
@@ -142,5 +142,5 @@ def in_order(labels: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def inverse_frequencies(counts: np.ndarray) -> np.ndarray:
-    """Returns scikit-learn's "balanced" weights."""
+    """Returns scikit-learn's "balanced" class weights for these counts of each class."""
     return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)

@@ -1,4 +1,4 @@
-"""Gives a text one class."""
+"""Trains a classifier that gives each text one class."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ class ClassLoss(TextLoss):
 
 
 class Classify(WithClasses):
+    """The task `classify` gives each text exactly one of two or more classes."""
+
     aims, metric, loss_type = aims(most_epochs=4), "accuracy", ClassLoss
     least_classes = 2
 

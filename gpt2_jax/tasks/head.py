@@ -17,10 +17,13 @@ from gpt2_jax.weights.task import TaskRecord, Value
 
 @dataclasses.dataclass(frozen=True)
 class Head(Task[Item]):
+    """Reads input for a trained model with a head, by the template and labels in its record."""
+
     record: TaskRecord
 
     @classmethod
     def of(cls, source: Source) -> "Head":
+        """Returns the task of a model, and refuses a model that has no head."""
         if source.task is None:
             raise UserError(
                 f"{source.name} is a language model, with no head to predict with. Use sample or "
@@ -43,11 +46,11 @@ class Head(Task[Item]):
 
     @property
     def labels(self) -> list[Value]:
-        """The labels as the user's data has them."""
+        """Returns the labels as the user's data spells them."""
         return [*self.kind.labels(self.record.labels)]
 
     def _with_known_labels(self, found: Iterator[Item]) -> Iterator[Item]:
-        """A label that the model lacks could only count as a miss, and most often is a spelling."""
+        """Refuses a label that the model lacks: it could only be a miss, and is often a typo."""
         known = set(map(key, self.labels))
         for item in found:
             if new := [x for x in self.kind.classes(item) if key(x) not in known]:

@@ -28,7 +28,10 @@ from gpt2_jax.weights.task import TaskRecord, Value
 
 
 class Prediction(NamedTuple):
-    # By the task: a label, a list of labels, a float, a list of Spans, or a candidate's index.
+    """Holds a head's result for one item."""
+
+    # By the task: a label, a list of labels, a float, a list of Spans, a candidate's index, or
+    # an array with a reward for each answer.
     value: Any
     probabilities: np.ndarray | None = None  # of the labels, the candidates or the spans
 
@@ -38,16 +41,19 @@ ClassRow = dict[str, Any]  # `label`, `precision`, `recall`, `f1` and `support`
 
 
 def aims(most_epochs: int) -> kinds.Aims:
-    """A new head needs some hundred updates, and a metric needs more rows than a loss does."""
+    """Returns what `auto` aims at for a task with a head.
+
+    A new head needs a few hundred updates, and a metric needs more held-out rows than a loss does.
+    """
     return kinds.Aims("adamw", most_epochs, 200, 1.0, held_out=0.1, validating=0.2)
 
 
 class HeadKind(kinds.Kind, reading.ItemReader):
-    """The defaults suit a head that gives one result for a whole text."""
+    """This is the base of the tasks with a head. Its defaults suit one result for a whole text."""
 
     split_type: type[Labelled] = Texts
-    has_label_probabilities = False  # whether a prediction has one for each of the labels
-    has_several_labels = False  # whether a prediction is a list of them
+    has_label_probabilities = False  # whether a prediction has a probability for each label
+    has_several_labels = False  # whether a prediction is a list of labels
 
     @abc.abstractmethod
     def loss(
@@ -60,7 +66,7 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         """Returns how well the predictions match their items' labels."""
 
     def by_class(self, task: TaskRecord, results: ItemResults) -> list[ClassRow]:
-        """Returns the figures of each class that is true or predicted."""
+        """Returns precision, recall, F1 and support for each class that is true or predicted."""
         return []
 
     def classes(self, item: Item) -> Sequence[Value]:
@@ -72,11 +78,11 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         return outputs
 
     def value(self, item: Item, found: Prediction) -> Any:
-        """Returns a prediction in what JSON can hold."""
+        """Returns a prediction as a value that JSON can hold."""
         return found.value
 
     def is_for(self, cells: Cells) -> bool:
-        """Returns whether rows like this one are for the head, if the model also writes."""
+        """Returns whether such a row is meant for the head of a model that also generates text."""
         return True
 
     def assumed(self, config: Config) -> TaskRecord:
@@ -92,13 +98,17 @@ class HeadKind(kinds.Kind, reading.ItemReader):
         corpus: Corpus,
         known: TaskRecord | None,
     ) -> TaskRecord:
-        """Completes the record from the data. The outputs of `known` are kept if they serve."""
+        """Returns the record completed from the data, such as with its classes.
+
+        `known` is the starting model's record for the same task. Its outputs are kept if they fit
+        the data.
+        """
         return task
 
     def split(
         self, items: Sequence[Item], task: TaskRecord, tokenizer: Tokenizer, seq_len: int
     ) -> Labelled:
-        """Returns items as the examples to predict on."""
+        """Returns the items as tokenized examples that fit `seq_len`."""
         return self.split_type(items, task, tokenizer).with_seq_len(seq_len)
 
     def splits(

@@ -1,4 +1,4 @@
-"""What the objectives with a head share."""
+"""Defines the base classes of the objectives that train a head."""
 
 import abc
 import dataclasses
@@ -26,7 +26,7 @@ from gpt2_jax.tasks.objective import (
     TokenSequence,
 )
 
-# What is right at a token, and how much the head's loss counts there.
+# These labels hold the head's target at a token, and the weight of its loss there.
 TRUTH, WEIGHT = "truth", "weight"
 
 Predicted = list[list[np.ndarray]]  # for each example's sequences, [length, outputs]
@@ -34,7 +34,7 @@ Predicted = list[list[np.ndarray]]  # for each example's sequences, [length, out
 
 @dataclasses.dataclass(frozen=True)
 class HeadLoss(abc.ABC):
-    """The head's mean loss, plus `lm_weight` times the language loss."""
+    """The loss is the head's mean loss, plus `lm_weight` times the language-modelling loss."""
 
     outputs: int = 1
     lm_weight: float = 0.0
@@ -43,6 +43,7 @@ class HeadLoss(abc.ABC):
 
     @property
     def truth(self) -> Label:
+        """Returns the type and the shape of the head's target at one token."""
         return Label(np.int32)
 
     @property
@@ -55,11 +56,14 @@ class HeadLoss(abc.ABC):
 
     @abc.abstractmethod
     def head_losses(self, outputs: jax.Array, labels: Labels) -> jax.Array:
-        """[rows, length] from [rows, length, outputs]. Only those with a WEIGHT count."""
+        """Returns the loss at each token, [rows, length], for outputs [rows, length, outputs].
+
+        Only the tokens with a WEIGHT count.
+        """
 
     @abc.abstractmethod
     def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
-        """From the outputs of all of an item's examples."""
+        """Returns an item's prediction, from the head's outputs for all of its examples."""
 
     def counts(self, labels: Labels) -> Terms:
         language = {"language": labels[LEARNED].sum()} if self.lm_weight else {}
@@ -83,7 +87,7 @@ class HeadLoss(abc.ABC):
     def decoded(
         self, predicted: Predicted, split: Labelled, indices: list[int]
     ) -> Iterator[tuple[int, Prediction]]:
-        """Each item with its prediction. `indices` holds all the examples of some items."""
+        """Yields each item's index and prediction. `indices` must hold all of its examples."""
         pairs = zip(indices, predicted, strict=True)
         for item, own in itertools.groupby(pairs, lambda pair: split.item_of(pair[0])):
             yield item, self.decode(split, item, [outputs for _, outputs in own])
@@ -97,7 +101,7 @@ class HeadLoss(abc.ABC):
     def sequence(
         self, ids: np.ndarray, truth: np.ndarray, weight: np.ndarray, learned_from: int = 1
     ) -> TokenSequence:
-        """The language loss is taken on the ids from `learned_from` on."""
+        """Returns the ids with their labels. The language loss covers `ids[learned_from:]`."""
         labels = {TRUTH: truth, WEIGHT: weight}
         if self.lm_weight:
             following = np.arange(1, len(ids) + 1)
@@ -108,7 +112,7 @@ class HeadLoss(abc.ABC):
     def at_end(
         self, ids: np.ndarray, truth: object, weight: float, learned_from: int = 1
     ) -> TokenSequence:
-        """A sequence whose label stands at its last token."""
+        """Returns a sequence whose target and weight are at its last token."""
         truths: np.ndarray = np.zeros((len(ids), *self.truth.dims), self.truth.dtype)
         weights = np.zeros(len(ids), np.float32)
         truths[-1], weights[-1] = truth, weight
@@ -117,14 +121,18 @@ class HeadLoss(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class TextLoss(HeadLoss):
-    """One result for a text. Each of its windows learns it, and their outputs are averaged."""
+    """Gives a whole text one result.
+
+    Each window of a long text learns the text's label, and a prediction averages their outputs.
+    """
 
     @abc.abstractmethod
     def target(self, split: Labelled, label: object) -> tuple[object, float]:
-        """An item's TRUTH and WEIGHT."""
+        """Returns the TRUTH and the WEIGHT for an item's label."""
 
     @abc.abstractmethod
-    def result(self, split: Labelled, outputs: np.ndarray) -> Prediction: ...
+    def result(self, split: Labelled, outputs: np.ndarray) -> Prediction:
+        """Returns the prediction for a text's averaged outputs."""
 
     def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Texts)

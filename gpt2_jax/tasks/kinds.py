@@ -18,38 +18,41 @@ class Aims(NamedTuple):
 
     optimizer: str  # if its state fits; otherwise Adafactor
     most_epochs: int
-    least_updates: int  # the batch shrinks until there are as many
-    rate_factor: float  # on the optimizer's default rate, at 124M's width
-    held_out: float = 0.05
-    validating: float = 0.1  # the time for it, beside training's
+    least_updates: int  # the batch shrinks until the run has this many updates
+    rate_factor: float  # multiplies the optimizer's default learning rate, at 124M's width
+    held_out: float = 0.05  # the share of the data that is held out for validation
+    validating: float = 0.1  # the time to spend on validation, as a share of training's
 
 
 class Kind(abc.ABC):
-    """A task's module holds one of these as `KIND`."""
+    """A kind tells training how to open a task's data and what loss to use.
+
+    Each task's module holds one instance as `KIND`.
+    """
 
     aims: Aims
-    metric = "loss"  # picks the best checkpoint; of any other, more is better
+    metric = "loss"  # picks the best checkpoint; for any metric but the loss, higher is better
     needs_reference = False  # whether its loss needs the starting model's scores
 
     @abc.abstractmethod
     def open(self, config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:
-        """Opens a run's data. The task and the template of the model `start` may count."""
+        """Opens a run's data. It may reuse the task and template of the starting model `start`."""
 
     @abc.abstractmethod
     def objective(self, config: Config, dataset: Dataset | None) -> Objective:
-        """Returns the loss to compile a step for. A plan may have no data."""
+        """Returns the objective to compile a step for. `dataset` is None in a plan without data."""
 
     def shaped(self, config: Config, shape: ModelConfig) -> ModelConfig:
-        """Returns the shape with the task's head, as far as that is known without the data."""
+        """Returns the model's shape with the task's head, as far as known without the data."""
         return shape
 
 
 def named(name: str) -> Kind:
-    """Returns the task with a name from the table `TASKS`."""
+    """Returns the kind for a value of `task.kind`, which must be a key of `TASKS`."""
     assert name in TASKS, name
     return importlib.import_module(f"gpt2_jax.tasks.{name}").KIND
 
 
 def of(config: Config) -> Kind:
-    """Returns a run's task."""
+    """Returns the kind of a run's task."""
     return named(config.task.kind)

@@ -1,4 +1,4 @@
-"""Trains a model to write, and reads its prompts, chats and rows as its training had them."""
+"""Defines language modelling: the next-token loss, and how a trained model's prompts are made."""
 
 import dataclasses
 import functools
@@ -40,18 +40,22 @@ from gpt2_jax.weights.source import Source
 
 
 class Prompt(NamedTuple):
+    """Holds a prompt as token ids and as text, with the row and the answer that belong to it."""
+
     ids: list[int]  # what training has before the answer; never empty
     text: str  # those ids as text, without a start token
-    cells: Cells = {}  # the row that it was made from, in what JSON can hold
-    answer: str | None = None  # the row's own, if it has one
+    cells: Cells = {}  # the row that it was made from, as values that JSON can hold
+    answer: str | None = None  # the row's reference answer, if it has one
 
 
 @dataclasses.dataclass(frozen=True)
 class Language(Task[Prompt]):
+    """Makes texts, rows and chats into prompts in the format that the model was trained on."""
+
     name: str
     tokenizer: Tokenizer  # it adds the start token where the examples had one
     template: templates.TemplateRecord | None
-    room: int  # a longer dialogue loses its oldest turns; other prompts are not cut
+    room: int  # in tokens; a longer dialogue loses its oldest turns, other prompts are not cut
 
     @classmethod
     def of(cls, source: Source) -> "Language":
@@ -59,6 +63,7 @@ class Language(Task[Prompt]):
         return cls(source.name, tokenizer, source.template, context)
 
     def within(self, room: int) -> "Language":
+        """Returns a copy that cuts dialogues to `room` tokens."""
         return dataclasses.replace(self, room=room)
 
     @property
@@ -71,7 +76,7 @@ class Language(Task[Prompt]):
         return chat_template.slot(self.template)
 
     def prompt(self, text: str, raw: bool = False) -> Prompt:
-        """Fills the template with `text`, unless it is `raw` or holds the template's words."""
+        """Fills the template with `text`, unless `raw` is set or it has the template's words."""
         slot = self._slot
         if raw or not self.template or (slot and slot.is_in(text)):
             return self._prompt(Question([text]))
@@ -86,7 +91,7 @@ class Language(Task[Prompt]):
         return self._prompt(Question([slot.filled(rows.text(text, "The prompt"))]))
 
     def _written_out(self, text: str) -> Prompt:
-        """One text cannot fill several fields, so it must be the whole prompt already."""
+        """Takes `text` as the whole prompt, since one text cannot fill several fields."""
         template = tuned.row_template(self.template)
         assert template
         if text.strip() and not (template.short or template).words_stand_in(text):
@@ -122,7 +127,7 @@ class Language(Task[Prompt]):
             )
 
     def chat(self, messages: Sequence[Message]) -> Prompt:
-        """Returns what the assistant's next reply follows."""
+        """Returns the prompt for the assistant's next reply."""
         self.check_chat()
         return self._prompt(Question([], dialogue.from_messages(list(messages), "The chat")))
 
@@ -142,7 +147,7 @@ class Language(Task[Prompt]):
             raise UserError(f"{records.name_of(data)} holds no rows. Check that it is complete.")
 
     def _prompt(self, question: Question) -> Prompt:
-        """Every prompt becomes tokens here, by the encoder of training."""
+        """Tokenizes a prompt with training's encoder. Every prompt comes through here."""
         texts, turns, answer = question
         if turns is None:
             ids = encode.at_once([Part(text, Then.NEXT) for text in texts], self.tokenizer).ids
@@ -168,12 +173,17 @@ def _asked(layout: tuned.Layout, labelled: bool, cells: Cells, where: str) -> Qu
 
 
 def next_tokens(ids: np.ndarray, learned: np.ndarray) -> TokenSequence:
-    """`learned` says of each id after the first whether predicting it counts."""
+    """Returns a sequence whose targets are its next ids.
+
+    `learned` says for each id after the first whether predicting it counts in the loss.
+    """
     return TokenSequence(ids[:-1], {TARGETS: ids[1:], LEARNED: learned})
 
 
 @dataclasses.dataclass(frozen=True)
 class NextToken:
+    """The loss is the cross-entropy of each next token that is learned."""
+
     labels = {TARGETS: Label(np.int32), LEARNED: Label(np.float32)}
     sequences = 1
 
@@ -201,6 +211,8 @@ class NextToken:
 
 
 class Writing(Kind):
+    """The task `language` trains a model to predict the next token of texts or dialogues."""
+
     aims = Aims("adafactor", 3, 50, 1.0)
 
     def open(self, config: Config, tokenizer: Tokenizer, start: Source | None) -> Dataset:

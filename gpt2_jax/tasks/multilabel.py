@@ -1,4 +1,4 @@
-"""Gives a text any number of classes."""
+"""Trains a classifier that gives each text any number of classes."""
 
 import dataclasses
 import re
@@ -20,7 +20,10 @@ from gpt2_jax.weights.task import TaskRecord, Value
 
 @dataclasses.dataclass(frozen=True)
 class LabelsLoss(TextLoss):
-    """`class_weights` are on the rows that have a label, against those that lack it."""
+    """The loss is the binary cross-entropy, averaged over the classes.
+
+    `class_weights` weigh the rows that have a class against those that lack it.
+    """
 
     @property
     def truth(self) -> Label:
@@ -39,11 +42,13 @@ class LabelsLoss(TextLoss):
 
 
 class Multilabel(WithClasses):
+    """The task `multilabel` decides for each class separately whether a text has it."""
+
     aims, metric, loss_type = aims(most_epochs=8), "macro_f1", LabelsLoss
     label_names, has_several_labels = ("label", "labels"), True
 
     def label(self, cell: Any, item: Item) -> tuple[Value, ...]:
-        """Reads a list, or labels parted by commas, semicolons or bars. An empty cell has none."""
+        """Reads a list, or labels separated by `,`, `;` or `|`. An empty cell has no labels."""
         if (found := listed(cell)) is None:
             found = re.split("[,;|]", cell) if type(cell) is str else [cell]
         labels = (value(one, item.where) for one in found if not is_empty(one))

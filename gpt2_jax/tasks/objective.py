@@ -1,4 +1,4 @@
-"""The seam between a task and everything that trains, validates or predicts."""
+"""Defines the interface between a task's loss and the code that trains, validates or predicts."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -10,67 +10,79 @@ from gpt2_jax.model.config import ComputeConfig
 from gpt2_jax.model.tensors import Weights
 from gpt2_jax.model.tokens import Tokens
 
-# Every label stands at a token: [rows, length, ...], zero at padding. So any task can be packed.
+# Every label is per token, [rows, length, ...], and zero at padding, so any task can be packed.
 Labels = dict[str, jax.Array]
 Terms = dict[str, jax.Array]  # a scalar for each term of a loss
 
 # An objective with these two labels is given the loss of each next token that is learned.
 TARGETS, LEARNED = "targets", "learned"
-# Every batch has this label: the token's example, counted from 1 in its pass.
+# Every batch has this label: the token's example, counted from 1 in its microbatch.
 EXAMPLE = "example"
-# An objective with this label has sequences that fork, as `forks.joined` makes them.
+# An objective with this label has sequences with a shared context; see `shared_context.joined`.
 BRANCH = "branch"
 
 
 class Label(NamedTuple):
+    """Describes the type of a label's array, and its shape at one token."""
+
     dtype: type
-    dims: tuple[int, ...] = ()  # at one token
+    dims: tuple[int, ...] = ()
 
 
 class TokenSequence(NamedTuple):
+    """Holds the ids of one sequence, and its labels at each token."""
+
     ids: np.ndarray  # [length]
     labels: dict[str, np.ndarray]  # each [length, ...]
 
 
-Sequences = tuple[TokenSequence, ...]  # such as the two of a pair; they stay in one pass
+Sequences = tuple[TokenSequence, ...]  # one example, such as a pair; it stays in one microbatch
 
 
 class Outputs(NamedTuple):
-    """What the model makes of one pass."""
+    """Holds the model's outputs for one microbatch."""
 
     tokens: Tokens
     hidden: jax.Array  # [rows, length, width], after the last norm
     token_losses: jax.Array  # [rows, length]; meaningful only where LEARNED is set
-    keys: jax.Array | None = None  # [rows, length]: of dropout, in training
+    keys: jax.Array | None = None  # [rows, length]: the random keys for dropout, in training
 
 
 class Objective(Protocol):
-    """Steps are compiled for one, so it is a frozen dataclass."""
+    """An objective encodes a task's examples, and computes their loss and metrics.
+
+    Steps are compiled for one objective, so it must be a frozen dataclass.
+    """
 
     @property
-    def labels(self) -> Mapping[str, Label]: ...
+    def labels(self) -> Mapping[str, Label]:
+        """Returns the type and the shape of each label that `encode` makes."""
 
     @property
     def sequences(self) -> int:
-        """The most in one example."""
+        """Returns the most sequences that one example can have."""
 
     def encode(self, split: Any, index: int, training: bool) -> Sequences:
-        """One example of the objective's own kind of data."""
+        """Returns the sequences of one example. `split` is of the objective's own data type."""
 
     def counts(self, labels: Labels) -> Terms:
-        """Each term's denominator. It is given the labels of a whole update."""
+        """Returns the denominator of each term of the loss, from the labels of a whole update."""
 
     def losses(
         self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
     ) -> Terms:
-        """Each term's sum over one pass. The loss is the sum of the terms' means."""
+        """Returns each term's sum over one microbatch. The loss is the sum of the terms' means."""
 
     def predict(
         self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
     ) -> jax.Array | None:
-        """[rows, length, ...], or None where the loss is the only metric."""
+        """Returns predictions [rows, length, ...], or None if the loss is the only metric."""
 
     def metrics(
         self, predictions: list[list[np.ndarray]], split: Any, indices: list[int]
     ) -> dict[str, float]:
-        """Beside the loss. `predictions` holds those of the sequences of each of `indices`."""
+        """Returns the metrics other than the loss.
+
+        `predictions` has a list for each example in `indices`, with an array for each of its
+        sequences.
+        """

@@ -1,4 +1,4 @@
-"""Gives each sequence of some examples its place in the rows of a few passes."""
+"""Assigns each sequence of some examples to a microbatch, a row and a start in that row."""
 
 import bisect
 import dataclasses
@@ -7,19 +7,21 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
+    """Says in which row of a microbatch a sequence lies, and where it starts."""
+
     example: int
-    sequence: int  # of that example
+    sequence: int  # its index within the example
     row: int
     start: int
 
 
 @dataclasses.dataclass
 class _Pass:
-    room: list[tuple[int, int]]  # each row's free positions and its number, in order
+    room: list[tuple[int, int]]  # (free positions, row number) for each row, sorted
     places: list[Place] = dataclasses.field(default_factory=list)
 
     def take(self, example: int, sizes: Sequence[int], length: int) -> bool:
-        """Puts each sequence in the fullest row that holds it, or changes nothing."""
+        """Puts each sequence in the fullest row that fits it, or places none and returns False."""
         room, places = self.room.copy() if len(sizes) > 1 else self.room, []
         for sequence, size in enumerate(sizes):
             at = bisect.bisect_left(room, (size, 0))
@@ -34,10 +36,10 @@ class _Pass:
 
 
 def packed(sizes: Sequence[Sequence[int]], rows: int, length: int) -> list[list[Place]]:
-    """The places in each pass. `sizes` are the lengths of each example's sequences.
+    """Packs the examples into few microbatches, and returns the places in each.
 
-    The longest go first, so that the short ones fill the gaps. A new pass begins only when the
-    example fits in no earlier one.
+    `sizes` are the lengths of each example's sequences. The longest go first, so that the short
+    ones fill the gaps. A new microbatch begins only when an example fits in no earlier one.
     """
     passes: list[_Pass] = []
     roomy: list[_Pass] = []
@@ -56,7 +58,7 @@ def packed(sizes: Sequence[Sequence[int]], rows: int, length: int) -> list[list[
 
 
 def unpacked(examples: int, sequences: int, rows: int) -> list[list[Place]]:
-    """A row for each of an example's `sequences`, in order."""
+    """Returns the places in each microbatch when every sequence has a row of its own, in order."""
     each = rows // sequences
     return [
         [

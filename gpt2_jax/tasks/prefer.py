@@ -1,4 +1,4 @@
-"""Direct preference optimization (Rafailov et al., 2023).
+"""Trains on pairs of answers by direct preference optimization (DPO; Rafailov et al., 2023).
 
 An answer's reward is beta times its log-probability less the starting model's. The loss of a pair
 is -log sigmoid(margin), where the margin is the chosen answer's reward less the rejected one's.
@@ -35,13 +35,15 @@ SIGN = "sign"  # 1 on the chosen side, -1 on the rejected
 FIRST = "first"  # 1 at one token of each pair
 REFERENCE = "reference"  # at a side's first token: the starting model's summed loss on it
 
-_TIE = 1e-4  # a smaller margin is rounding, as at the start, and is not ranked right
+_TIE = 1e-4  # a smaller margin is rounding noise, as at the start, and counts as a miss
 
 
 @dataclasses.dataclass(frozen=True)
 class Prefer:
+    """The loss is DPO's, plus `lm_weight` times the language loss on the chosen answers."""
+
     beta: float = 0.1
-    lm_weight: float = 0.0  # of the language loss on the chosen answers
+    lm_weight: float = 0.0
 
     labels = {TARGETS: Label(np.int32)} | dict.fromkeys(
         (LEARNED, SIGN, FIRST, REFERENCE), Label(np.float32)
@@ -79,7 +81,7 @@ class Prefer:
     def predict(
         self, setup: ComputeConfig, weights: Weights, outputs: Outputs, labels: Labels
     ) -> jax.Array:
-        """The loss of each token of an answer, and zero elsewhere."""
+        """Returns the loss at each token of an answer, and zero elsewhere."""
         return jnp.where(labels[LEARNED] > 0, outputs.token_losses, 0)
 
     def metrics(
@@ -98,12 +100,14 @@ def _chosen(labels: Labels) -> jax.Array:
 
 
 def summed(predictions: list[list[np.ndarray]]) -> np.ndarray:
-    """float32 [pairs, 2]: the loss of each side."""
+    """Returns the summed loss of each pair's chosen and rejected answer, as float32 [pairs, 2]."""
     return np.array([[side.sum(dtype=float) for side in pair] for pair in predictions], np.float32)
 
 
 class Preferring(Kind):
-    # Longer or faster, DPO drives both answers' probabilities down.
+    """The task `prefer` tunes a language model to favour chosen answers over rejected ones."""
+
+    # With more epochs or a higher learning rate, DPO drives both answers' probabilities down.
     aims = Aims("adafactor", 1, 100, 0.1, held_out=0.1, validating=0.2)
     needs_reference = True
 

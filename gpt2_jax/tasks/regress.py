@@ -1,4 +1,4 @@
-"""Gives a text a number. The head learns it in units of the targets' standard deviation."""
+"""Trains a model to give each text a number. The head learns the standardized target."""
 
 import dataclasses
 import math
@@ -37,6 +37,8 @@ class SquaredError(TextLoss):
 
 
 class Regress(HeadKind):
+    """The task `regress` predicts one number for each text."""
+
     aims, metric = aims(most_epochs=4), "pearson"
 
     def label(self, cell: Any, item: Item) -> float:
@@ -80,7 +82,7 @@ class Regress(HeadKind):
 
 
 def _correlation(both: np.ndarray) -> float:
-    """Of [2, items]. It is 0 where one of them does not vary."""
+    """Returns Pearson's correlation of the rows of [2, items], or 0 if either is constant."""
     return float(np.corrcoef(both)[0, 1]) if np.ptp(both, axis=1).all() else 0.0
 
 

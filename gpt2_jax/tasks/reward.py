@@ -27,11 +27,14 @@ from gpt2_jax.tokenizer import Tokenizer
 from gpt2_jax.weights.task import TaskRecord
 
 _ANSWERS = ("response", "completion", "answer", "output", "text")
-_FIELD = "response"  # of a template; each answer fills it in turn
+_FIELD = "response"  # the template's field that each answer fills in turn
 
 
 class Answers(Labelled):
-    """An example has a sequence for each answer, after the prompt. A long one keeps its end."""
+    """Holds one example for each item, with a sequence of prompt and answer for each answer.
+
+    A sequence that is too long loses its beginning.
+    """
 
     masked = False
 
@@ -66,7 +69,7 @@ class Answers(Labelled):
 
 @dataclasses.dataclass(frozen=True)
 class PairLoss(ChoiceLoss):
-    """The cross-entropy of a choice between two is the loss of a pair."""
+    """The loss of a pair is the cross-entropy of choosing the chosen answer out of the two."""
 
     def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Answers)
@@ -78,6 +81,8 @@ class PairLoss(ChoiceLoss):
 
 
 class Reward(HeadKind):
+    """The task `reward` learns from chosen and rejected answers to give an answer a score."""
+
     aims, metric, split_type = aims(most_epochs=2), "accuracy", Answers
 
     def needs_template(self, cells: Cells) -> bool:
@@ -117,14 +122,14 @@ class Reward(HeadKind):
         return {"accuracy": float((margins > 0).mean()), "margin": float(margins.mean())}
 
     def value(self, item: Item, found: Prediction) -> float | list[float]:
-        """Returns the score of one answer, or the two of a pair."""
+        """Returns the score of a single answer, or a list of the two scores of a pair."""
         return found.value.squeeze().tolist()
 
 
 def _by_template(
     template: str, cells: Cells, answers: list[Any], where: str
 ) -> tuple[str, list[str]]:
-    """Returns the text before the answers, and each whole text."""
+    """Returns the prompt and each answer's whole text, by filling the template with each answer."""
     if _FIELD not in templates.parse(template).fields:
         raise UserError(
             f"For task.kind=reward, each answer fills {{{_FIELD}}} in data.template. Write it like "
@@ -136,7 +141,11 @@ def _by_template(
 
 
 def _by_columns(cells: Cells, answers: list[Any], where: str) -> tuple[str, list[str]]:
-    """As `_by_template`. An answer continues `prompt`, and follows others on a line of its own."""
+    """Returns the prompt and each answer's whole text, for a row without a template.
+
+    An answer directly continues a column named `prompt`, and starts a new line after any other
+    prompt column. Chat messages are written out with their speakers' names.
+    """
     name = rows.first_of(cells, PROMPTS)
     given = cells.get(name)
     if any(_messages(cell) for cell in (given, *answers)):

@@ -1,7 +1,8 @@
-"""Sequences with one beginning, laid out so that the model computes it once.
+"""Lays out sequences with a shared context as one, so that the model computes the context once.
 
-The trunk comes first, then each branch. A branch sees the trunk and itself, at the positions that
-it would have alone, so its outputs are those of its own sequence.
+The context (the trunk) comes first, then each continuation (a branch). A branch attends to the
+trunk and to itself, at the positions that it would have alone, so its outputs are those of its own
+sequence.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ from gpt2_jax.tasks.objective import BRANCH, Sequences, TokenSequence
 
 
 def joined(sequences: Sequences, trunk: int) -> TokenSequence:
-    """Their first `trunk` ids are the same. The labels there are the first sequence's."""
+    """Joins sequences that share their first `trunk` ids. The trunk has the first one's labels."""
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([arrays[0][:trunk], *(x[trunk:] for x in arrays)])
@@ -22,7 +23,7 @@ def joined(sequences: Sequences, trunk: int) -> TokenSequence:
 
 
 def positions(sequence: TokenSequence) -> np.ndarray:
-    """Of any sequence's tokens. Each branch counts on from the trunk."""
+    """Returns the position of each token of any sequence. Each branch counts on from the trunk."""
     places = np.arange(len(sequence.ids))
     if (branches := sequence.labels.get(BRANCH)) is None:
         return places

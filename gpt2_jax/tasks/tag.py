@@ -1,4 +1,8 @@
-"""Tags each word. All its tokens learn the tag, and the last, which has read it all, gives it."""
+"""Trains a model to mark spans of a text by tagging each word.
+
+All of a word's tokens learn its tag. The prediction comes from the last, which has seen the whole
+word.
+"""
 
 import dataclasses
 import functools
@@ -58,7 +62,7 @@ class TagLoss(HeadLoss):
         logits = outputs[list(last.values())]
         path = _likeliest(logits, names)
         spans = words.to_spans(extents, [names[i] for i in path])
-        # A span's probability is the mean of its words' tags'.
+        # A span's probability is the mean probability of its words' tags.
         sure, starts = (
             softmax(logits)[range(len(path)), path],
             np.array(extents).reshape(-1, 2)[:, 0],
@@ -68,7 +72,7 @@ class TagLoss(HeadLoss):
 
 
 class Tag(WithClasses):
-    """A tagger has two outputs for each label, and one for no span."""
+    """The task `tag` marks labelled spans, with the outputs B-x and I-x for each label x, and O."""
 
     aims, metric, loss_type, split_type = aims(most_epochs=5), "span_f1", TagLoss, Words
     label_names, has_label_probabilities = ("spans", "label"), False
@@ -151,7 +155,7 @@ def _listed_words(cells: Cells) -> list[Any] | None:
 
 
 def _from_words(task: TaskRecord, needed: bool, cells: Cells, where: str) -> Item:
-    """A list of words and one of their tags."""
+    """Returns the item for a row that has a list of words and, if labelled, a list of tags."""
     given = _listed_words(cells)
     named = rows.first_of(cells, [task.label_column, *_TAGS])
     tags = listed(cells.get(named)) if needed else None
@@ -167,7 +171,7 @@ def _from_words(task: TaskRecord, needed: bool, cells: Cells, where: str) -> Ite
 
 
 def _spans(cell: Any, text: str, where: str) -> tuple[Span, ...]:
-    """Each is {start, end, label}, or those three in a list."""
+    """Returns a cell's spans, sorted. Each is given as {start, end, label} or a list of those."""
     found = [] if is_empty(cell) else listed(cell)
     read = sorted({_span(one, text, where) for one in ([cell] if found is None else found)})
     for first, second in zip(read, read[1:], strict=False):
@@ -212,13 +216,13 @@ def _announce_widened(items: list[Item]) -> None:
 
 
 def _own_part(split: Words, index: int) -> slice:
-    """Where in a window's sequence the tokens are that it tags."""
+    """Returns the slice of a window's sequence that it tags, rather than a neighbouring window."""
     _, start, _, own = split.windows[index]
     return slice(own.start - start + len(split.prefix), own.stop - start + len(split.prefix))
 
 
 def _likeliest(logits: np.ndarray, names: list[str]) -> list[int]:
-    """The best tags for [words, tags], by Viterbi, in which I-x follows only B-x or I-x."""
+    """Returns the best tags for logits [words, tags] by Viterbi. I-x follows only B-x or I-x."""
     parsed = [words.parse(name) for name in names]
     inner = [
         (i, names.index(f"B-{x}"))
