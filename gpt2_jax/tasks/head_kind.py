@@ -161,7 +161,7 @@ class HeadKind(kinds.Kind, reading.ItemReader):
             if data.validation_fraction and not held:
                 notice(f"{corpus.name} is too small to hold out a part, so there is no validation.")
         content = [[(x.text, x.label, x.candidates) for x in part] for part in (train, held)]
-        if content[0] == content[1]:
+        if others and content[0] == content[1]:
             raise UserError(
                 f"data.validation ({others[0].name}) holds the same rows as data.train. Give other "
                 "rows, or leave it empty to hold out a part of data.train."

@@ -5,6 +5,7 @@ The loss of a pair is -log sigmoid of the difference of its scores (Bradley and 
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from gpt2_jax.data.labelled.items import Item, is_empty
 from gpt2_jax.data.labelled.reading import filled
 from gpt2_jax.data.labelled.splits import Labelled
 from gpt2_jax.data.layouts.column import messages_of
-from gpt2_jax.data.preferences.layout import PROMPTS, SIDES, prompt_end
+from gpt2_jax.data.preferences.layout import PROMPTS, SIDES, continued, prompt_end
 from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.errors import UserError
 from gpt2_jax.tasks.choose import ChoiceLoss
@@ -74,7 +75,9 @@ class PairLoss(ChoiceLoss):
     def encode(self, split: Labelled, index: int, training: bool) -> Sequences:
         assert isinstance(split, Answers)
         chosen, *others = split.sides(index)
-        return self.at_end(chosen, 1, 1), *(self.at_end(x, 1, 0, len(x)) for x in others)
+        shared = len(os.path.commonprefix([x.tolist() for x in (chosen, *others)]))
+        first = self.at_end(chosen, 1, 1, max(1, shared))  # the language loss skips the prompt
+        return first, *(self.at_end(x, 1, 0, len(x)) for x in others)
 
     def decode(self, split: Labelled, item: int, predicted: Predicted) -> Prediction:
         return Prediction(np.array([outputs[-1, 0] for outputs in predicted[0]], np.float64))
@@ -110,6 +113,8 @@ class Reward(HeadKind):
         if not (prompt and all(text.startswith(prompt) for text in whole)):
             prompt = whole[0][: prompt_end(whole[0], whole[-1])]
         answers = tuple(text[len(prompt) :] for text in whole)
+        if labelled and (answers[0] == answers[1] or any(map(is_empty, given))):
+            return []
         return [Item(prompt, 0 if labelled else None, answers, where=where, cells=cells)]
 
     def loss(
@@ -149,9 +154,8 @@ def _by_columns(cells: Cells, answers: list[Any], where: str) -> tuple[str, list
     name = rows.first_of(cells, PROMPTS)
     given = cells.get(name)
     if any(_messages(cell) for cell in (given, *answers)):
-        before, replies = _turns(given, "user", where), [_turns(x, "reply", where) for x in answers]
-        # Some data sets repeat the prompt at the start of each answer.
-        talks = [x if x and x[0].speaker != "reply" else before + x for x in replies]
+        before = _turns(cells.get("system"), "persona", where) + _turns(given, "user", where)
+        talks = [continued(before, _turns(answer, "reply", where)) for answer in answers]
         return _spelled(talks[0][:-1]), [_spelled(talk) for talk in talks]
     prompt = rows.text(given, where)
     if name.strip().casefold() == "instruction":

@@ -158,7 +158,7 @@ def test_keywords():
     assert {name: getattr(Options(), name) for name in SAMPLING} == SAMPLING
     assert Options(stop="ab").stops == ["ab"] and Options(stop=None).stops == []
     data = reading.data_config({})
-    assert [data[name] for name in READING] == ["utf-8", "file", "", ""]
+    assert [getattr(data, name) for name in READING] == ["utf-8", "file", "", ""]
 
 
 @pytest.mark.parametrize("command", FLAGS)

@@ -29,12 +29,19 @@ CHAT = ["User: Hi\nBot: Yes", "User: Hi\nBot: No"]
         ({"prompt": "Hi", "chosen": [ASKED, YES], "rejected": [ASKED, NO]}, "", CHAT),
         ({"q": "a", "chosen": "b", "rejected": "c"}, "{q}? {response}.", ["a? b.", "a? c."]),
         ({"q": "a", "response": "b"}, "{q}? {response}.", ["a? b."]),
+        ({"system": "S", "prompt": "Hi", "response": [ASKED, YES]}, "", [f"Persona: S\n{CHAT[0]}"]),
         ({"text": "a b"}, "", ["a b"]),
     ],
 )
 def test_a_row_gives_these_texts(row, template, texts):
     (item,) = Head(TaskRecord("reward", template=template)).read([row], {}, labelled=False)
     assert [item.text + answer for answer in item.candidates] == texts
+
+
+def test_pairs_with_nothing_to_compare_are_left_out_and_counted(capsys):
+    rows = [PAIRS[0] | {"chosen": ""}, PAIRS[1], PAIRS[2] | {"chosen": PAIRS[2]["rejected"]}]
+    (item,) = Head(TaskRecord("reward")).read(rows, {}, labelled=True)
+    assert item.text == PAIRS[1]["prompt"] and "Left out 2 row(s)" in capsys.readouterr().err
 
 
 def test_a_row_without_a_pair_and_a_template_without_the_answer_are_refused():

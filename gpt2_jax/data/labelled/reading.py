@@ -114,7 +114,7 @@ def labelled_items(
 def _read(
     kind: ItemReader, corpus: Corpus, task: TaskRecord, needed: bool, is_first: bool
 ) -> Iterator[tuple[Item, str]]:
-    count = 0
+    count, left_out = 0, 0
     for table in _tables(kind, corpus):
         first = list(itertools.islice(table, 50))
         good = [row for row in first if not isinstance(row[1], Unreadable)]
@@ -122,8 +122,10 @@ def _read(
         own = dataclasses.replace(task, template="") if is_first else task
         work = functools.partial(kind.items, own, template, needed)
         for _, _, some in tables.each(itertools.chain(first, table), corpus.options, work):
-            count += len(some)
+            count, left_out = count + len(some), left_out + (not some)
             yield from ((item, template) for item in some)
+    if left_out:
+        notice(f"Left out {left_out:,} row(s) of {corpus.name} that have nothing to compare.")
     if not count:
         raise UserError(f"{corpus.name} holds no rows. Check that it is complete.")
 

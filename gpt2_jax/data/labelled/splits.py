@@ -257,7 +257,7 @@ def cut_notice(*splits: Labelled) -> str:
     if count := sum(split.shortened for split in splits):
         return (
             f"{count:,} row(s) are {limit} with a candidate. They lose their oldest turns or the "
-            "start of their context, and at need the end of a very long candidate."
+            "start of their context, and at need part of a very long candidate."
         )
     return ""
 
@@ -266,6 +266,8 @@ def spelled(item: Item, label: object) -> str:
     """Returns a label or a prediction of `item` as readable text."""
     if item.candidates and isinstance(label, int):
         return item.candidates[label]
+    if isinstance(label, np.ndarray):  # a score for each candidate
+        return " against ".join(f"{score:.3g}" for score in label)
     if not isinstance(label, list | tuple):
         return f"{label:.4g}" if isinstance(label, float) else str(label)
     each = (f"{item.own_text[x[0] : x[1]]} ({x[2]})" if isinstance(x, tuple) else x for x in label)

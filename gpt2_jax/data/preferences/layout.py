@@ -162,7 +162,7 @@ def _by_turns(prompt: str) -> Layout:
         talks = []
         for side in SIDES:
             own = _turns(_answer(cells, side, where), "reply", where)
-            talks.append(_whole(given, own))
+            talks.append(continued(given, own))
         if not all(any(turn.speaker == "reply" for turn in talk) for talk in talks):
             return [[], []]
         return [chats.parts(talk, where) for talk in _parted(talks[0], talks[1], where)]
@@ -186,7 +186,7 @@ def _turns(value: Any, speaker: str, where: str) -> list[Turn]:
     return list(map(Turn, speakers, pieces[1::2]))
 
 
-def _whole(given: list[Turn], answer: list[Turn]) -> list[Turn]:
+def continued(given: list[Turn], answer: list[Turn]) -> list[Turn]:
     """Joins a prompt and an answer, without repeating a prompt that the answer starts with."""
     if answer and answer[0].speaker != "reply":
         has_own = answer[0].speaker == "persona"
