@@ -145,7 +145,7 @@ class History:
 
 
 def _new_event_file() -> str:
-    return f"out.tfevents.{int(time.time())}.run"
+    return f"events.out.tfevents.{int(time.time())}.run"
 
 
 def _event_header() -> bytes:
