@@ -23,6 +23,7 @@ from gpt2_jax.checkpoint.run_folder import RunFolder
 from gpt2_jax.config import checked
 from gpt2_jax.errors import UserError
 from gpt2_jax.notebook import checkpoints, form, machine
+from gpt2_jax.training.folders import RunFolders
 from tests import runs, support
 from tools.checks import run_notebook
 
@@ -272,7 +273,9 @@ def test_kaggle_has_inputs_and_no_drive(monkeypatch, tmp_path):
 def test_a_copy_that_drive_cut_short_is_passed_over(story, tmp_path, capsys):
     shutil.copytree(story.folder / "drive/MyDrive/gpt2_jax_runs/text/backup", tmp_path / "backup")
     runs.largest_file(tmp_path / "backup/checkpoints/4/weights").write_bytes(b"")
-    found = checkpoints.offered(RunFolder(tmp_path / "gone"), RunFolder(tmp_path / "backup"))
+    found = checkpoints.offered(
+        RunFolders(RunFolder(tmp_path / "gone"), RunFolder(tmp_path / "backup"))
+    )
     assert [found[name].step for name in ("best", "newest")] == [3, 3]
     assert capsys.readouterr().err.count("is damaged") == 1
 
@@ -284,7 +287,7 @@ def test_the_best_checkpoint_may_be_in_the_backup_alone(story, tmp_path):
     run, backup = RunFolder(tmp_path / "run"), RunFolder(tmp_path / "backup")
     run.remove(3)
     backup.rescore(3, 0.5, backup.record()["validation"])
-    found = checkpoints.offered(run, backup)
+    found = checkpoints.offered(RunFolders(run, backup))
     assert found["best"][:2] == (backup, 3) and found["newest"][:2] == (run, 4)
 
 
@@ -299,4 +302,4 @@ def test_a_run_cut_off_before_its_first_validation_offers_what_it_learned(
     with pytest.raises(InterruptedError):
         gpt2_jax.finetune(config, tmp_path / "run", cut)
     run = RunFolder(tmp_path / "run")
-    assert run.best() == 0 < checkpoints.offered(run, None)["best"].step
+    assert run.best() == 0 < checkpoints.offered(RunFolders(run, None))["best"].step

@@ -92,4 +92,4 @@ def test_a_run_resumes_by_its_own_settings_from_elsewhere(small, tmp_path, monke
     small.finetune("run", corpus="words.txt", steps=1)
     monkeypatch.chdir("run")
     expected = small.config(corpus=str(tmp_path / "words.txt"), steps=1)
-    assert settings.of_run(".").to_dict() == expected.to_dict()
+    assert settings.of_run(".") == expected
