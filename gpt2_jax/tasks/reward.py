@@ -16,8 +16,7 @@ from gpt2_jax.data.labelled import encoding
 from gpt2_jax.data.labelled.items import Item, is_empty
 from gpt2_jax.data.labelled.reading import filled
 from gpt2_jax.data.labelled.splits import Labelled
-from gpt2_jax.data.layouts.column import messages_of
-from gpt2_jax.data.preferences.layout import PROMPTS, SIDES, continued, prompt_end
+from gpt2_jax.data.preferences.layout import PROMPTS, SIDES, continued, messages_in, prompt_end
 from gpt2_jax.data.rows import BadRow, Cells
 from gpt2_jax.errors import UserError
 from gpt2_jax.tasks.choose import ChoiceLoss
@@ -153,7 +152,7 @@ def _by_columns(cells: Cells, answers: list[Any], where: str) -> tuple[str, list
     """
     name = rows.first_of(cells, PROMPTS)
     given = cells.get(name)
-    if any(_messages(cell) for cell in (given, *answers)):
+    if any(messages_in(cell) for cell in (given, *answers)):
         before = _turns(cells.get("system"), "persona", where) + _turns(given, "user", where)
         talks = [continued(before, _turns(answer, "reply", where)) for answer in answers]
         return _spelled(talks[0][:-1]), [_spelled(talk) for talk in talks]
@@ -165,12 +164,8 @@ def _by_columns(cells: Cells, answers: list[Any], where: str) -> tuple[str, list
     return prompt, [prompt + rows.text(answer, where) for answer in answers]
 
 
-def _messages(cell: Any) -> list[Any]:
-    return messages_of([cell] if isinstance(cell, dict) else cell, "messages")
-
-
 def _turns(cell: Any, speaker: str, where: str) -> list[dialogue.Turn]:
-    if messages := _messages(cell):
+    if messages := messages_in(cell):
         return dialogue.from_messages(messages, where)
     return [] if is_empty(cell) else [dialogue.Turn(speaker, rows.text(cell, where))]
 

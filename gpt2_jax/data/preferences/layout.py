@@ -38,7 +38,7 @@ def choose(tuned: templates.TemplateRecord | None, sample: FirstRows) -> Layout:
     prompt = options.prompt_column or rows.first_of(cells, PROMPTS)
     given = rows.cell(cells, prompt, where, "data.prompt_column") if prompt else None
     chats_already = templates.is_dialogue(tuned)
-    if any(map(_messages, (given, *answers))):
+    if any(map(messages_in, (given, *answers))):
         return _by_turns(prompt)
     if not prompt:
         is_transcript = all(_SPEAKER.match(rows.text(answer, where)) for answer in answers)
@@ -170,14 +170,15 @@ def _by_turns(prompt: str) -> Layout:
     return _layout([prompt, "system"], documents, _AS_DIALOGUES)
 
 
-def _messages(value: Any) -> list[Any]:
+def messages_in(value: Any) -> list[Any]:
+    """Returns a cell's chat messages, if it holds one or a list of them."""
     return column.messages_of([value] if isinstance(value, dict) else value, "messages")
 
 
 def _turns(value: Any, speaker: str, where: str) -> list[Turn]:
     """Returns a cell's turns. A text is one turn of `speaker`, unless it names its speakers."""
-    if value == [] or _messages(value):
-        return dialogue.from_messages(_messages(value), where)
+    if value == [] or messages_in(value):
+        return dialogue.from_messages(messages_in(value), where)
     text = rows.text(value, where)
     if not _SPEAKER.match(text):
         return [Turn(speaker, text)]
